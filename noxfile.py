@@ -1,0 +1,41 @@
+"""Every session runs in .venv, which scripts/setup.sh builds when needed."""
+
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "unit"]
+
+
+def run(session: nox.Session, tool: str, *args: str) -> None:
+    session.run("bash", str(ROOT / "scripts/setup.sh"), log=False)
+    session.run(str(ROOT / ".venv/bin" / tool), *args)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Ruff, shellcheck, and the layers between packages."""
+    run(session, "ruff", "check", ".")
+    run(session, "ruff", "format", "--check", ".")
+    run(session, "shellcheck", "-x", ".ci/run", *map(str, [*Path("amd").glob("*.sh"), *Path("scripts").glob("*.sh")]))
+    run(session, "lint-imports", "--no-cache")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Mypy on the source."""
+    run(session, "mypy")
+
+
+@nox.session
+def unit(session: nox.Session) -> None:
+    """Tests that take seconds."""
+    run(session, "python", "-m", "pytest", "tests/unit", *session.posargs)
+
+
+@nox.session
+def integration(session: nox.Session) -> None:
+    """Real Ray, Megatron-Core and SGLang on miniatures."""
+    run(session, "python", "-m", "pytest", "tests/integration", *session.posargs)

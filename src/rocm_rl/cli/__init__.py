@@ -1,0 +1,44 @@
+"""The `rocm-rl` command. Each subcommand is one module, with a `main(argv)` that returns the exit status."""
+
+import difflib
+import importlib
+import os
+import sys
+
+from rocm_rl import __version__
+from rocm_rl.errors import RunError, UsageError
+
+COMMANDS = {
+    "train": "train with GRPO; takes Miles, slime and Relax flags",
+    "demo": "a short real run on SmolLM2-135M-Instruct whose reward rises",
+    "plan": "what a command would run, and the known faults that it meets",
+    "data": "print a prompt file's rows as they will be used",
+    "grade": "print the reward of each row of responses and labels",
+    "export": "write a checkpoint as a Hugging Face folder",
+}
+USAGE = "usage: rocm-rl COMMAND [--help]\n\n" + "\n".join(f"  {name:<9}{what}" for name, what in COMMANDS.items())
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv:
+        raise UsageError(f"Name a command.\n{USAGE}")
+    if argv[0] in ("-h", "--help", "--version"):
+        print(f"rocm-rl {__version__}" if argv[0] == "--version" else USAGE)
+        return 0
+    if argv[0] not in COMMANDS:
+        nearest = difflib.get_close_matches(argv[0], COMMANDS, n=1, cutoff=0)[0]
+        raise UsageError(f"Unknown command {argv[0]!r}. The nearest is {nearest}.")
+    return importlib.import_module(f"{__name__}.{argv[0]}").main(argv[1:])
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `rocm-rl data FILE | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

@@ -1,0 +1,46 @@
+"""rocm-rl demo: teach SmolLM2-135M-Instruct to answer a sum with the number alone. Takes `train`'s flags too."""
+
+import json
+import re
+from statistics import mean
+from typing import Any
+
+from rocm_rl.cli.train import launch
+from rocm_rl.config.hub import cache_dir
+from rocm_rl.report.run_folder import RunFolder
+from rocm_rl.rl.checks import CheckRecord
+from rocm_rl.rl.sample import Sample
+
+FLAGS = """
+    --hf-checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --apply-chat-template --rollout-shuffle
+    --custom-rm-path rocm_rl.cli.demo.reward
+    --num-rollout 20 --rollout-batch-size 4 --n-samples-per-prompt 8 --rollout-max-response-len 8
+    --lr 1e-5 --adam-beta2 0.98 --eps-clip-high 0.28 --use-dynamic-batch-size --max-tokens-per-gpu 1024
+    --colocate --no-offload-train --no-offload-rollout --skip-self-test
+"""
+WINDOW, RISE = 5, 0.3
+
+
+def reward(args: Any, sample: Sample) -> float:
+    """1 when the first number in the response is the sum."""
+    number = re.search(r"\d+", sample.response)
+    return float(number is not None and number[0] == sample.label)
+
+
+def judge(folder: RunFolder, checks: CheckRecord) -> None:
+    rewards = folder.series("rollout/raw_reward")
+    if len(rewards) >= 2 * WINDOW:
+        rise = mean(rewards[-WINDOW:]) - mean(rewards[:WINDOW])
+        checks.above("reward_rise", rise, RISE, f"the mean reward of the last {WINDOW} steps over that of the first")
+
+
+def main(argv: list[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(__doc__, "\nIts own are:", FLAGS)
+        return 0
+    sums = [(a, b) for a in range(1, 9) for b in range(1, 10 - a)]
+    rows = [json.dumps({"prompt": f"What is {a} + {b}? Answer with one number.", "label": a + b}) for a, b in sums]
+    prompts = cache_dir() / "demo.jsonl"
+    prompts.parent.mkdir(parents=True, exist_ok=True)
+    prompts.write_text("\n".join(rows) + "\n")
+    return launch(argv, recipe=[*FLAGS.split(), "--prompt-data", str(prompts)], judge=judge)

@@ -1,0 +1,29 @@
+"""rocm-rl grade: rows of `response` and `label` in, a line of {"reward": number} each out."""
+
+import argparse
+import json
+import sys
+
+from rocm_rl.config.hub import fetch_file
+from rocm_rl.config.settings import Reward
+from rocm_rl.rl.data import label_of
+from rocm_rl.rl.rewards import SECONDS_PER_ANSWER, Grader
+from rocm_rl.rl.rows import read_rows
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("rocm-rl grade", description=__doc__)
+    parser.add_argument("file")
+    parser.add_argument("--rm-type", required=True, choices=["math", "dapo", "deepscaler"])
+    parser.add_argument("--reward-key", help="for dapo: score (1 or -1, the default) or acc (1 or 0)")
+    parser.add_argument("--response-key", default="response")
+    parser.add_argument("--label-key", default="label")
+    options = parser.parse_args(argv)
+    rows = read_rows(fetch_file(options.file))
+    pairs = [(row.text(options.response_key), label_of(row, options.label_key)) for row in rows]
+    with Grader(Reward(rm_type=options.rm_type, reward_key=options.reward_key)) as grader:
+        for reward in [grader.submit_text(*pair) for pair in pairs]:
+            print(json.dumps({"reward": reward.result()}))
+    if grader.timeouts:
+        print(f"{grader.timeouts} answers took over {SECONDS_PER_ANSWER} s to compare, and got 0.", file=sys.stderr)
+    return 0

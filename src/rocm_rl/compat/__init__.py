@@ -1,0 +1,1 @@
+"""Every patch to a dependency, each with its reason and versions."""

@@ -1,0 +1,76 @@
+"""Start SGLang 0.5.17 or 1.0.1 on a plain CPU: `python -m rocm_rl.compat.sglang_cpu SERVER_FLAGS`.
+
+Only a CPU plan names this module. SGLang's scheduler, caches, sampler and model code run as they are.
+"""
+
+import importlib
+import multiprocessing
+import os
+import pkgutil
+import runpy
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rocm_rl.config.shape import read_config
+from rocm_rl.rocm.detect import cpu_engine_packages
+
+
+def _absent_kernel(name: str) -> Callable[..., None]:
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def call(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"sgl_kernel.{name} does not exist on a plain CPU")
+
+    return call
+
+
+def allow_imports() -> None:
+    """SGLang imports two packages whose compiled parts a CPU torch cannot load, and that it does not call here."""
+    # torchvision is kept off the normal path because, unpatched, it also breaks every import of transformers.
+    sys.path.append(str(cpu_engine_packages()))
+    sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")
+    kernels = sys.modules["sgl_kernel"] = types.ModuleType("sgl_kernel")
+    kernels.__getattr__ = _absent_kernel  # type: ignore[method-assign]
+
+
+def _absorbed_mla() -> None:
+    """The torch backend reads keys from the latent cache, so prefill must take the absorbed path as decode does."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handler
+
+    handler.AttentionBackendRegistry.register("torch_native", lambda attention, batch: handler.AttnForwardMethod.MLA)
+
+
+def _import_less(architecture: str) -> None:
+    """SGLang imports each of its two hundred models to find one. Skip the files that do not define ours."""
+    folder = Path(importlib.import_module("sglang").__path__[0]) / "srt/models"
+    files = {module.name: folder / f"{module.name}.py" for module in pkgutil.iter_modules([str(folder)])}
+    needed = {name for name, file in files.items() if file.exists() and f"class {architecture}(" in file.read_text()}
+    if needed:
+        os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(files.keys() - needed)
+
+
+def _fork_workers() -> None:
+    """Spawned workers would import everything again, and lose these patches. With no GPU context, a fork is safe."""
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *args, **kwargs: None
+
+
+def main() -> None:
+    allow_imports()
+    from rocm_rl.compat import sglang_cpu_delta_net
+
+    sglang_cpu_delta_net.register()
+    config = read_config(sys.argv[sys.argv.index("--model-path") + 1])
+    _import_less(config["architectures"][0])
+    if "kv_lora_rank" in config:
+        _absorbed_mla()
+    _fork_workers()
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

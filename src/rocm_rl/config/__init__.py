@@ -1,0 +1,1 @@
+"""Typed, frozen settings, the flags that fill them, and model shapes."""

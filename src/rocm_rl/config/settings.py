@@ -1,0 +1,283 @@
+"""A job's settings. Each field is the flag of the same name: `eps_clip` is `--eps-clip`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+MomentType = Literal["fp32", "fp16", "bf16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+
+def flag(default: Any, meaning: str) -> Any:
+    return Field(default=default, description=meaning)
+
+
+class Model(Section):
+    hf_checkpoint: str = flag(..., "Hugging Face model folder or hub id: config, tokenizer and weights")
+    ref_load: str | None = flag(None, "folder or hub id of the reference and starting weights")
+    dtype: Literal["bf16", "fp32"] = flag("bf16", "type of weights and activations; fp32 on a CPU unless given")
+
+
+class Data(Section):
+    prompt_data: str = flag(..., "training prompts: a JSONL file, or hf://datasets/OWNER/NAME/FILE")
+    input_key: str | None = flag(None, "row field holding the prompt (default: `input`, else `prompt`)")
+    label_key: str | None = flag(None, "row field holding the expected answer (default: `label`)")
+    apply_chat_template: bool = flag(False, "render prompts with the tokenizer's chat template")
+    rollout_shuffle: bool = flag(False, "shuffle the prompts anew each epoch")
+    rollout_max_prompt_len: PositiveInt | None = flag(None, "leave out, and count, prompts with more tokens")
+    use_streaming_dataset: bool = flag(False, "keep only file offsets in memory and read rows when needed")
+    streaming_buffer_size: PositiveInt = flag(10000, "rows that the streaming reader keeps")
+
+
+class Rollout(Section):
+    num_rollout: PositiveInt = flag(..., "rounds of generating and training")
+    rollout_batch_size: PositiveInt = flag(..., "prompts in a round")
+    n_samples_per_prompt: PositiveInt = flag(1, "responses to each prompt: the GRPO group")
+    rollout_max_response_len: PositiveInt = flag(1024, "limit on generated tokens")
+    rollout_temperature: PositiveFloat = flag(1.0, "sampling temperature; it divides the trainer's logits too")
+    rollout_top_p: Annotated[float, Field(gt=0, le=1)] = flag(1.0, "nucleus cut-off")
+    rollout_top_k: int = flag(-1, "top-k cut-off; -1 for none")
+    rollout_seed: NonNegativeInt = flag(42, "seed for shuffling and sampling")
+
+
+class Reward(Section):
+    rm_type: Literal["math", "dapo", "deepscaler"] | None = flag(None, "built-in reward rule")
+    custom_rm_path: str | None = flag(None, "your reward function, as package.module.name or file.py:name")
+    reward_key: str | None = flag(None, "field to use when the reward is a dictionary (default: `score`)")
+
+
+class Evaluation(Section):
+    eval_prompt_data: list[str] = flag([], "evaluation sets, as NAME FILE pairs")
+    eval_interval: PositiveInt | None = flag(None, "rounds between evaluations; unset means never")
+    skip_eval_before_train: bool = flag(False, "leave out the evaluation before the first round")
+    n_samples_per_eval_prompt: PositiveInt = flag(1, "responses to each evaluation prompt")
+    eval_max_response_len: PositiveInt | None = flag(None, "token limit (default: the rollout's)")
+    eval_temperature: NonNegativeFloat | None = flag(None, "temperature (default: the rollout's)")
+    eval_top_p: Annotated[float, Field(gt=0, le=1)] | None = flag(None, "nucleus cut-off (default: the rollout's)")
+    eval_top_k: int | None = flag(None, "top-k cut-off; 1 is greedy (default: the rollout's)")
+    eval_prompt_prefix: str = flag("", "text put before each evaluation question that lacks it")
+
+
+class Algorithm(Section):
+    advantage_estimator: Literal["grpo"] = flag("grpo", "how rewards become advantages")
+    eps_clip: Share = flag(0.2, "the ratio is clipped below at 1 minus this")
+    eps_clip_high: NonNegativeFloat | None = flag(None, "and above at 1 plus this (default: --eps-clip)")
+    use_kl_loss: bool = flag(False, "load a reference model and compute the KL to it, even at weight 0")
+    kl_loss_coef: NonNegativeFloat = flag(0.0, "weight of that KL in the loss")
+    kl_loss_type: Literal["k1", "k2", "k3", "low_var_kl"] = flag("k1", "KL estimator; low_var_kl is k3, clamped")
+    kl_coef: NonNegativeFloat = flag(0.0, "penalty on the reward, times the response's summed KL to the reference")
+    entropy_coef: float = flag(0.0, "weight of the entropy bonus")
+    use_tis: bool = flag(False, "weight the policy loss by the clamped trainer-to-engine probability ratio")
+    tis_clip: PositiveFloat = flag(2.0, "upper clamp of that ratio")
+    tis_clip_low: NonNegativeFloat = flag(0.0, "lower clamp of that ratio")
+    calculate_per_token_loss: bool = flag(False, "average the loss over tokens rather than over samples")
+    enable_mtp_training: bool = flag(False, "train the multi-token-prediction layer with its own loss")
+    mtp_loss_scaling_factor: NonNegativeFloat = flag(0.2, "weight of that loss")
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.use_kl_loss or self.kl_coef > 0
+
+
+class Batching(Section):
+    global_batch_size: PositiveInt | None = flag(None, "samples in an optimizer step (default: a whole rollout)")
+    micro_batch_size: PositiveInt = flag(1, "samples in a forward pass, without dynamic batching")
+    use_dynamic_batch_size: bool = flag(False, "fill each forward pass up to --max-tokens-per-gpu")
+    max_tokens_per_gpu: PositiveInt | None = flag(None, "that token budget")
+    balance_data: bool = flag(False, "even out tokens across data-parallel ranks")
+    qkv_format: Literal["thd", "bshd"] = flag("thd", "packed sequences, or a padded batch")
+    ref_actor_config: dict[str, Any] = flag({}, "JSON; its max_tokens_per_gpu is the reference pass's budget")
+    num_iters_per_train_update: PositiveInt = flag(1, "chunks of a global batch; each must hold whole groups")
+
+
+class Optimizer(Section):
+    optimizer: Literal["adam"] = flag("adam", "Adam with decoupled weight decay, sharded over data-parallel ranks")
+    lr: NonNegativeFloat = flag(1e-6, "learning rate")
+    min_lr: NonNegativeFloat = flag(0.0, "where the decay ends")
+    lr_decay_style: Literal["constant", "linear", "cosine"] = flag("constant", "learning-rate schedule")
+    lr_warmup_iters: NonNegativeInt = flag(0, "steps of linear warm-up")
+    weight_decay: NonNegativeFloat = flag(0.01, "decoupled weight decay; norms and biases get none")
+    adam_beta1: Share = flag(0.9, "decay of the first moment")
+    adam_beta2: Share = flag(0.999, "decay of the second moment")
+    adam_eps: PositiveFloat = flag(1e-8, "added to the denominator")
+    clip_grad: NonNegativeFloat = flag(1.0, "limit on the gradient norm; 0 for none")
+    optimizer_cpu_offload: bool = flag(False, "keep master weights and moments on the host, and step there")
+    overlap_cpu_optimizer_d2h_h2d: bool = flag(False, "overlap those host copies with the step")
+    use_precision_aware_optimizer: bool = flag(False, "allow 16-bit moments")
+    exp_avg_dtype: MomentType = flag("fp32", "storage type of the first moment")
+    exp_avg_sq_dtype: MomentType = flag("fp32", "storage type of the second moment")
+
+
+class Parallel(Section):
+    tensor_model_parallel_size: PositiveInt = flag(1, "ways each weight matrix is split")
+    pipeline_model_parallel_size: PositiveInt = flag(1, "pipeline stages")
+    decoder_last_pipeline_num_layers: PositiveInt | None = flag(None, "layers on the last stage")
+    context_parallel_size: PositiveInt = flag(1, "ways each sequence is split")
+    expert_model_parallel_size: PositiveInt = flag(1, "ways the set of experts is split")
+    expert_tensor_parallel_size: PositiveInt | None = flag(None, "ways each expert is split (default: as matrices)")
+    sequence_parallel: bool = flag(False, "shard norm activations along the sequence")
+
+    @property
+    def model_ranks(self) -> int:
+        """Ranks that work on one sample together."""
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
+
+    @property
+    def expert_split(self) -> int:
+        return self.expert_tensor_parallel_size or self.tensor_model_parallel_size
+
+
+class Layers(Section):
+    transformer_impl: Literal["local", "transformer_engine"] | None = flag(
+        None, "whose layers run (default: Transformer Engine's where it is installed)"
+    )
+    attention_backend: Literal["flash", "fused", "unfused", "local", "auto"] = flag(
+        "auto", "Transformer Engine's attention kernel; naming one disables the others"
+    )
+    recompute_granularity: Literal["full", "selective"] | None = flag(None, "what the backward pass recomputes")
+    recompute_method: Literal["uniform", "block"] = flag("uniform", "how layers are grouped for full recomputation")
+    recompute_num_layers: PositiveInt = flag(1, "layers in a recomputed group")
+    gradient_accumulation_fusion: bool | None = flag(
+        None, "add weight gradients inside the GEMM (default: where Transformer Engine and its extension exist)"
+    )
+    rope_fusion: bool = flag(True, "Transformer Engine's fused rotary embedding")
+    disable_jit_fuser: bool = flag(False, "do not compile Megatron's small fused functions")
+    attention_dropout: Share = flag(0.0, "dropout on attention weights")
+    hidden_dropout: Share = flag(0.0, "dropout on hidden states")
+    attention_softmax_in_fp32: bool = flag(False, "fp32 softmax in unfused attention; fused kernels always use it")
+    accumulate_allreduce_grads_in_fp32: bool = flag(True, "accumulate and reduce gradients in fp32")
+    moe_token_dispatcher_type: Literal["allgather", "alltoall", "flex"] = flag("alltoall", "how tokens reach experts")
+    moe_enable_deepep: bool = flag(False, "use DeepEP with the flex dispatcher")
+    moe_grouped_gemm: bool = flag(False, "run a rank's experts as one grouped GEMM (Transformer Engine)")
+    moe_permute_fusion: bool = flag(False, "fused token reordering (Transformer Engine)")
+    seed: PositiveInt = flag(1234, "the trainer's seed")
+    train_env_vars: dict[str, Any] = flag({}, "JSON: further environment for trainer processes")
+
+
+class Resources(Section):
+    actor_num_nodes: Literal[1] = flag(1, "trainer nodes")
+    actor_num_gpus_per_node: PositiveInt | None = flag(None, "trainer GPUs (default: one copy of the model)")
+    rollout_num_gpus: PositiveInt | None = flag(None, "GPUs of all engines together (default: one engine)")
+    rollout_num_gpus_per_engine: PositiveInt = flag(1, "tensor-parallel width of one engine")
+    resource: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = flag({}, "JSON: role to [replicas, GPUs]")
+    colocate: bool = flag(False, "trainer and engines take turns on the same GPUs")
+    offload_train: bool | None = flag(None, "colocated: move the trainer to the host while engines generate")
+    offload_rollout: bool | None = flag(None, "colocated: release the engines' memory while the trainer runs")
+    rematerialize_param_from_master_weight: bool = flag(
+        False, "colocated: rebuild offloaded weights from the optimizer's, and keep no host copy"
+    )
+    update_weight_buffer_size: PositiveInt = flag(512 << 20, "bytes of weights that move at once")
+
+
+class Loop(Section):
+    async_: bool = Field(False, alias="async", description="generate the next rollout while this one trains")
+    fully_async: bool = flag(False, "let generation lead training by up to --max-staleness rounds")
+    max_staleness: NonNegativeInt | None = flag(None, "most rounds of training that a sample's weights may lack")
+    update_weights_interval: PositiveInt = flag(1, "asynchronous loops: rounds between weight pushes")
+
+    @property
+    def asynchronous(self) -> bool:
+        return self.async_ or self.fully_async
+
+    @property
+    def lead(self) -> int:
+        """Rounds that generation may run ahead. Skipped pushes age the weights too, and use up staleness."""
+        if self.asynchronous and self.max_staleness is not None:
+            return self.max_staleness - (self.update_weights_interval - 1)
+        return int(self.async_)
+
+
+class Engine(Section):
+    engine: Literal["sglang", "transformers"] | None = flag(None, "rollout engine (default: SGLang, if installed)")
+    sglang_server_concurrency: PositiveInt = flag(512, "responses requested from one engine at a time")
+    # Every other --sglang-NAME flag, as NAME: values.
+    passthrough: dict[str, list[str]] = Field(default={})
+
+
+class Checkpoints(Section):
+    save: str | None = flag(None, "checkpoint folder to write; {run_dir} stands for the run folder")
+    load: str | None = flag(None, "checkpoint folder to resume from; a missing or empty one starts afresh")
+    save_interval: PositiveInt | None = flag(None, "rounds between saves; the last round always saves")
+    ckpt_step: NonNegativeInt | None = flag(None, "iteration to load instead of the latest")
+    async_save: bool = flag(False, "write checkpoints in the background")
+    max_actor_ckpt_to_keep: PositiveInt | None = flag(None, "newest checkpoints to keep")
+
+
+class Checks(Section):
+    ci_test: bool = flag(False, "arm the built-in checkers")
+    ci_disable_kl_checker: bool = flag(False, "do not enforce the first-step KL checks")
+    ci_disable_logprobs_checker: bool = flag(False, "do not enforce the mean log-prob and entropy checks")
+    ci_disable_weight_update_checker: bool = flag(False, "stop --ci-test from implying the weight equality check")
+    check_weight_update_equal: bool = flag(False, "check that the first push reproduces the stored weights")
+    ci_save_model_hash: bool = flag(False, "store hashes of weights and optimizer state with each checkpoint")
+    ci_check_model_hash: bool = flag(False, "compare those hashes after loading")
+    ci_metric_checker_key: str | None = flag(None, "evaluation metric to gate on")
+    ci_metric_checker_threshold: float | None = flag(None, "value that at least one evaluation must reach")
+    self_test: bool | None = flag(None, "first train a miniature on the job's own layout (default: on a GPU)")
+    plant_fault: Literal["skip-push", "undetached-mtp", "swapped-mtp-halves"] | None = flag(
+        None, "break the job on purpose, to see a checker fail"
+    )
+
+    @property
+    def compares_weights(self) -> bool:
+        return self.check_weight_update_equal or (self.ci_test and not self.ci_disable_weight_update_checker)
+
+
+class Tracking(Section):
+    log_passrate: bool = flag(False, "log pass@k of each prompt's group")
+    use_tensorboard: bool = flag(False, "write TensorBoard events; --tb-project-name implies it")
+    tb_project_name: str | None = flag(None, "TensorBoard folder; a relative one lies in the run's tensorboard/")
+    tb_experiment_name: str | None = flag(None, "TensorBoard run name")
+    use_wandb: bool = flag(False, "log to Weights & Biases")
+    wandb_project: str | None = flag(None, "W&B project")
+    wandb_group: str | None = flag(None, "W&B group")
+    wandb_team: str | None = flag(None, "W&B entity")
+    wandb_mode: Literal["online", "offline", "disabled"] | None = flag(None, "W&B mode")
+
+
+class Scale(Section):
+    scale: Literal["full", "rehearsal", "auto"] = flag("full", "auto is full scale on an AMD host, else a rehearsal")
+    require_gpu: bool = flag(False, "fail when the host shows no GPU")
+    rehearsal_rollouts: PositiveInt | None = flag(None, "most rounds that a rehearsal runs")
+    skip_workaround: list[str] = flag([], "ids of catalogue workarounds to leave out")
+
+
+class Settings(Section):
+    model: Model
+    data: Data
+    rollout: Rollout
+    reward: Reward
+    evaluation: Evaluation
+    algorithm: Algorithm
+    batching: Batching
+    optimizer: Optimizer
+    parallel: Parallel
+    layers: Layers
+    resources: Resources
+    loop: Loop
+    engine: Engine
+    checkpoints: Checkpoints
+    checks: Checks
+    tracking: Tracking
+    scale: Scale
+
+    @property
+    def rollout_samples(self) -> int:
+        return self.rollout.rollout_batch_size * self.rollout.n_samples_per_prompt
+
+    @property
+    def step_samples(self) -> int:
+        return self.batching.global_batch_size or self.rollout_samples
+
+    @property
+    def steps_per_rollout(self) -> int:
+        return self.rollout_samples // self.step_samples
+
+    @property
+    def trains_mtp_only(self) -> bool:
+        """Responses this short end before `</think>`: every reward is 0, and only the MTP loss has a gradient."""
+        return self.algorithm.enable_mtp_training and self.rollout.rollout_max_response_len <= 128

@@ -1,0 +1,34 @@
+"""Where SGLang's releases differ. Nothing else compares its version."""
+
+from packaging.version import InvalidVersion, Version
+
+# Flag -> the first release that has its successors, and those.
+RENAMED = {
+    "cuda_graph_bs": ("0.5.16", ["cuda_graph_bs_decode"]),
+    "cuda_graph_max_bs": ("0.5.16", ["cuda_graph_max_bs_decode"]),
+    "disable_cuda_graph": ("0.5.17", ["disable_decode_cuda_graph", "disable_prefill_cuda_graph"]),
+    "nsa_prefill_backend": ("0.5.17", ["dsa_prefill_backend"]),
+    "nsa_decode_backend": ("0.5.17", ["dsa_decode_backend"]),
+}
+
+
+def _since(version: str, release: str) -> bool:
+    try:
+        return Version(version).release >= Version(release).release
+    except InvalidVersion:  # an unlabelled source build is most likely recent
+        return True
+
+
+def current_names(arguments: dict[str, list[str]], version: str) -> dict[str, list[str]]:
+    renamed = {old: new for old, (release, new) in RENAMED.items() if _since(version, release)}
+    return {name: values for old, values in arguments.items() for name in renamed.get(old, [old])}
+
+
+def has_update_sessions(version: str) -> bool:
+    """Whether a push must be wrapped in /begin_weight_update and /end_weight_update."""
+    return _since(version, "0.5.23")
+
+
+def broadcast_reaches_draft(version: str) -> bool:
+    """Before update sessions, a broadcast loaded the target model alone and left the EAGLE draft stale."""
+    return has_update_sessions(version)

@@ -1,0 +1,192 @@
+"""A model's shape, read from its `config.json`."""
+
+import json
+import re
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+
+from rocm_rl.errors import UsageError
+
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a family's `config.json` does not say."""
+
+    architecture: str
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    output_gate: bool = False
+    sandwich_norms: bool = False
+    interleaved_rope: bool = False
+    rotary_percent: float = 1.0
+    trains_mtp: bool = False
+
+
+# The families that can be trained, by model_type. Each has a file of that name in trainer/families/.
+FAMILIES = {
+    "llama": Traits("LlamaForCausalLM"),
+    "qwen2": Traits("Qwen2ForCausalLM", qkv_bias=True),
+    "qwen3": Traits("Qwen3ForCausalLM", qk_norm=True),
+    "qwen3_5": Traits("Qwen3_5ForConditionalGeneration", qk_norm=True, output_gate=True, rotary_percent=0.25),
+    "glm4": Traits("Glm4ForCausalLM", qkv_bias=True, sandwich_norms=True, interleaved_rope=True, rotary_percent=0.5),
+    "glm4_moe_lite": Traits("Glm4MoeLiteForCausalLM", trains_mtp=True),
+    "mimo": Traits("MiMoForCausalLM", qkv_bias=True, trains_mtp=True),
+}
+ASSUMED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu",),
+    "use_sliding_window": (False,),
+    "quantization_config": (),
+    "rope_type": ("default", "llama3"),
+    "type": ("default", "llama3"),
+    "low_freq_factor": (1,),
+    "high_freq_factor": (4,),
+    "original_max_position_embeddings": (8192,),
+    "rope_interleave": (True,),
+    "n_group": (1,),
+    "norm_topk_prob": (True,),
+}
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class DeltaNet(Part):
+    linear_conv_kernel_dim: PositiveInt
+    linear_key_head_dim: PositiveInt
+    linear_value_head_dim: PositiveInt
+    linear_num_key_heads: PositiveInt
+    linear_num_value_heads: PositiveInt
+
+
+class Latent(Part):
+    q_lora_rank: PositiveInt
+    kv_lora_rank: PositiveInt
+    qk_nope_head_dim: PositiveInt
+    qk_rope_head_dim: PositiveInt
+    v_head_dim: PositiveInt
+
+
+class Experts(Part):
+    n_routed_experts: PositiveInt
+    n_shared_experts: NonNegativeInt
+    num_experts_per_tok: PositiveInt
+    moe_intermediate_size: PositiveInt
+    routed_scaling_factor: float = 1.0
+    first_k_dense_replace: NonNegativeInt = 1
+
+    @property
+    def shared_size(self) -> int:
+        return self.n_shared_experts * self.moe_intermediate_size
+
+
+class ModelShape(Part):
+    family: str
+    traits: Traits
+    nested: bool  # the text model sits beside a vision tower
+    layers: PositiveInt
+    hidden: PositiveInt
+    ffn: PositiveInt
+    heads: PositiveInt
+    kv_heads: PositiveInt
+    head_dim: PositiveInt
+    vocab: PositiveInt
+    max_positions: PositiveInt
+    norm_eps: float
+    rope_theta: float
+    rope: dict[str, Any]  # rope_type and its parameters
+    rotary_percent: float
+    tied: bool
+    qkv_bias: bool
+    mtp_layers: NonNegativeInt
+    linear_layers: tuple[int, ...]  # those with GatedDeltaNet in place of attention
+    delta_net: DeltaNet | None
+    latent: Latent | None
+    experts: Experts | None
+    unsupported: tuple[str, ...]  # settings that the trainer would silently get wrong
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer >= self.experts.first_k_dense_replace
+
+
+def text_config(config: Config) -> Config:
+    return config.get("text_config") or config
+
+
+def shape_of(config: Config) -> ModelShape:
+    try:
+        return _shape(config, text_config(config))
+    except KeyError as error:
+        raise UsageError(f"The model's config.json lacks {error}.") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"The model's config.json has a bad {first['loc'][0]}: {first['msg'].lower()}.") from None
+
+
+def _shape(config: Config, text: Config) -> ModelShape:
+    family = config["model_type"].removesuffix("_text")
+    traits = FAMILIES.get(family, Traits(""))
+    # transformers 5 nests the rope settings; older files have them at the top, beside rope_scaling.
+    rope = {**text, **(text.get("rope_scaling") or {}), **(text.get("rope_parameters") or {})}
+    scaling = {key: value for key, value in rope.items() if "factor" in key or key.startswith("original_")}
+    delta_net = DeltaNet.model_validate(text) if "linear_num_key_heads" in text else None
+    layers, interval = range(text["num_hidden_layers"]), text.get("full_attention_interval", 4)
+    kinds = text.get("layer_types") or ["linear_attention" if (i + 1) % interval else "" for i in layers]
+    return ModelShape(
+        family=family,
+        traits=traits,
+        nested="text_config" in config,
+        layers=len(layers),
+        hidden=text["hidden_size"],
+        ffn=text["intermediate_size"],
+        heads=text["num_attention_heads"],
+        kv_heads=text.get("num_key_value_heads") or text["num_attention_heads"],
+        head_dim=text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"],
+        vocab=text["vocab_size"],
+        max_positions=text["max_position_embeddings"],
+        norm_eps=text["rms_norm_eps"],
+        rope_theta=rope.get("rope_theta", 10000),
+        rope={"rope_type": rope.get("rope_type") or rope.get("type") or "default", **scaling},
+        rotary_percent=rope.get("partial_rotary_factor", traits.rotary_percent),
+        tied=config.get("tie_word_embeddings", text.get("tie_word_embeddings", False)),
+        qkv_bias=text.get("attention_bias", traits.qkv_bias),
+        mtp_layers=text.get("num_nextn_predict_layers") or text.get("mtp_num_hidden_layers") or 0,
+        linear_layers=tuple(i for i in layers if delta_net and kinds[i] == "linear_attention"),
+        delta_net=delta_net,
+        latent=Latent.model_validate(text) if "kv_lora_rank" in text else None,
+        experts=Experts.model_validate(text) if "n_routed_experts" in text else None,
+        unsupported=tuple(
+            f"{key}={rope[key]}" for key, values in ASSUMED.items() if rope.get(key) not in (None, *values)
+        ),
+    )
+
+
+def is_hub_id(model: str) -> bool:
+    return not Path(model).exists() and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model))
+
+
+def read_config(model: str) -> Config:
+    """`config.json` of a folder or a hub id. The shapes that ship with the package need no network."""
+    if not is_hub_id(model):
+        path = Path(model) / "config.json"
+    elif (shipped := resources.files("rocm_rl.config") / "shapes" / f"{model.replace('/', '--')}.json").is_file():
+        path = Path(str(shipped))
+    else:
+        from rocm_rl.config.hub import fetch_file
+
+        path = fetch_file(f"hf://{model}/config.json")
+    try:
+        config = json.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. A model is a folder or a hub id.") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is not JSON: {error}.") from None
+    if not isinstance(config, dict):
+        raise UsageError(f"{path} does not hold a JSON object.")
+    return config

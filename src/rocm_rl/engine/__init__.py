@@ -1,0 +1,1 @@
+"""Rollout engines: SGLang, and a transformers reference."""

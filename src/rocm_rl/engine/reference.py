@@ -1,0 +1,82 @@
+"""A small, slow engine on plain transformers, for hosts without SGLang."""
+
+import base64
+import pickle
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from rocm_rl.config.shape import read_config
+from rocm_rl.miniature.mtp import one_tensor_per_expert
+from rocm_rl.rl.sample import Completion, Sampling
+
+
+def load_plain_model(folder: Path, dtype: torch.dtype) -> Any:
+    config = read_config(str(folder))
+    name = "Qwen2ForCausalLM" if config["model_type"] == "mimo" else config["architectures"][0]
+    return getattr(transformers, name).from_pretrained(folder, dtype=dtype).eval()
+
+
+def _draw(log_probs: Tensor, sampling: Sampling) -> Tensor:
+    odds, order = log_probs.exp().sort(-1, descending=True)
+    odds = odds * (odds.cumsum(-1) - odds < sampling.top_p)
+    kept = 1 if sampling.temperature == 0 else sampling.top_k if sampling.top_k > 0 else None
+    return order.gather(1, odds[:, :kept].multinomial(1))
+
+
+class ReferenceEngine:
+    def __init__(self, model: Path, dtype: str, seed: int, device: str) -> None:
+        torch.manual_seed(seed)
+        self.model = load_plain_model(model, torch.bfloat16 if dtype == "bf16" else torch.float32).to(device)
+        self.weights = one_tensor_per_expert(self.model.state_dict())
+        self.version = -1
+        self._snapshot: dict[str, Tensor] = {}
+        self._turn = threading.Lock()
+
+    def generate(self, prompt: list[int], sampling: Sampling, count: int) -> list[Completion]:
+        with self._turn, torch.no_grad():
+            last, cache = torch.tensor([prompt] * count, device=self.model.device), None
+            tokens: list[Tensor] = []
+            log_probs = []
+            stops = torch.tensor(sampling.stop_token_ids, device=last.device)
+            running = torch.ones_like(last[:, :1], dtype=torch.bool)
+            lengths = torch.zeros_like(last[:, :1])
+            while running.any() and len(tokens) < sampling.max_new_tokens:
+                output = self.model(last, past_key_values=cache, use_cache=True, logits_to_keep=1)
+                every = (output.logits[:, -1].float() / (sampling.temperature or 1)).log_softmax(-1)
+                last, cache = _draw(every, sampling), output.past_key_values
+                tokens.append(last)
+                log_probs.append(every.gather(1, last))
+                lengths += running
+                running &= ~torch.isin(last, stops)
+        columns = (torch.cat(tokens, 1), torch.cat(log_probs, 1), lengths[:, 0], running[:, 0])
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        return [Completion(ids[:end], values[:end], cut, self.version) for ids, values, end, cut in rows]
+
+    def load_tensors(self, payloads: list[str], load_format: None) -> None:
+        for name, tensor in pickle.loads(base64.b64decode(payloads[0])):
+            if name in self.weights:  # transformers has no MTP layer
+                self.weights[name].copy_(tensor)
+
+    def end_update(self, version: int) -> int:
+        self.version = version
+        return self.version
+
+    def snapshot(self) -> None:
+        self._snapshot = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights.items()}
+
+    def scramble(self) -> None:
+        for tensor in self.weights.values():
+            tensor.normal_()
+
+    def difference_from_snapshot(self) -> str | None:
+        return next((name for name, old in self._snapshot.items() if not self.weights[name].cpu().equal(old)), None)
+
+    def _nothing(self, *args: Any) -> None:
+        """It keeps no cache between requests, and never leaves its device."""
+
+    begin_update = forget_prefixes = release = resume = _nothing

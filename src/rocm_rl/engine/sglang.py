@@ -1,0 +1,105 @@
+"""The rollout engine on an SGLang server."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rocm_rl.config.sglang_versions import has_update_sessions
+from rocm_rl.engine.server import Server
+from rocm_rl.errors import RunError
+from rocm_rl.plan.model import EnginePlan
+from rocm_rl.rl.sample import Completion, Sampling
+
+
+def _version(label: str) -> int:
+    return int(label) if label.isdecimal() else -1
+
+
+def _completion(meta: dict[str, Any]) -> Completion:
+    reason = meta["finish_reason"]
+    if reason["type"] == "abort":
+        raise RunError(f"SGLang aborted a request: {reason.get('message')}")
+    log_probs, tokens = zip(*(entry[:2] for entry in meta["output_token_logprobs"]), strict=True)
+    return Completion(
+        tokens=list(tokens),
+        log_probs=[float("nan") if value is None else value for value in log_probs],
+        truncated=reason["type"] == "length",
+        weight_version=_version(meta["weight_version"]),
+        verify_passes=meta.get("spec_verify_ct", 0),
+        drafts_proposed=meta.get("spec_num_proposed_drafts", meta.get("spec_draft_token_num", 0)),
+        drafts_accepted=meta.get("spec_num_correct_drafts", meta.get("spec_accept_token_num", 0)),
+    )
+
+
+class SglangEngine:
+    def __init__(self, plan: EnginePlan, model: Path, seed: int, scratch: Path) -> None:
+        self.sessions = has_update_sessions(plan.version)
+        self.server = Server(plan.module, model, ["--random-seed", str(seed), *plan.args], scratch)
+        self.server.wait_until_ready()
+
+    def generate(self, prompt: list[int], sampling: Sampling, count: int) -> list[Completion]:
+        body = {"input_ids": [prompt] * count, "sampling_params": asdict(sampling), "return_logprob": True}
+        return [_completion(output["meta_info"]) for output in self.server.request("/generate", body)]
+
+    def begin_update(self) -> None:
+        if self.sessions:
+            self.server.request("/begin_weight_update", {})
+
+    def join_group(self, request: dict[str, Any]) -> None:
+        self.server.request("/init_weights_update_group", request)
+
+    def load_broadcast(self, request: dict[str, Any]) -> None:
+        self.server.request("/update_weights_from_distributed", request | {"flush_cache": False})
+
+    def load_tensors(self, payloads: list[str], load_format: str | None) -> None:
+        request = {"serialized_named_tensors": payloads, "load_format": load_format, "flush_cache": False}
+        self.server.request("/update_weights_from_tensor", request)
+
+    def end_update(self, version: int) -> int:
+        """The version that the server then reports."""
+        if self.sessions:
+            self.server.request("/end_weight_update", {})
+        self.server.request("/update_weight_version", {"new_version": str(version)})
+        return _version(self.server.request("/model_info")["weight_version"])
+
+    def forget_prefixes(self) -> None:
+        """Cached keys and values belong to the old weights. The scheduler may need a moment to fall idle."""
+        for attempts_left in reversed(range(50)):
+            try:
+                self.server.request("/flush_cache", {})
+                return
+            except RunError:
+                if not attempts_left or self.server.process.poll() is not None:
+                    raise
+                time.sleep(0.1)
+
+    def release(self) -> None:
+        self.forget_prefixes()
+        self.server.request("/release_memory_occupation", {"tags": ["kv_cache", "weights"]})
+
+    def resume(self, what: str) -> None:
+        self.server.request("/resume_memory_occupation", {"tags": [what]})
+
+    def snapshot(self) -> None:
+        self.server.request("/weights_checker", {"action": "snapshot"})
+
+    def scramble(self) -> None:
+        self.server.request("/weights_checker", {"action": "reset_tensors"})
+
+    def difference_from_snapshot(self) -> str | None:
+        try:
+            self.server.request("/weights_checker", {"action": "compare"})
+        except RunError as error:
+            return str(error)
+        return None
+
+    def draft_checksums(self) -> dict[str, str]:
+        """Of the draft model's own tensors on its first rank. It borrows the target's embedding and head."""
+        checksums = self.server.request("/weights_checker", {"action": "checksum"})["ranks"][0]["checksums"]
+        own = (
+            name
+            for name in checksums
+            if name.startswith("draft") and not ("embed_tokens" in name or "head.weight" in name)
+        )
+        return {name: checksums[name] for name in own}

@@ -1,0 +1,1 @@
+"""Tiny models of a real architecture, and the arithmetic task they rehearse on."""

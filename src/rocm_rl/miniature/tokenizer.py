@@ -1,0 +1,42 @@
+"""A miniature's own tokenizer: any bytes, and the task's words as single tokens."""
+
+import json
+import random
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from rocm_rl.miniature.shrink import ASSISTANT, END, PAD, SPECIAL_TOKENS, USER, VOCAB
+from rocm_rl.miniature.task import example
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ '" + ASSISTANT + "' if m.role == 'assistant' else '" + USER + "' }}{{ m.content }}"
+    "{% endfor %}{% if add_generation_prompt %}" + ASSISTANT + "{% endif %}"
+)
+MARKERS = ["<think>", "</think>", "\nAnswer: \\boxed{"]
+
+
+def write_tokenizer(folder: Path) -> None:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    rng = random.Random(0)
+    words = [word for _ in range(200) for text in example(rng) for word in text.split() if word.isalpha()]
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB - len(MARKERS),
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([*words, *(f" {word}" for word in words)], trainer)
+    tokenizer.add_tokens(MARKERS)
+    tokenizer.add_tokens([f"<unused{i}>" for i in range(VOCAB - tokenizer.get_vocab_size())])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": END,
+        "pad_token": PAD,
+        "unk_token": PAD,
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1))

@@ -1,0 +1,110 @@
+"""Make a miniature: `python -m rocm_rl.miniature.warm_up FOLDER`, where FOLDER holds its config.json.
+
+Plain transformers trains it, so nothing in it depends on the trainer that it will test.
+"""
+
+import json
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rocm_rl.config.shape import Config, shape_of
+from rocm_rl.miniature.mtp import NAMES, PlainMtp, one_tensor_per_expert
+from rocm_rl.miniature.task import example, write_prompts
+from rocm_rl.miniature.tokenizer import write_tokenizer
+
+STEPS, BATCH, RATE = 150, 16, 2e-3
+IGNORED = -100
+# The real MiMo ships its config class in the same way, which is why its jobs trust remote code.
+MIMO_CONFIG = 'from transformers import Qwen2Config\n\n\nclass MiMoConfig(Qwen2Config):\n    model_type = "mimo"\n'
+
+
+def plain_model(config: Config) -> Any:
+    """transformers' model for a config, with random weights. MiMo is Qwen2 plus an MTP layer."""
+    mimo = config["model_type"] == "mimo"
+    fields = {key: value for key, value in config.items() if key not in ("model_type", "auto_map")}
+    hf_config = transformers.AutoConfig.for_model("qwen2" if mimo else config["model_type"], **fields)
+    architecture = getattr(transformers, "Qwen2ForCausalLM" if mimo else config["architectures"][0])
+    return architecture._from_config(hf_config, dtype=torch.float32, attn_implementation="sdpa")
+
+
+def _batch(tokenizer: Any, rng: random.Random) -> tuple[Tensor, Tensor]:
+    tokens, labels = [], []
+    for _ in range(BATCH):
+        question, answer = example(rng)
+        messages = [{"role": "user", "content": question}]
+        chat = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        prompt, response = tokenizer([chat, answer + tokenizer.eos_token], add_special_tokens=False)["input_ids"]
+        tokens.append(torch.tensor(prompt + response))
+        labels.append(torch.tensor([IGNORED] * len(prompt) + response))
+    pad = torch.nn.utils.rnn.pad_sequence
+    return pad(tokens, batch_first=True), pad(labels, batch_first=True, padding_value=IGNORED)
+
+
+def _train(model: Any, mtp: PlainMtp | None, tokenizer: Any) -> None:
+    trunk = getattr(model.model, "language_model", model.model)
+    parameters = [*model.parameters(), *(mtp.parameters() if mtp else ())]
+    optimizer = torch.optim.AdamW(parameters, RATE, betas=(0.9, 0.95), weight_decay=0, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1 - step / STEPS))
+    rng = random.Random(0)
+    for _ in range(STEPS):
+        tokens, labels = _batch(tokenizer, rng)
+        hidden = trunk(tokens, use_cache=False).last_hidden_state
+        loss = F.cross_entropy(model.lm_head(hidden[:, :-1]).transpose(1, 2), labels[:, 1:])
+        if mtp:
+            ahead = mtp(hidden[:, :-2], trunk.embed_tokens(tokens[:, 1:-1]))
+            loss = loss + F.cross_entropy(model.lm_head(ahead).transpose(1, 2), labels[:, 2:])
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        schedule.step()
+    print(f"final loss {loss.item():.3f}")
+
+
+def make(folder: Path) -> None:
+    config = json.loads((folder / "config.json").read_text())
+    shape = shape_of(config)
+    if shape.family == "mimo":
+        (folder / "configuration_mimo.py").write_text(MIMO_CONFIG)
+        config["auto_map"] = {"AutoConfig": "configuration_mimo.MiMoConfig"}
+        (folder / "config.json").write_text(json.dumps(config, indent=1))
+    if vision := config.get("vision_config"):
+        processor = {"processor_class": "Qwen3VLProcessor", "patch_size": vision["patch_size"]}
+        for kind, name in (("image", "Qwen2VLImageProcessor"), ("video", "Qwen3VLVideoProcessor")):
+            file = "preprocessor_config.json" if kind == "image" else "video_preprocessor_config.json"
+            (folder / file).write_text(json.dumps(processor | {f"{kind}_processor_type": name}))
+    write_prompts(folder)
+    write_tokenizer(folder)
+
+    torch.manual_seed(0)
+    model = plain_model(config)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # no gradient reaches it, and zeros would test nothing
+            buffer.normal_(std=0.05)
+    mtp = PlainMtp(model.model, shape.family) if shape.mtp_layers and shape.family in NAMES else None
+    _train(model, mtp, transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+
+    weights = one_tensor_per_expert(model.state_dict()) | (mtp.published() if mtp else {})
+    if mtp and shape.family == "glm4_moe_lite":
+        weights[f"{mtp.prefix}embed_tokens.weight"] = weights["model.embed_tokens.weight"]
+        weights[f"{mtp.prefix}shared_head.head.weight"] = weights["lm_head.weight"]
+    if shape.tied:
+        del weights["lm_head.weight"]
+    save_file(
+        {name: tensor.clone() for name, tensor in weights.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
+
+
+if __name__ == "__main__":
+    # transformers would pick these GPU-only kernels wherever they are installed, even for CPU tensors.
+    sys.modules["fla"] = sys.modules["causal_conv1d"] = None  # type: ignore[assignment]
+    torch.set_num_threads(1)  # tensors this small gain nothing from more, and lose much on a busy host
+    make(Path(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""Settings, host and catalogue in; the `Plan` out. Imports no heavy package."""

@@ -1,0 +1,151 @@
+"""Flags, a host and the catalogue -> a `Plan`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rocm_rl.config import flags as flag_io
+from rocm_rl.config.flags import Flags
+from rocm_rl.config.foreign import check_model_flags
+from rocm_rl.config.parameters import stored_parameters
+from rocm_rl.config.settings import Checkpoints, Evaluation, Tracking
+from rocm_rl.config.shape import Config, ModelShape, read_config, shape_of
+from rocm_rl.errors import UsageError
+from rocm_rl.plan import processes, rehearsal, remarks
+from rocm_rl.plan.model import ModelSummary, Plan, Run, Scale
+from rocm_rl.plan.placement import place, require_gpus
+from rocm_rl.plan.rules import check_job
+from rocm_rl.plan.workarounds import find_workarounds
+from rocm_rl.rocm.host import Host
+
+
+def make_plan(
+    argv: Sequence[str],
+    host: Host,
+    *,
+    recipe: Sequence[str] = (),
+    rehearse_for: Host | None = None,
+    env: Mapping[str, str] = os.environ,
+) -> Plan:
+    """`argv` is the user's and wins over a workaround; `recipe` is a suite's and yields to one.
+
+    A rehearsal runs the job as it would be planned for `rehearse_for`, with that machine's workarounds.
+    """
+    own = flag_io.parse(argv)
+    given = flag_io.parse(recipe) | own
+    settings = flag_io.to_settings(given)
+    config = read_config(settings.model.hf_checkpoint)
+    shape = shape_of(config)
+    check_model_flags(given, shape)
+    if settings.scale.require_gpu:
+        require_gpus(host, 1)
+    full = host.is_amd if settings.scale.scale == "auto" else settings.scale.scale == "full"
+    scale: Scale = "full" if full else "rehearsal"
+    if not full and not host.free_gpus:
+        host = Host(platform="cpu", cores=host.cores, stack=host.stack)
+
+    meant_for = host if full else rehearse_for or host
+    job = _host_defaults(given, shape, meant_for)
+    found = find_workarounds(job, own, shape, meant_for, env)
+    job |= found.flags
+    check_job(flag_io.to_settings(job), shape)
+    notes = _drop_converted_reference(job)
+    if job.get("moe_token_dispatcher_type") == "allgather":
+        job["moe_token_dispatcher_type"] = "alltoall"
+        notes.append("The allgather dispatcher needs sequences of one length, so alltoall is used.")
+
+    if full:
+        _require_installed(job, host)
+        flags, miniature, dropped = job, None, []
+    else:
+        flags = rehearsal.fit_platform(job, host)
+        flags |= {"dtype": given["dtype"]} if "dtype" in given else {}
+        flags |= rehearsal.fit_layout(flag_io.to_settings(flags), host)
+        flags, miniature = rehearsal.use_miniature(flags, config)
+        dropped = rehearsal.differences(job, flags)
+    run = _run(flags, miniature or config, host, found.env, scale)
+    if run.placement.transfer == "ipc" and not settings.resources.colocate:
+        dropped.append("separate GPUs for trainer and engines: they share, and weights move by IPC")
+    self_test = full and (bool(host.gpu) if settings.checks.self_test is None else settings.checks.self_test)
+    return Plan(
+        command=["rocm-rl", "train", *flag_io.render(given)],
+        scale=scale,
+        host=host,
+        model=ModelSummary(name=given["hf_checkpoint"], family=shape.family, parameters=stored_parameters(config)),
+        runs=[run],
+        self_test=_run(*_self_test(job, config), host, found.env, "rehearsal") if self_test else None,
+        faults=found.faults,
+        warnings=found.warnings + remarks.warnings(run),
+        notes=notes + remarks.notes(given, run),
+        without_effect=remarks.without_effect(given, run),
+        dropped=dropped,
+    )
+
+
+def _host_defaults(given: Flags, shape: ModelShape, host: Host) -> Flags:
+    on_gpu = host.platform != "cpu"
+    layers = given.get("transformer_impl", "transformer_engine" if on_gpu and "te" in host.stack else "local")
+    defaults = {
+        "dtype": "bf16" if on_gpu else "fp32",
+        "engine": "sglang" if "sglang" in host.stack else "transformers",
+        "transformer_impl": layers,
+        "gradient_accumulation_fusion": layers == "transformer_engine" and "wgrad_extension" in host.stack,
+        "qkv_format": "bshd" if shape.delta_net else "thd",
+    }
+    return given | {name: value for name, value in defaults.items() if name not in given}
+
+
+def _require_installed(job: Flags, host: Host) -> None:
+    needs = {
+        "te": job["transformer_impl"] == "transformer_engine" and "--transformer-impl transformer_engine",
+        "sglang": job["engine"] == "sglang" and "--engine sglang",
+        "wgrad_extension": job["gradient_accumulation_fusion"] and "--gradient-accumulation-fusion",
+        "deep_ep": job.get("moe_token_dispatcher_type") == "flex" and "--moe-token-dispatcher-type flex",
+    }
+    names = {"te": "Transformer Engine", "wgrad_extension": "Apex's fused_weight_gradient_mlp_cuda"}
+    for package, flag in needs.items():
+        if flag and package not in host.stack:
+            raise UsageError(f"{flag} needs {names.get(package, package)}, which is not installed.")
+
+
+def _drop_converted_reference(job: Flags) -> list[str]:
+    """Miles and slime point --ref-load at a Megatron conversion of the model; that step does not exist here."""
+    tracker = Path(job.get("ref_load", "")) / "latest_checkpointed_iteration.txt"
+    if "ref_load" not in job or not tracker.is_file():
+        return []
+    if tracker.read_text().strip() != "release":
+        raise UsageError("--ref-load is a training checkpoint. Run `rocm-rl export` on it, and name the result.")
+    return [f"--ref-load {job.pop('ref_load')} is a converted copy; the weights of --hf-checkpoint are read instead."]
+
+
+def _self_test(job: Flags, config: Config) -> tuple[Flags, Config]:
+    """Two steps of the miniature on the job's own layout and kernels, with none of its outputs."""
+    outputs = {*Checkpoints.model_fields, *Tracking.model_fields, *Evaluation.model_fields}
+    outputs |= {"custom_rm_path", "reward_key", "rehearsal_rollouts"}
+    flags = {name: value for name, value in job.items() if name not in outputs and not name.startswith("ci_")}
+    flags |= {"rm_type": "math", "num_rollout": 2, "rollout_max_response_len": rehearsal.RESPONSE_LEN}
+    flags |= {"rollout_temperature": 1.0, "rollout_top_p": 1.0, "rollout_top_k": -1}
+    flags["global_batch_size"] = flag_io.to_settings(job).rollout_samples
+    return rehearsal.use_miniature(flags, config)
+
+
+def _run(flags: Flags, config: Config, host: Host, env: dict[str, str], scale: Scale) -> Run:
+    flags = {name: value for name, value in flags.items() if name != "scale"}
+    settings, shape, small = flag_io.to_settings(flags), shape_of(config), scale == "rehearsal"
+    check_job(settings, shape)
+    placement = place(settings, host, crowd=small)
+    engine = processes.plan_engines(settings, shape, host, placement, small)
+    return Run(
+        argv=["rocm-rl", "train", *flag_io.render(flags)],
+        env=processes.shared_env(host, placement) | env,
+        trainer_env=processes.trainer_env(settings, host, placement),
+        scale=scale,
+        platform=host.platform,
+        peak_tflops=host.gpu.bf16_tflops if host.gpu else None,
+        placement=placement,
+        engine=engine,
+        shims=[] if placement.devices else [shim for shim in (processes.CPU_TRAINER, engine.module) if shim],
+        settings=settings,
+        shape=shape,
+        miniature=config if small else None,
+    )

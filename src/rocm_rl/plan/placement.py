@@ -1,0 +1,77 @@
+"""Which role runs where."""
+
+from rocm_rl.config.settings import Settings
+from rocm_rl.errors import RunError, UsageError
+from rocm_rl.plan.model import Placement
+from rocm_rl.rocm.host import Host
+
+SHARED_ROLES = ("reference", "actor_fwd")
+ROLES = ("actor", "rollout", *SHARED_ROLES, "advantages")
+
+
+def _count(settings: Settings, role: str, flag: str, given: int | None) -> int | None:
+    if role not in settings.resources.resource:
+        return given
+    replicas, gpus = settings.resources.resource[role]
+    if replicas != 1 or not gpus:
+        raise UsageError(
+            f"--resource: {role} needs one replica and at least one GPU, as in [1, {replicas * gpus or 1}]."
+        )
+    if given not in (None, gpus):
+        raise UsageError(f"--resource gives {role} {gpus} GPUs, but {flag} says {given}. Change one of them.")
+    return gpus
+
+
+def gpu_counts(settings: Settings) -> tuple[int, int]:
+    """GPUs of the trainer, and of all engines together."""
+    resources, parallel = settings.resources, settings.parallel
+    if unknown := sorted(resources.resource.keys() - set(ROLES)):
+        raise UsageError(f"--resource names {unknown[0]!r}. The roles are {', '.join(ROLES)}.")
+    width = resources.rollout_num_gpus_per_engine
+    trainer = _count(settings, "actor", "--actor-num-gpus-per-node", resources.actor_num_gpus_per_node)
+    experts = parallel.expert_model_parallel_size * parallel.expert_split * parallel.pipeline_model_parallel_size
+    trainer = trainer or max(parallel.model_ranks, experts, width if resources.colocate else 1)
+    rollout = _count(settings, "rollout", "--rollout-num-gpus", resources.rollout_num_gpus)
+    rollout = rollout or (trainer if resources.colocate else width)
+    if rollout % width:
+        raise UsageError(f"{rollout} rollout GPUs cannot form engines of --rollout-num-gpus-per-engine {width}.")
+    if resources.colocate and rollout > trainer:
+        raise UsageError(f"--colocate puts engines on the trainer's {trainer} GPUs; {rollout} were asked for.")
+    return trainer, rollout
+
+
+def require_gpus(host: Host, needed: int) -> None:
+    if len(host.free_gpus) >= needed and (not host.is_amd or "rocm" in host.stack):
+        return
+    if host.is_amd and "rocm" not in host.stack:
+        raise RunError("This host has /dev/kfd, but torch is not a ROCm build. Use a ROCm image, or pass --rehearse.")
+    if not host.free_gpus and not host.busy_gpus:
+        raise RunError(
+            "This host should have GPUs and shows none. Check the device permissions, the container's devices "
+            f"and {host.mask_variable}. To rehearse on the CPU instead, pass --rehearse."
+        )
+    busy = f" GPU {', '.join(host.busy_gpus)}: in use by other processes." if host.busy_gpus else ""
+    raise RunError(f"Too few GPUs: the job needs {needed}, and {len(host.free_gpus)} are free.{busy}")
+
+
+def place(settings: Settings, host: Host, crowd: bool = False) -> Placement:
+    """`crowd` lets roles that should have separate GPUs share them, as a rehearsal on a small host must."""
+    resources = settings.resources
+    trainer, rollout = gpu_counts(settings)
+    on_gpu = host.platform != "cpu"
+    shared = resources.colocate or (crowd and on_gpu and trainer + rollout > len(host.free_gpus))
+    first, width = 0 if shared else trainer, resources.rollout_num_gpus_per_engine
+    slots = max(trainer, first + rollout)
+    if on_gpu:
+        require_gpus(host, slots)
+    can_release = not on_gpu or (settings.engine.engine == "sglang" and "torch_memory_saver" in host.stack)
+    if resources.colocate and resources.offload_rollout and not can_release:
+        raise UsageError("--offload-rollout needs SGLang and the package torch_memory_saver.")
+    return Placement(
+        devices=list(host.free_gpus[:slots]),
+        trainer=list(range(trainer)),
+        engines=[list(range(start, start + width)) for start in range(first, first + rollout, width)],
+        transfer="ipc" if shared else "broadcast",
+        offload_trainer=resources.colocate and resources.offload_train is not False,
+        offload_engines=resources.colocate and resources.offload_rollout is not False and can_release,
+    )

@@ -1,0 +1,95 @@
+"""The environment of each process, and the engines' command line."""
+
+from rocm_rl.config.flags import option
+from rocm_rl.config.settings import Settings
+from rocm_rl.config.sglang_versions import current_names
+from rocm_rl.config.shape import ModelShape
+from rocm_rl.errors import UsageError
+from rocm_rl.plan.model import EnginePlan, Placement
+from rocm_rl.rocm.host import Host
+
+CPU_TRAINER, CPU_ENGINE = "rocm_rl.compat.megatron_cpu", "rocm_rl.compat.sglang_cpu"
+OWNED = {  # SGLang flag: what sets it
+    "model_path": "--hf-checkpoint",
+    "tp": "--rollout-num-gpus-per-engine",
+    "tp_size": "--rollout-num-gpus-per-engine",
+    "tensor_parallel_size": "--rollout-num-gpus-per-engine",
+    "host": "the launcher",
+    "port": "the launcher",
+    "base_gpu_id": "the launcher",
+    "api_key": "the launcher",
+    "admin_api_key": "the launcher",
+}
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "SGLANG_HOST_IP": "127.0.0.1",  # else SGLang finds its address by a route probe to a public one
+}
+
+
+def shared_env(host: Host, placement: Placement) -> dict[str, str]:
+    """Each actor picks its GPU out of one mask. Ray must leave it alone, or IPC and RCCL lose sight of their peers."""
+    gpu = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} if placement.devices else {"TORCHDYNAMO_DISABLE": "1"}
+    return LOOPBACK | host.mask(placement.devices) | gpu
+
+
+def _threads(settings: Settings, host: Host, placement: Placement, processes: int) -> dict[str, str]:
+    at_once = placement.slots if settings.loop.asynchronous else processes
+    return {"OMP_NUM_THREADS": str(max(1, min(16, host.cores // at_once)))}
+
+
+def trainer_env(settings: Settings, host: Host, placement: Placement) -> dict[str, str]:
+    env = _threads(settings, host, placement, len(placement.trainer))
+    if placement.devices:
+        env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron orders its overlapped collectives by this
+    return env | {name: str(value) for name, value in settings.layers.train_env_vars.items()}
+
+
+def _engine_defaults(settings: Settings, shape: ModelShape, placement: Placement, small: bool) -> dict[str, object]:
+    defaults: dict[str, object] = {
+        "tp_size": len(placement.engines[0]),
+        "dtype": "bfloat16" if settings.model.dtype == "bf16" else "float32",
+        "skip_tokenizer_init": True,  # engines take and give token ids
+    }
+    if not placement.devices:
+        defaults |= {"device": "cpu", "attention_backend": "torch_native", "skip_server_warmup": True}
+        defaults |= {
+            "max_total_tokens": 16384,
+            "max_running_requests": 32,
+            "disable_radix_cache": bool(shape.delta_net),
+        }
+    elif placement.transfer == "ipc":
+        defaults["enable_memory_saver"] = placement.offload_engines
+        defaults["mem_fraction_static"] = 0.7 if placement.offload_engines and placement.offload_trainer else 0.4
+    if placement.devices and small:
+        defaults |= {"max_total_tokens": 16384, "max_running_requests": 16}
+    return defaults
+
+
+def _engine_env(settings: Settings, host: Host, placement: Placement, slots: list[int]) -> dict[str, str]:
+    if not placement.devices:
+        conv_state = "bfloat16" if settings.model.dtype == "bf16" else "float32"
+        threads = _threads(settings, host, placement, len(placement.engines) * len(slots))
+        return threads | {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_MAMBA_CONV_DTYPE": conv_state}
+    # An IPC handle names its device by the exporter's number, so the rest must be visible too.
+    order = [*slots, *(slot for slot in range(placement.slots) if slot not in slots)]
+    return host.mask([placement.devices[slot] for slot in order])
+
+
+def plan_engines(settings: Settings, shape: ModelShape, host: Host, placement: Placement, small: bool) -> EnginePlan:
+    env = [_engine_env(settings, host, placement, slots) for slots in placement.engines]
+    given = settings.engine.passthrough
+    if owned := sorted(given.keys() & OWNED.keys()):
+        raise UsageError(f"{option(f'sglang_{owned[0]}')} cannot be passed through: {OWNED[owned[0]]} sets it.")
+    if settings.engine.engine == "transformers":
+        return EnginePlan(kind="transformers", version=host.stack["transformers"], module="", args=[], env=env)
+    defaults = _engine_defaults(settings, shape, placement, small)
+    arguments = {name: [] if value is True else [str(value)] for name, value in defaults.items() if value is not False}
+    arguments = current_names(arguments | given, host.stack["sglang"])
+    return EnginePlan(
+        kind="sglang",
+        version=host.stack["sglang"],
+        module="sglang.launch_server" if placement.devices else CPU_ENGINE,
+        args=[word for name, values in arguments.items() for word in (option(name), *values)],
+        env=env,
+    )

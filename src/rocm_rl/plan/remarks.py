@@ -1,0 +1,43 @@
+"""What a user should know about how their flags were taken."""
+
+from rocm_rl.config.flags import Flags, is_passthrough, option
+from rocm_rl.config.foreign import MODEL_SWITCHES, WITHOUT_EFFECT
+from rocm_rl.plan.model import Run
+from rocm_rl.plan.placement import SHARED_ROLES
+
+
+def without_effect(flags: Flags, run: Run) -> dict[str, str]:
+    reasons = {**dict.fromkeys(sorted(MODEL_SWITCHES), "config.json describes the model"), **WITHOUT_EFFECT}
+    if flags.get("num_iters_per_train_update", 1) > 1:
+        reasons["num_iters_per_train_update"] = "a global batch is fetched whole"
+    if not flags.get("use_dynamic_batch_size"):
+        reasons["max_tokens_per_gpu"] = "it is the budget of --use-dynamic-batch-size, which is off"
+    if run.settings.layers.transformer_impl == "local":
+        te_only = ("attention_backend", "rope_fusion", "moe_grouped_gemm", "moe_permute_fusion")
+        reasons |= dict.fromkeys(te_only, "it picks a Transformer Engine kernel, and our own layers run")
+    if run.engine.kind != "sglang":
+        reasons |= dict.fromkeys(filter(is_passthrough, flags), "the engine is not SGLang")
+    named = {name: option(f"no_{name}" if flags[name] is False else name) for name in reasons if name in flags}
+    return {flag: reasons[name] for name, flag in named.items()}
+
+
+def notes(flags: Flags, run: Run) -> list[str]:
+    found = []
+    if roles := [role for role in SHARED_ROLES if role in flags.get("resource", {})]:
+        found.append(f"{' and '.join(roles)} share the trainer's GPUs and layout, and take no GPU of their own.")
+    elif run.settings.algorithm.needs_reference:
+        found.append("The reference model shares the trainer's GPUs and layout.")
+    if run.settings.resources.colocate and run.settings.resources.offload_rollout is None:
+        found += [] if run.placement.offload_engines else ["Engines stay resident: torch_memory_saver is absent."]
+    return found
+
+
+def warnings(run: Run) -> list[str]:
+    settings, found = run.settings, []
+    if run.engine.kind == "transformers":
+        found.append("The engine is the slow transformers reference, not SGLang.")
+    if settings.rollout.n_samples_per_prompt == 1:
+        found.append("With one sample a prompt every GRPO advantage is 0. Raise --n-samples-per-prompt.")
+    if settings.checks.plant_fault:
+        found.append(f"The fault {settings.checks.plant_fault} is planted: this run is meant to fail.")
+    return found

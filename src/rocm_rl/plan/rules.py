@@ -1,0 +1,158 @@
+"""Refuse, before anything starts, a job that cannot run or cannot be right."""
+
+from rocm_rl.config.settings import Settings
+from rocm_rl.config.shape import FAMILIES, ModelShape
+from rocm_rl.errors import UsageError
+from rocm_rl.plan.placement import gpu_counts
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def _choices(values: list[int]) -> str:
+    return ", ".join(map(str, values))
+
+
+def _divisors(number: int) -> list[int]:
+    small = [d for d in range(1, int(number**0.5) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def check_job(settings: Settings, shape: ModelShape) -> None:
+    _check_model(settings, shape)
+    _check_flags(settings)
+    _check_layout(settings, shape)
+    _check_batch(settings)
+
+
+def _check_model(settings: Settings, shape: ModelShape) -> None:
+    _require(shape.family in FAMILIES, f"Cannot train model_type {shape.family}. Known: {', '.join(FAMILIES)}.")
+    _require(not shape.unsupported, f"The trainer cannot run a model with {', '.join(shape.unsupported)}.")
+    _require(
+        not settings.algorithm.enable_mtp_training or (shape.mtp_layers == 1 and shape.traits.trains_mtp),
+        f"--enable-mtp-training needs a MiMo or GLM-4.7-Flash model with one MTP layer; this is {shape.family}.",
+    )
+    _require(
+        not shape.delta_net or settings.batching.qkv_format == "bshd",
+        "Megatron's GatedDeltaNet cannot take packed input. Pass --qkv-format bshd.",
+    )
+    _require(
+        settings.rollout.rollout_max_response_len < shape.max_positions,
+        f"--rollout-max-response-len leaves no room for a prompt: the model has {shape.max_positions} positions.",
+    )
+
+
+def _check_flags(settings: Settings) -> None:
+    loop, checks, optimizer, evaluation = settings.loop, settings.checks, settings.optimizer, settings.evaluation
+    _require(settings.reward.rm_type or settings.reward.custom_rm_path, "Name a reward: --rm-type or --custom-rm-path.")
+    _require(
+        not (loop.asynchronous and settings.resources.colocate),
+        "An asynchronous loop generates while it trains, so it cannot take turns with --colocate. Drop one: "
+        "--no-colocate, --no-async or --no-fully-async.",
+    )
+    _require(
+        loop.asynchronous or (loop.update_weights_interval == 1 and not loop.max_staleness),
+        "--update-weights-interval and --max-staleness need --async or --fully-async.",
+    )
+    _require(
+        loop.lead >= 0,
+        f"Pushing every {loop.update_weights_interval} rounds needs --max-staleness {loop.update_weights_interval - 1} "
+        "or more.",
+    )
+    _require(
+        settings.batching.max_tokens_per_gpu or not settings.batching.use_dynamic_batch_size,
+        "--use-dynamic-batch-size needs --max-tokens-per-gpu.",
+    )
+    budget = settings.batching.ref_actor_config.get("max_tokens_per_gpu", 1)
+    _require(isinstance(budget, int) and budget > 0, "--ref-actor-config: max_tokens_per_gpu must be a whole number.")
+    _require(
+        settings.algorithm.use_kl_loss or not settings.algorithm.kl_loss_coef, "--kl-loss-coef needs --use-kl-loss."
+    )
+    _require(len(evaluation.eval_prompt_data) % 2 == 0, "--eval-prompt-data takes NAME FILE pairs.")
+    _require(evaluation.eval_prompt_data or not evaluation.eval_interval, "--eval-interval needs --eval-prompt-data.")
+    _require(
+        (checks.ci_metric_checker_key is None) == (checks.ci_metric_checker_threshold is None),
+        "--ci-metric-checker-key and --ci-metric-checker-threshold go together.",
+    )
+    _require(
+        optimizer.use_precision_aware_optimizer or optimizer.exp_avg_dtype == optimizer.exp_avg_sq_dtype == "fp32",
+        "16-bit moments need --use-precision-aware-optimizer.",
+    )
+    saves = settings.checkpoints
+    _require(saves.save or not (saves.save_interval or checks.ci_save_model_hash), "Saving needs --save FOLDER.")
+    _require(
+        saves.load or (saves.ckpt_step is None and not checks.ci_check_model_hash),
+        "--ckpt-step and --ci-check-model-hash need --load FOLDER.",
+    )
+
+
+def _check_layout(settings: Settings, shape: ModelShape) -> None:
+    parallel, gpus = settings.parallel, gpu_counts(settings)[0]
+    tp, pp, cp = (
+        parallel.tensor_model_parallel_size,
+        parallel.pipeline_model_parallel_size,
+        parallel.context_parallel_size,
+    )
+    _require(
+        gpus % parallel.model_ranks == 0,
+        f"TP {tp} x PP {pp} x CP {cp} takes a multiple of {parallel.model_ranks} trainer GPUs, not {gpus}.",
+    )
+    split = {
+        "attention heads": shape.heads,
+        "KV heads": shape.kv_heads,
+        "MLP width": shape.ffn,
+        "vocabulary": shape.vocab,
+    }
+    if shape.delta_net:
+        split["GatedDeltaNet key heads"] = shape.delta_net.linear_num_key_heads
+    working = [ways for ways in _divisors(shape.heads) if not any(size % ways for size in split.values())]
+    for name, size in split.items():
+        _require(size % tp == 0, f"TP {tp} does not divide the model's {name} ({size}). These do: {_choices(working)}.")
+    width = settings.resources.rollout_num_gpus_per_engine
+    _require(shape.heads % width == 0, f"An engine of {width} GPUs cannot split {shape.heads} attention heads.")
+
+    last = parallel.decoder_last_pipeline_num_layers
+    lasts = [n for n in range(1, shape.layers) if pp > 1 and (shape.layers - n) % (pp - 1) == 0]
+    nearest = sorted(sorted(lasts, key=lambda n: abs(n - shape.layers / pp))[:3])
+    hint = f" --decoder-last-pipeline-num-layers can be {_choices(nearest)}." if nearest else ""
+    _require(last in lasts if last else shape.layers % pp == 0, f"{shape.layers} layers do not fill {pp} stages.{hint}")
+
+    ep = parallel.expert_model_parallel_size
+    _require(shape.experts or ep == 1, "--expert-model-parallel-size needs a model with experts.")
+    if shape.experts:
+        count, ranks = shape.experts.n_routed_experts, ep * parallel.expert_split * pp
+        _require(count % ep == 0, f"EP {ep} does not divide {count} experts. These do: {_choices(_divisors(count))}.")
+        _require(gpus % ranks == 0, f"EP x expert TP x PP takes a multiple of {ranks} trainer GPUs, not {gpus}.")
+    # Both of these would run, with a right first loss and wrong gradients.
+    _require(
+        tp == 1 or parallel.sequence_parallel or not (shape.latent or shape.experts),
+        "Latent attention and experts have wrong gradients under TP without --sequence-parallel. Add it.",
+    )
+    _require(cp == 1 or not shape.delta_net, "Megatron's GatedDeltaNet is wrong under context parallelism. Use CP 1.")
+
+
+def _check_batch(settings: Settings) -> None:
+    rollout, batching = settings.rollout, settings.batching
+    prompts, group, step = rollout.rollout_batch_size, rollout.n_samples_per_prompt, settings.step_samples
+    ranks = gpu_counts(settings)[0] // settings.parallel.model_ranks
+    unit = ranks * (1 if batching.use_dynamic_batch_size else batching.micro_batch_size)
+    if settings.rollout_samples % step or step % unit:
+        sizes = [size for size in _divisors(settings.rollout_samples) if size % unit == 0]
+        ways = [f"--global-batch-size {_choices(sizes)}"] if sizes else []
+        whole = step if batching.global_batch_size else unit
+        if whole % unit == 0:
+            more = next(count for count in range(prompts, prompts + whole + 1) if count * group % whole == 0)
+            ways.append(f"--rollout-batch-size {more}")
+        raise UsageError(
+            f"A rollout has {prompts} prompts x {group} samples = {prompts * group}. The global batch ({step}) must "
+            f"divide that, and be a multiple of {unit} (data-parallel ranks x micro-batch). "
+            f"These would work: {'; or '.join(ways) or f'--rollout-batch-size {unit} --global-batch-size {unit}'}."
+        )
+    chunks = [count for count in _divisors(step) if count == 1 or step // count % group == 0]
+    _require(
+        batching.num_iters_per_train_update in chunks,
+        f"--num-iters-per-train-update must cut the global batch ({step}) into whole groups of {group}. "
+        f"These would work: {_choices(chunks)}.",
+    )

@@ -1,0 +1,108 @@
+"""Metrics to metrics.jsonl, to the screen, and on request to TensorBoard and W&B."""
+
+import importlib
+import json
+import math
+from typing import Any
+
+from rocm_rl.config.settings import Tracking
+from rocm_rl.report.run_folder import RunFolder
+from rocm_rl.report.screen import Screen
+from rocm_rl.rl.sample import Metrics
+
+AXES = ("train", "rollout", "perf", "eval", "weights")
+
+
+class TensorBoard:
+    def __init__(self, tracking: Tracking, folder: RunFolder) -> None:
+        try:
+            module = importlib.import_module("tensorboardX")
+        except ImportError:
+            module = importlib.import_module("torch.utils.tensorboard")
+        place = folder.path / "tensorboard" / (tracking.tb_project_name or "") / (tracking.tb_experiment_name or "")
+        self.writer = module.SummaryWriter(str(place))
+
+    def log(self, metrics: Metrics) -> None:
+        step = next(int(metrics[f"{axis}/step"]) for axis in AXES if f"{axis}/step" in metrics)
+        for name, value in metrics.items():
+            self.writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, tracking: Tracking, folder: RunFolder) -> None:
+        self.run = importlib.import_module("wandb").init(
+            project=tracking.wandb_project or "rocm-rl",
+            entity=tracking.wandb_team,
+            group=tracking.wandb_group,
+            mode=tracking.wandb_mode,
+            name=folder.path.name,
+            dir=str(folder.path),
+        )
+        for axis in AXES:
+            self.run.define_metric(f"{axis}/*", step_metric=f"{axis}/step")
+        self.run.define_metric("passrate/*", step_metric="rollout/step")
+
+    def log(self, metrics: Metrics) -> None:
+        self.run.log(metrics)
+
+    def close(self) -> None:
+        self.run.finish()
+
+
+class Recorder:
+    """A tracker that fails is dropped with a warning. It never stops training."""
+
+    def __init__(self, folder: RunFolder, tracking: Tracking, screen: Screen) -> None:
+        self.folder, self.screen = folder, screen
+        self.warn, self.progress = screen.warn, screen.progress
+        self._rollout: Metrics = {}
+        self._steps = 0
+        self._trackers: list[Any] = []
+        wanted = {
+            TensorBoard: tracking.use_tensorboard or tracking.tb_project_name,
+            WeightsAndBiases: tracking.use_wandb,
+        }
+        for kind in filter(wanted.get, wanted):
+            try:
+                self._trackers.append(kind(tracking, folder))
+            except Exception as error:
+                self._give_up(kind, error)
+
+    def __enter__(self) -> "Recorder":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._each("close")
+
+    def _give_up(self, kind: type, error: Exception) -> None:
+        self.warn(f"{kind.__name__} is off: {error}. Metrics still go to metrics.jsonl.")
+
+    def _each(self, method: str, *args: Any) -> None:
+        for tracker in list(self._trackers):
+            try:
+                getattr(tracker, method)(*args)
+            except Exception as error:
+                self._trackers.remove(tracker)
+                self._give_up(type(tracker), error)
+
+    def log(self, metrics: Metrics) -> None:
+        with self.folder.metrics.open("a", encoding="utf-8") as file:
+            print(
+                json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()}),
+                file=file,
+            )
+        self._each("log", metrics)
+        if "rollout/step" in metrics:
+            self._rollout = metrics
+        elif "train/step" in metrics:
+            self.screen.step_row(self._rollout | metrics, header=self._steps % 25 == 0)
+            self._steps += 1
+        elif "eval/step" in metrics:
+            sets = [name.removesuffix("-truncated_ratio") for name in metrics if name.endswith("-truncated_ratio")]
+            self.screen.service("evaluation", ", ".join(f"{name[5:]} {metrics[name]:.3f}" for name in sets))
+
+    def totals(self) -> dict[str, int]:
+        return {"optimizer_steps": self._steps}

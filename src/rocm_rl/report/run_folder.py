@@ -1,0 +1,91 @@
+"""A run's folder: plan.json, metrics.jsonl, result.json and logs/."""
+
+import fcntl
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from rocm_rl.errors import RunError, UsageError
+from rocm_rl.plan.model import Scale
+from rocm_rl.rocm.host import Platform
+
+OUTPUTS = ("plan.json", "metrics.jsonl", "result.json", "logs", "self-test")
+
+
+class Result(BaseModel, frozen=True):
+    version: int = 1  # of the run folder as a whole, metrics.jsonl included
+    status: Literal["passed", "failed"]
+    exit_status: int
+    error: str | None
+    scale: Scale
+    platform: Platform
+    engine: str
+    layers: str | None
+    checks: list[dict[str, Any]]
+    dropped: list[str]
+    warnings: list[str]
+    seconds: float
+    run_dir: str
+    optimizer_steps: int = 0
+    weight_version: int | None = None
+    samples_by_engine: list[int] = []
+    attention: str | None = None  # the kernel that Transformer Engine chose
+
+
+def new_run_dir(name: str) -> Path:
+    stem = Path("runs").absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{name.lower()}"
+    return next(path for n in count() if not (path := Path(f"{stem}{f'-{n}' * bool(n)}")).exists())
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """The lock ends with its process, so a killed job leaves none."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RunError(f"Another job is writing to {folder}. Wait for it, or use another folder.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        yield
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.logs, self.metrics = path, path / "logs", path / "metrics.jsonl"
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path) -> Iterator["RunFolder"]:
+        """An earlier run's files in the same folder move to earlier/1, earlier/2 and so on."""
+        folder = cls(path.absolute())
+        with exclusive(folder.path):
+            if (path / "plan.json").exists():
+                shelf = next(place for n in count(1) if not (place := path / "earlier" / str(n)).exists())
+                shelf.mkdir(parents=True)
+                for name in OUTPUTS:
+                    if (path / name).exists():
+                        (path / name).rename(shelf / name)
+            folder.logs.mkdir(exist_ok=True)
+            folder.metrics.touch()
+            yield folder
+
+    def write(self, name: str, content: BaseModel) -> None:
+        draft = self.path / f".{name}.new"
+        draft.write_text(content.model_dump_json(indent=1, by_alias=True) + "\n", encoding="utf-8")
+        draft.replace(self.path / name)
+
+    def series(self, metric: str) -> list[float]:
+        rows = map(json.loads, self.metrics.read_text(encoding="utf-8").splitlines())
+        return [row[metric] for row in rows if metric in row]

@@ -1,0 +1,1 @@
+"""The algorithm and the loop, free of Ray, Megatron and SGLang."""

@@ -1,0 +1,42 @@
+"""What the loop asks of the cluster and of the screen."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import numpy as np
+
+from rocm_rl.rl.sample import Completion, Metrics, Sample, Sampling
+
+
+class Engines(Protocol):
+    def generate(
+        self, requests: list[tuple[list[int], Sampling]], count: int
+    ) -> Iterator[tuple[int, list[Completion]]]:
+        """`count` completions of each prompt, with the request's index, in the order in which they finish."""
+
+
+class Roles(Protocol):
+    @property
+    def engines(self) -> Engines: ...
+
+    def hand_to_trainer(self) -> None:
+        """Colocated, move the GPUs' memory from the engines to the trainer. `push` moves it back."""
+
+    def score(self, samples: list[Sample], reference: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Log-probs and entropy of each response."""
+
+    def step(self, samples: list[Sample]) -> Metrics: ...
+
+    def push(self, version: int) -> list[int]:
+        """Send the weights, and return the version that each engine then reports."""
+
+    def save(self, iteration: int, prompts_used: int) -> None: ...
+
+
+class Recorder(Protocol):
+    def log(self, metrics: Metrics) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+    def progress(self, label: str, total: int | None = None) -> AbstractContextManager[Callable[[], None]]: ...

@@ -1,0 +1,68 @@
+"""Prompts in, graded groups out."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rocm_rl.config.settings import Settings
+from rocm_rl.config.shape import text_config
+from rocm_rl.rl.data import Prompt
+from rocm_rl.rl.rewards import Grader
+from rocm_rl.rl.roles import Engines
+from rocm_rl.rl.sample import Completion, Group, Sample, Sampling
+
+
+def stop_tokens(model: Path, tokenizer: Any) -> tuple[int, ...]:
+    found = {tokenizer.eos_token_id}
+    for file in (model / "config.json", model / "generation_config.json"):
+        ids = (
+            text_config(json.loads(file.read_text(encoding="utf-8-sig"))).get("eos_token_id") if file.exists() else None
+        )
+        found.update(ids if isinstance(ids, list) else [ids])
+    return tuple(sorted(found - {None}))
+
+
+class Sampler:
+    def __init__(self, settings: Settings, tokenizer: Any, stops: tuple[int, ...], positions: int, grader: Grader):
+        self.tokenizer, self.positions, self.grader = tokenizer, positions, grader
+        rollout, evaluation = settings.rollout, settings.evaluation
+        self.training = Sampling(
+            rollout.rollout_max_response_len,
+            rollout.rollout_temperature,
+            rollout.rollout_top_p,
+            rollout.rollout_top_k,
+            stops,
+        )
+        changes: dict[str, Any] = {
+            "max_new_tokens": evaluation.eval_max_response_len,
+            "temperature": evaluation.eval_temperature,
+            "top_p": evaluation.eval_top_p,
+            "top_k": evaluation.eval_top_k,
+        }
+        self.evaluation = replace(self.training, **{key: value for key, value in changes.items() if value is not None})
+
+    def shortened(self, tokens: int) -> Sampling:
+        return replace(self.training, max_new_tokens=min(tokens, self.training.max_new_tokens))
+
+    def sample(
+        self, engines: Engines, prompts: list[Prompt], count: int, sampling: Sampling, advance: Callable[[], None]
+    ) -> list[Group]:
+        """Each group is graded while the others are still being written."""
+        rooms = [min(sampling.max_new_tokens, self.positions - len(prompt.tokens) - 2) for prompt in prompts]
+        requests = [(p.tokens, replace(sampling, max_new_tokens=room)) for p, room in zip(prompts, rooms, strict=True)]
+        groups: list[Group] = [[] for _ in prompts]
+        rewards = []
+        for index, completions in engines.generate(requests, count):
+            groups[index] = [self._sample(prompts[index], completion) for completion in completions]
+            rewards += [(sample, self.grader.submit(sample)) for sample in groups[index]]
+            advance()
+        for sample, reward in rewards:
+            sample.reward = reward.result()
+        return groups
+
+    def _sample(self, prompt: Prompt, completion: Completion) -> Sample:
+        stopped = completion.tokens[-1] in self.training.stop_token_ids
+        text = self.tokenizer.decode(completion.tokens[:-1] if stopped else completion.tokens)
+        return Sample(prompt.prompt, prompt.label, text, prompt.tokens, completion, dict(prompt.metadata))

@@ -1,0 +1,1 @@
+"""Vendor knowledge: host detection and the fault catalogue."""

@@ -1,0 +1,105 @@
+"""AdamW over the shards of Megatron's distributed optimizer, with its state on the GPU or on the host.
+
+Megatron would pick one of three Adams by what is installed. Their states differ, the offloading one cannot be resumed
+and ignores 16-bit moments, so this one serves everywhere. The arithmetic is torch's fused kernel.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from rocm_rl.config.settings import Optimizer
+from rocm_rl.trainer.model import DTYPES
+from rocm_rl.trainer.shards import in_buckets
+
+STATES = ("param", "exp_avg", "exp_avg_sq")  # `param` is the fp32 master weight
+PIECE = 1 << 26  # elements updated at once, which bounds the temporaries
+# Clipped gradients are at most 1 and often 1e-7, so fp16 holds them scaled up, and the second moment by its root.
+FP16_SCALE, FP16_MAX = 2.0**14, 65504
+Piece = tuple[Tensor, slice]
+
+
+def decode(name: str, stored: Tensor) -> Tensor:
+    """The stored tensor itself where it is fp32."""
+    if stored.dtype != torch.float16:
+        return stored.float()
+    value = stored.float().div_(FP16_SCALE)
+    return value.square_() if name == "exp_avg_sq" else value
+
+
+def encode(name: str, value: Tensor, stored: Tensor) -> None:
+    if stored.dtype == torch.float16:
+        value = ((value.sqrt() if name == "exp_avg_sq" else value) * FP16_SCALE).clamp_(-FP16_MAX, FP16_MAX)
+    if value is not stored:
+        stored.copy_(value)
+
+
+class Adam:
+    """Each shard is a flat view of model weights; Megatron sets its `decoupled_grad` before a step."""
+
+    def __init__(self, param_groups: list[dict[str, Any]], settings: Optimizer) -> None:
+        self.param_groups, self.settings = param_groups, settings
+        self.lr, self.grad_scale, self.steps = settings.lr, 1.0, 0  # set by the caller before each step
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        for shard in (shard for group in param_groups for shard in group["params"]):
+            master = shard.detach().to(
+                "cpu" if settings.optimizer_cpu_offload else shard.device, torch.float32, copy=True
+            )
+            self.state[shard] = {
+                "param": master,
+                "exp_avg": torch.zeros_like(master, dtype=DTYPES[settings.exp_avg_dtype]),
+                "exp_avg_sq": torch.zeros_like(master, dtype=DTYPES[settings.exp_avg_sq_dtype]),
+            }
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            pieces = [(shard, slice(at, at + PIECE)) for shard in group["params"] for at in range(0, len(shard), PIECE)]
+            batches = list(in_buckets((((shard, part), len(shard[part])) for shard, part in pieces), PIECE))
+            for batch, grads in zip(batches, self._gradients(batches), strict=True):
+                self._update(batch, grads, self.settings.weight_decay * group["wd_mult"])
+
+    def _gradients(self, batches: list[list[Piece]]) -> Iterator[list[Tensor]]:
+        """Where the state is. With overlap, the next batch's copy is under way while the caller updates this one."""
+        offload = self.settings.optimizer_cpu_offload
+        overlap = offload and self.settings.overlap_cpu_optimizer_d2h_h2d
+        arriving = []
+        for index, batch in enumerate(batches):
+            grads = [shard.decoupled_grad[part].float() for shard, part in batch]  # type: ignore[attr-defined]
+            if self.grad_scale != 1:
+                torch._foreach_mul_(grads, self.grad_scale)
+            grads = [grad.to("cpu", non_blocking=overlap) for grad in grads] if offload else grads
+            arriving.append((grads, torch.cuda.current_stream().record_event()))
+            while len(arriving) > (overlap and index + 1 < len(batches)):
+                grads, copied = arriving.pop(0)
+                if overlap:
+                    copied.synchronize()
+                yield grads
+
+    def _update(self, batch: list[Piece], grads: list[Tensor], weight_decay: float) -> None:
+        stored = {name: [self.state[shard][name][part] for shard, part in batch] for name in STATES}
+        values = {name: [decode(name, tensor) for tensor in stored[name]] for name in STATES}
+        steps = list(torch.full((len(batch),), float(self.steps), device=grads[0].device).unbind())
+        adamw(
+            *(values["param"], grads, values["exp_avg"], values["exp_avg_sq"], [], steps),
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            lr=self.lr,
+            weight_decay=weight_decay,
+            beta1=self.settings.adam_beta1,
+            beta2=self.settings.adam_beta2,
+            eps=self.settings.adam_eps,
+        )
+        for name in STATES:
+            for value, tensor in zip(values[name], stored[name], strict=True):
+                encode(name, value, tensor)
+        weights = [shard.data[part] for shard, part in batch]
+        if self.settings.optimizer_cpu_offload and self.settings.overlap_cpu_optimizer_d2h_h2d:
+            for weight, master in zip(weights, values["param"], strict=True):
+                weight.copy_(master.to(weight.dtype).pin_memory(), non_blocking=True)
+        else:
+            torch._foreach_copy_(weights, values["param"])

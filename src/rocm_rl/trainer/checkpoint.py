@@ -1,0 +1,142 @@
+"""Save and load weights, optimizer and random state in Megatron's distributed format, under any layout."""
+
+import hashlib
+import re
+from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
+from safetensors.torch import load_file, save_file
+
+from rocm_rl.compat.megatron_save import plan_save
+from rocm_rl.compat.torch_groups import TIMEOUT
+from rocm_rl.trainer import store
+from rocm_rl.trainer.optimizer import HostState
+from rocm_rl.trainer.shards import METADATA, Gatherer, in_buckets, shards_of
+from rocm_rl.trainer.trainer import Trainer
+
+OPTIMIZER = "optimizer.state."
+
+
+def _optimizer_shards(host: HostState) -> list[ShardedTensor]:
+    return [
+        shard
+        for entry, values in host
+        for name, tensor in values.items()
+        for shard in shards_of(entry, tensor, f"{OPTIMIZER}{name}.")
+    ]
+
+
+def _everyones(value: Any, group: dist.ProcessGroup | None = None) -> dict[str, str]:
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, value, group)
+    return {key: item for part in parts for key, item in part.items()}
+
+
+def _layer_of(key: str) -> str:
+    layer = re.search(r"(decoder|mtp)\.layers\.(\d+)", key)
+    name = f"{'mtp_' * (layer[1] == 'mtp')}layer_{int(layer[2]):04d}" if layer else "non_layer"
+    return f"optimizer/{name}" if key.startswith(OPTIMIZER) else name
+
+
+def hash_state(shards: list[ShardedTensor], device: torch.device, limit: int) -> dict[str, str]:
+    """SHA-256 by layer over each whole tensor's key, shape, type and bytes, so the layout does not matter."""
+    gatherer, digests = Gatherer(shards, device), {}
+    buckets = list(in_buckets(((key, gatherer.size(key)) for key in sorted(gatherer.catalogue)), limit))
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    for start in range(0, len(buckets), ranks):  # each rank hashes one bucket of every round
+        mine: dict[str, torch.Tensor] = {}
+        for turn, keys in enumerate(buckets[start : start + ranks]):
+            whole = gatherer.gather(keys)
+            mine = whole if turn == rank else mine
+        for key, tensor in mine.items():
+            digest = hashlib.sha256(f"{key} {tuple(tensor.shape)} {tensor.dtype}".encode())
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            digests[key] = digest.hexdigest()
+    layers: dict[str, Any] = defaultdict(hashlib.sha256)
+    for key, text in sorted(_everyones(digests).items()):
+        layers[_layer_of(key)].update(text.encode())
+    return {layer: digest.hexdigest() for layer, digest in sorted(layers.items())}
+
+
+class Checkpointer:
+    """Every method is collective. The state is copied to the host, and one thread writes it from there."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.settings = trainer, trainer.settings
+        self.layout = {"ranks": dist.get_world_size(), "device": trainer.device.type, **dict(self.settings.parallel)}
+        self._random_file = f"random_{dist.get_rank()}.safetensors"
+        self._group = dist.new_group(backend="gloo", timeout=TIMEOUT)  # the thread's own, so it cannot cross a step
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def _hash(self, shards: list[ShardedTensor]) -> dict[str, str]:
+        return hash_state(shards, self.trainer.device, self.settings.resources.update_weight_buffer_size)
+
+    def _optimizer(self) -> list[ShardedTensor]:
+        return _optimizer_shards(self.trainer.optimizer.to_host(self.trainer.entries))
+
+    def hashes(self) -> dict[str, str]:
+        return self._hash(self.trainer.shards + self._optimizer())
+
+    def save(self, folder: Path, facts: dict[str, Any]) -> None:
+        """`facts` are the manifest's fields that only the driver knows."""
+        self.wait()
+        draft = store.draft_folder(folder, facts["iteration"])
+        if dist.get_rank() == 0:
+            store.start_draft(folder, facts["iteration"])
+        dist.barrier(self._group)
+        weights = [
+            replace(s, data=s.data.to("cpu", copy=True)) for s in self.trainer.shards if is_main_replica(s.replica_id)
+        ]
+        shards = weights + [shard for shard in self._optimizer() if is_main_replica(shard.replica_id)]
+        manifest = store.Manifest(
+            **facts,
+            optimizer_steps=self.trainer.optimizer.steps,
+            mtp=self.settings.algorithm.enable_mtp_training,
+            layout=self.layout,
+            hashes=self._hash(shards) if self.settings.checks.ci_save_model_hash else None,
+        )
+        streams = tensor_parallel.get_cuda_rng_tracker().get_states()
+        random = {"host": torch.get_rng_state(), "device": torch.cuda.get_rng_state(), **streams}
+        save_file({name: state.clone() for name, state in random.items()}, draft / self._random_file)
+        write = plan_save({shard.key: shard for shard in shards}, draft, METADATA)
+
+        def finish() -> None:
+            write(self._group)
+            dist.barrier(self._group)
+            mine = sorted(draft.iterdir())[dist.get_rank() :: dist.get_world_size()]
+            files = _everyones({path.name: store.checksum(path) for path in mine}, self._group)
+            if dist.get_rank() == 0:
+                keep = self.settings.checkpoints.max_actor_ckpt_to_keep
+                store.publish(folder, manifest.model_copy(update={"files": files}), keep)
+
+        self._writing = self._writer.submit(finish)
+        if not self.settings.checkpoints.async_save:
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def load(self, checkpoint: Path) -> None:
+        trainer, manifest = self.trainer, store.read_manifest(checkpoint)
+        host = trainer.optimizer.blank(trainer.entries)
+        wanted = {str(index): shard for index, shard in enumerate(trainer.shards + _optimizer_shards(host))}
+        loaded = dist_checkpointing.load({index: replace(shard) for index, shard in wanted.items()}, str(checkpoint))
+        for index, shard in wanted.items():
+            shard.data.copy_(loaded[index])
+        trainer.optimizer.from_host(trainer.entries, host)
+        trainer.optimizer.steps = manifest.optimizer_steps
+        if manifest.layout == self.layout:  # under another layout the ranks' streams have no counterparts
+            random = load_file(checkpoint / self._random_file)
+            torch.set_rng_state(random.pop("host"))
+            tensor_parallel.random._set_cuda_rng_state(random.pop("device"))
+            tensor_parallel.get_cuda_rng_tracker().set_states(random)

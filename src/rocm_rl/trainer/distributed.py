@@ -1,0 +1,49 @@
+"""Join the trainer's ranks, and set Megatron up for the job's layout."""
+
+import importlib
+
+import torch
+import torch.distributed as dist
+
+from rocm_rl.compat.torch_groups import TIMEOUT
+from rocm_rl.config.settings import Parallel
+from rocm_rl.plan.model import Run
+
+
+def join(run: Run, rank: int, store: dist.Store) -> torch.device:
+    """Call this before importing anything else of the trainer."""
+    for shim in run.shims:
+        if "megatron" in shim:
+            importlib.import_module(shim).install()
+    from megatron.core import jit
+
+    from rocm_rl.compat import fla_hopper, megatron_without_te
+
+    megatron_without_te.install()
+    device, backend = torch.device("cpu"), "gloo"
+    if run.placement.devices:
+        # With both backends, objects travel over gloo. RCCL has deadlocked in all_gather_object.
+        device, backend = torch.device("cuda", run.placement.trainer[rank]), "cpu:gloo,cuda:nccl"
+        torch.cuda.set_device(device)
+        if run.shape.delta_net:
+            fla_hopper.install()
+    if run.settings.layers.disable_jit_fuser:
+        jit.disable_jit_fuser()
+        torch.compiler.set_stance("force_eager")  # for what Megatron decorated while it was being imported
+
+    dist.init_process_group(backend, store=store, rank=rank, world_size=len(run.placement.trainer), timeout=TIMEOUT)
+    arrange(run.settings.parallel)
+    return device
+
+
+def arrange(parallel: Parallel) -> None:
+    from megatron.core import parallel_state
+
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        parallel.tensor_model_parallel_size,
+        parallel.pipeline_model_parallel_size,
+        context_parallel_size=parallel.context_parallel_size,
+        expert_model_parallel_size=parallel.expert_model_parallel_size,
+        expert_tensor_parallel_size=parallel.expert_split,
+    )

@@ -1,0 +1,97 @@
+"""Our own norm and attention, for hosts without Transformer Engine.
+
+Megatron's stand-ins refuse sequence parallelism, packed input and context parallelism, and build the score matrix.
+"""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+
+
+@dataclass
+class Packing(PackedSeqParams):
+    lengths: list[int] = field(default_factory=list)  # cu_seqlens on the host, so that no layer waits for the GPU
+
+
+class Norm(nn.Module):
+    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.eps, self.zero_centred = eps, config.layernorm_zero_centered_gamma
+        self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.zero_centred:  # 1 + weight would round the weight away in bf16
+            return F.rms_norm(x.float(), x.shape[-1:], self.weight.float() + 1, self.eps).to(x.dtype)
+        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+
+
+class Attention(nn.Module):
+    """Causal attention on torch's fused kernels. Under context parallelism each rank gathers all keys and values."""
+
+    def __init__(self, config: Any, pg_collection: Any, softmax_scale: float | None = None, **unused: Any) -> None:
+        super().__init__()
+        self.scale, self.dropout, self.cp = softmax_scale, config.attention_dropout, pg_collection.cp
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: None, packed_seq_params: Any = None, **unused: Any
+    ) -> Tensor:
+        """[tokens, batch, heads, size] in, [tokens, batch, heads x size] out. Packed input has no batch axis."""
+        packed = packed_seq_params is not None
+        if packed:
+            q, k, v = q[:, None], k[:, None], v[:, None]
+        lengths = [length // self.cp.size() for length in packed_seq_params.lengths] if packed else [len(q)]
+        fused = (
+            sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]) if q.is_cuda else nullcontext()
+        )
+        with fused, tensor_parallel.get_cuda_rng_tracker().fork() if self.dropout else nullcontext():
+            out = torch.cat([self._attend(*block) for block in self._blocks(q, k, v, lengths)])
+        return out[:, 0] if packed else out.flatten(2)
+
+    def _blocks(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Runs of queries, each with the keys and values of its sequence up to its own end."""
+        ranks, rank = self.cp.size(), self.cp.rank()
+        if ranks == 1:
+            yield from zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
+            return
+        # Megatron's gather, whose backward pass sums over ranks. torch's own gives wrong gradients here.
+        gathered = (tensor_parallel.gather_from_sequence_parallel_region(x.contiguous(), group=self.cp) for x in (k, v))
+        by_sequence = (x.unflatten(0, (ranks, -1)).split(lengths, dim=1) for x in gathered)
+        for queries, keys, values in zip(q.split(lengths), *by_sequence, strict=True):
+            # Rank r holds chunks r and 2 x ranks - 1 - r of a sequence.
+            chunk = len(queries) // 2
+            keys, values = (torch.cat([x[:, :chunk], x[:, chunk:].flip(0)]).flatten(0, 1) for x in (keys, values))
+            for run, end in zip(queries.chunk(2), (rank + 1, 2 * ranks - rank), strict=True):
+                yield run, keys[: end * chunk], values[: end * chunk]
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # Not every fused kernel takes grouped heads.
+        q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
+        if (repeats := q.shape[1] // k.shape[1]) > 1:
+            k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+        whole = q.shape[2] == k.shape[2]
+        mask = None if whole else causal_lower_right(q.shape[2], k.shape[2])
+        dropout = self.dropout if self.training else 0.0
+        out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=whole, scale=self.scale)
+        return out.permute(2, 0, 1, 3)
+
+
+class OwnLayers(LocalSpecProvider):
+    def linear(self) -> type:
+        return self.column_parallel_linear()
+
+    def layer_norm(self, rms_norm: bool = True, for_qk: bool = False) -> type:
+        return Norm
+
+    def core_attention(self) -> type:
+        return Attention

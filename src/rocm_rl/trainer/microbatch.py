@@ -1,0 +1,77 @@
+"""Samples laid out for one forward pass, on this context-parallel rank."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rocm_rl.rl.sample import Sample
+from rocm_rl.trainer.layers import Packing
+
+
+@dataclass(frozen=True)
+class Layout:
+    packed: bool
+    tp: int
+    cp: int
+    cp_rank: int
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The positions that predict a response token."""
+
+    rows: Tensor  # into hidden states flattened from [tokens, batch]
+    targets: Tensor
+    places: Tensor  # into the samples' responses, laid end to end
+
+
+class MicroBatch:
+    """Padding follows each sequence's end, where causal attention cannot see it, so no mask is needed."""
+
+    def __init__(self, samples: list[Sample], layout: Layout) -> None:
+        self.samples, self.layout = samples, layout
+        unit = layout.tp * (2 * layout.cp if layout.cp > 1 else 1)
+        lengths = [-(-(len(sample.tokens) - 1) // unit) * unit for sample in samples]
+        self._lengths = lengths if layout.packed else [max(lengths)] * len(lengths)
+        self._tokens = [np.asarray(sample.tokens) for sample in samples]
+        self.input_ids = self.tokens_ahead(0)
+        self.positions = self._arrange([np.arange(length) for length in self._lengths], 0, 0).to(layout.device)
+        self.packing = None
+        if layout.packed:
+            edges = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=layout.device)
+            longest = max(lengths)
+            self.packing = Packing("thd", edges, edges, max_seqlen_q=longest, max_seqlen_kv=longest, lengths=lengths)
+
+    def _arrange(self, sequences: list[np.ndarray], ahead: int, fill: int) -> Tensor:
+        """[batch, tokens]. Each sequence is shifted, padded, and cut to this rank's two chunks of it."""
+        rank, ranks, rows = self.layout.cp_rank, self.layout.cp, []
+        for values, length in zip(sequences, self._lengths, strict=True):
+            row = np.full(length, fill, dtype=np.int64)
+            kept = values[ahead : ahead + length]
+            row[: len(kept)] = kept
+            rows.append(row if ranks == 1 else row.reshape(2 * ranks, -1)[[rank, 2 * ranks - 1 - rank]].ravel())
+        return torch.from_numpy(np.concatenate(rows)[None] if self.layout.packed else np.stack(rows))
+
+    def tokens_ahead(self, ahead: int) -> Tensor:
+        return self._arrange(self._tokens, ahead, 0).to(self.layout.device)
+
+    def predictions(self, ahead: int = 1) -> Predictions:
+        """`ahead` is 1 for the policy and 2 for multi-token prediction."""
+        starts = accumulate((sample.response_length for sample in self.samples), initial=0)
+        numbered = [
+            np.concatenate([np.full(len(sample.prompt_tokens), -1), start + np.arange(sample.response_length)])
+            for sample, start in zip(self.samples, starts, strict=False)
+        ]
+        places = self._arrange(numbered, ahead, -1).T.flatten()
+        rows = (places >= 0).nonzero()[:, 0]
+        targets = self._arrange(self._tokens, ahead, 0).T.flatten()
+        return Predictions(*(tensor.to(self.layout.device) for tensor in (rows, targets[rows], places[rows])))
+
+    def per_token(self, name: str, predictions: Predictions) -> Tensor:
+        """A field of the samples, be it one number or one for each response token, at the predicted tokens."""
+        values = [np.broadcast_to(getattr(sample, name), sample.response_length) for sample in self.samples]
+        return torch.from_numpy(np.concatenate(values, dtype=np.float32)).to(self.layout.device)[predictions.places]

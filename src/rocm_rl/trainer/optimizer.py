@@ -1,0 +1,105 @@
+"""Megatron's distributed optimizer around our Adam: the schedule, clipping, and the state in the model's own shape."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.dist_checkpointing.mapping import is_main_replica
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch import Tensor
+
+from rocm_rl.config.settings import Optimizer
+from rocm_rl.errors import RunError
+from rocm_rl.trainer.adam import STATES, Adam, decode, encode
+
+# For each parameter's entry: its master weight and moments, by name, on the host.
+HostState = list[tuple[Any, dict[str, Tensor]]]
+
+
+def learning_rate(settings: Optimizer, step: int, total: int) -> float:
+    if step < settings.lr_warmup_iters:
+        return settings.lr * (step + 1) / settings.lr_warmup_iters
+    done = min(1, (step - settings.lr_warmup_iters) / max(1, total - settings.lr_warmup_iters))
+    left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.lr_decay_style]
+    return settings.lr * left + settings.min_lr * (1 - left)
+
+
+class ShardedOptimizer:
+    def __init__(self, ddp: Any, settings: Optimizer, total_steps: int) -> None:
+        self.ddp, self.settings, self.total_steps = ddp, settings, total_steps
+        self.steps = 0
+        config = OptimizerConfig(
+            lr=settings.lr, bf16=ddp.config.bf16, params_dtype=ddp.config.params_dtype, use_distributed_optimizer=True
+        )
+        # In this mode Megatron keeps no master weights, and hands its inner optimizer the model's own shards.
+        config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
+        with torch.no_grad():  # fp32 shards must be leaves
+            self.chain = get_megatron_optimizer(config, [ddp])
+        self.parts = [part for part in self.chain.chained_optimizers if not part.is_stub_optimizer]  # dense, experts
+        for part in self.parts:
+            part.optimizer = Adam(part.optimizer.param_groups, settings)
+
+    def step(self) -> tuple[float, float]:
+        """The gradient norm before clipping, and the learning rate."""
+        self.chain.prepare_grads()
+        norm = float(self.chain.get_grad_norm())
+        if not math.isfinite(norm):
+            raise RunError(f"The gradient norm is {norm} at step {self.steps}. The weights were not changed.")
+        rate, limit = learning_rate(self.settings, self.steps, self.total_steps), self.settings.clip_grad
+        for adam in (part.optimizer for part in self.parts):
+            adam.lr, adam.steps = rate, self.steps
+            adam.grad_scale = limit / (norm + 1e-6) if 0 < limit < norm else 1.0
+        self.chain.step_with_ready_grads()
+        self.steps += 1
+        return norm, rate
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for part in self.parts for state in part.optimizer.state.values() for tensor in state.values()]
+
+    def restore_weights(self) -> None:
+        """Rebuild the model's weights from the masters."""
+        for shard, state in (item for part in self.parts for item in part.optimizer.state.items()):
+            shard.data.copy_(state["param"])
+        self.ddp.start_param_sync()
+
+    def _pieces(self, entries: list[Any]) -> Iterator[tuple[Any, Any, slice, dict[str, Tensor]]]:
+        """For each parameter: its entry, its data-parallel group, and this rank's range of it with that state."""
+        entry_of = {entry.data: entry for entry in entries}
+        for part in self.parts:
+            parameters = (
+                p for groups in (part.model_float16_groups, part.model_fp32_groups) for g in groups for p in g
+            )
+            shards = (s for groups in (part.shard_float16_groups, part.shard_fp32_groups) for g in groups for s in g)
+            shard_of = dict(zip(parameters, shards, strict=True))
+            for parameter in (parameter for buffer in part.buffers for parameter in buffer.param_index_map):
+                if parameter in shard_of:
+                    span = part._get_model_param_range_map(parameter)["param"]
+                    mine = slice(span.start, span.end), part.optimizer.state[shard_of[parameter]]
+                else:
+                    mine = slice(0), {}
+                yield entry_of[parameter], part.data_parallel_group, *mine
+
+    def to_host(self, entries: list[Any]) -> HostState:
+        """Collective. Only a parameter's main replica gets values; the others get untouched memory."""
+        host: HostState = []
+        for entry, group, span, state in self._pieces(entries):
+            host.append((entry, {name: torch.empty(entry.data.shape) for name in STATES}))
+            for name, copy in host[-1][1].items():
+                whole = torch.zeros(entry.data.numel(), device=entry.data.device)
+                if state:
+                    whole[span] = decode(name, state[name])
+                dist.all_reduce(whole.view(torch.int32), group=group)
+                if is_main_replica(entry.replica_id):
+                    copy.view(-1).copy_(whole)
+        return host
+
+    def blank(self, entries: list[Any]) -> HostState:
+        pieces = self._pieces(entries)
+        return [(entry, {name: torch.empty(entry.data.shape) for name in STATES}) for entry, *_ in pieces]
+
+    def from_host(self, entries: list[Any], host: HostState) -> None:
+        for (_, _, span, state), (_, values) in zip(self._pieces(entries), host, strict=True):
+            for name, stored in state.items():
+                encode(name, values[name].view(-1)[span], stored)

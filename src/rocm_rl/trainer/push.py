@@ -1,0 +1,104 @@
+"""Move buckets of weights from the trainer's ranks into the engines."""
+
+import base64
+import pickle
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from rocm_rl.compat import torch_groups
+from rocm_rl.plan.model import Placement
+from rocm_rl.trainer.shards import aligned
+from rocm_rl.trainer.weights import Bucket
+
+GROUP = "rocm_rl_weights"
+
+
+class EngineLink(Protocol):
+    def __call__(self, engine: int, method: str, *args: Any) -> Callable[[], Any]:
+        """Start a call on an engine, and return what waits for it."""
+
+
+class ByValue:
+    """The bytes travel in the request: for the CPU, the reference engine, and a draft that broadcasts miss."""
+
+    def __init__(self, placement: Placement, link: EngineLink) -> None:
+        self.placement, self.link = placement, link
+
+    def send(self, bucket: Bucket) -> None:
+        if dist.get_rank() == 0:
+            # Plain pickle: SGLang's own serialiser shares file descriptors, which kills an unrelated server.
+            payload = base64.b64encode(pickle.dumps([(name, t.to("cpu", copy=True)) for name, t in bucket])).decode()
+            engines = enumerate(self.placement.engines)
+            for wait in [self.link(index, "load_tensors", [payload] * len(slots), None) for index, slots in engines]:
+                wait()
+
+
+class ByIpc:
+    """Each rank offers the bucket on its own GPU to the engine rank that shares it."""
+
+    def __init__(self, placement: Placement, link: EngineLink, device: torch.device) -> None:
+        from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
+
+        monkey_patch_torch_reductions()  # handles then name a GPU by its UUID, since the engines' masks differ
+        self.placement, self.link = placement, link
+        # One buffer for the whole run: HIP does not reclaim memory that has been exported.
+        self.buffer = torch.empty(0, dtype=torch.uint8, device=device)
+
+    def _offer(self, bucket: Bucket) -> str:
+        from sglang.srt.utils import MultiprocessingSerializer
+        from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorMetadata
+
+        if (size := sum(aligned(tensor.nbytes) for _, tensor in bucket)) > len(self.buffer):
+            self.buffer = self.buffer.new_empty(size)
+        metadata, start = [], 0
+        for name, tensor in bucket:
+            end = start + tensor.nbytes
+            self.buffer[start:end].view(tensor.dtype).copy_(tensor.flatten())
+            metadata.append(FlattenedTensorMetadata(name, tensor.shape, tensor.dtype, start, end, tensor.nbytes))
+            start = aligned(end)
+        torch.cuda.synchronize()
+        return MultiprocessingSerializer.serialize({"flattened_tensor": self.buffer, "metadata": metadata}, True)
+
+    def send(self, bucket: Bucket) -> None:
+        rank, offers = dist.get_rank(), [""] * dist.get_world_size()
+        shared = any(rank in slots for slots in self.placement.engines)
+        dist.all_gather_object(offers, self._offer(bucket) if shared else "")
+        for index, slots in enumerate(self.placement.engines):
+            if slots[0] == rank:
+                self.link(index, "load_tensors", [offers[slot] for slot in slots], "flattened_bucket")()
+        dist.all_reduce(torch.zeros(1))  # no rank may refill its buffer while an engine still reads it
+
+
+class ByBroadcast:
+    """Rank 0 broadcasts to a group of itself and every engine rank."""
+
+    def __init__(self, placement: Placement, link: EngineLink, device: torch.device, address: str) -> None:
+        self.engines, self.link, self.device = range(len(placement.engines)), link, device
+        if dist.get_rank() != 0:
+            return
+        backend, width = "nccl" if placement.devices else "gloo", len(placement.engines[0])
+        size, self.store = 1 + width * len(self.engines), torch_groups.open_store(address)
+        where = {"master_address": address, "master_port": self.store.port, "world_size": size, "backend": backend}
+        waits = [
+            link(i, "join_group", where | {"group_name": GROUP, "rank_offset": 1 + i * width}) for i in self.engines
+        ]
+        self.group = torch_groups.lead_side_group(self.store, GROUP, backend, size)
+        for wait in waits:
+            wait()
+
+    def send(self, bucket: Bucket) -> None:
+        if dist.get_rank() != 0:
+            return
+        request = {
+            "group_name": GROUP,
+            "names": [name for name, _ in bucket],
+            "dtypes": [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],
+            "shapes": [list(tensor.shape) for _, tensor in bucket],
+        }
+        waits = [self.link(index, "load_broadcast", request) for index in self.engines]
+        sent = [dist.broadcast(tensor.to(self.device), 0, self.group, async_op=True) for _, tensor in bucket]
+        for wait in (*waits, *(work.wait for work in sent)):  # engines first: their errors say more than a hang
+            wait()

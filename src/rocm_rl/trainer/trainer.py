@@ -1,0 +1,187 @@
+"""One rank of the trainer: scoring passes and optimizer steps through Megatron's schedules."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from rocm_rl.config.settings import Settings
+from rocm_rl.config.shape import ModelShape
+from rocm_rl.rl.loss import Targets, token_losses
+from rocm_rl.rl.sample import Metrics, Sample
+from rocm_rl.trainer.attention_log import AttentionLog
+from rocm_rl.trainer.families import family_of
+from rocm_rl.trainer.hf_folder import HfFolder
+from rocm_rl.trainer.mapping import swap_column_halves
+from rocm_rl.trainer.microbatch import Layout, MicroBatch
+from rocm_rl.trainer.model import Policy, build_policy
+from rocm_rl.trainer.offload import Parking
+from rocm_rl.trainer.optimizer import ShardedOptimizer
+from rocm_rl.trainer.shards import Gatherer, entries_of, shards_of
+from rocm_rl.trainer.weights import load_weights, untrained_names
+
+# What the last stage makes of a micro-batch's hidden states and rotary table: a loss, and something to keep.
+Finish = Callable[[MicroBatch, Tensor, Tensor | None], tuple[Tensor, Any]]
+
+
+class Trainer:
+    """Every method is collective."""
+
+    def __init__(self, settings: Settings, shape: ModelShape, weights: Path, device: torch.device) -> None:
+        self.settings, self.device, self.family = settings, device, family_of(shape)
+        self.rules = self.family.rules(settings.algorithm.enable_mtp_training)
+        if settings.checks.plant_fault == "swapped-mtp-halves":
+            self._swap_mtp_halves()
+        self.stored = HfFolder(weights)
+        self.untrained = untrained_names(self.family, self.rules, self.stored)
+        torch.manual_seed(settings.layers.seed)
+        tensor_parallel.model_parallel_cuda_manual_seed(settings.layers.seed, force_reset_rng=True)
+
+        self.policy = build_policy(settings, self.family, trained=True)
+        # Tokens carry their own weights, so the token count must not rescale the gradients.
+        self.policy.config.finalize_model_grads_func = lambda model, tokens, **rest: finalize_model_grads(model, **rest)
+        reduction = DistributedDataParallelConfig(
+            use_distributed_optimizer=True, grad_reduce_in_fp32=settings.layers.accumulate_allreduce_grads_in_fp32
+        )
+        self.ddp = DistributedDataParallel(self.policy.config, reduction, self.policy)
+        self.entries = entries_of(self.policy)  # only now: DDP has moved the parameters into its buffers
+        self.shards = self._load(self.entries)
+        self.gatherer = Gatherer(self.shards, device)
+        total_steps = settings.rollout.num_rollout * settings.steps_per_rollout
+        self.optimizer = ShardedOptimizer(self.ddp, settings.optimizer, total_steps)
+
+        self.reference: Any = None
+        if settings.algorithm.needs_reference:
+            self.reference = build_policy(settings, self.family, trained=False).eval()
+            self._load(entries_of(self.reference))
+        groups = self.policy.pg_collection
+        packed = settings.batching.qkv_format == "thd"
+        self.layout = Layout(packed, groups.tp.size(), groups.cp.size(), groups.cp.rank(), device)
+        self.reports = self.policy.post_process and groups.tp.rank() == 0
+        self.parking, self.attention = Parking(device), AttentionLog()
+
+    def _load(self, entries: list[Any]) -> list[Any]:
+        shards = [shard for entry in entries for shard in shards_of(entry)]
+        load_weights(shards, self.rules, self.stored)
+        return shards
+
+    def _swap_mtp_halves(self) -> None:
+        """The planted fault. It is made on the way in and undone on the way out, as a wrong mapping would be."""
+        for index, rule in enumerate(self.rules):
+            if rule.keys[0].endswith("eh_proj.weight"):
+                self.rules[index] = replace(
+                    rule,
+                    to_megatron=lambda weight, rule=rule: swap_column_halves(*rule.to_megatron(weight)),
+                    to_hf=lambda weight, rule=rule: rule.to_hf(*swap_column_halves(weight)),
+                )
+
+    def _run(self, model: Any, batches: list[list[Sample]], finish: Finish) -> list[Any]:
+        """What `finish` kept of each micro-batch; nothing before the last stage."""
+
+        def forward(queue: Any, model: Any) -> tuple[Tensor, Any]:
+            batch = MicroBatch(next(queue), self.layout)
+            hidden, rotary = model(batch.input_ids, batch.positions, None, packed_seq_params=batch.packing)
+
+            def loss(hidden: Tensor) -> tuple[Tensor, Tensor, Any]:
+                value, kept = finish(batch, hidden, rotary)
+                return value, torch.tensor(0, dtype=torch.int), kept
+
+            return hidden, loss
+
+        return get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(batches),
+            model=[model],
+            num_microbatches=len(batches),
+            seq_length=1,  # with variable lengths, stages tell each other their shapes
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )
+
+    @torch.no_grad()
+    def score(self, batches: list[list[Sample]], reference: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Log-probs and entropy of each response, in order, on one rank of each data-parallel replica."""
+        model = self.reference if reference else self.policy.eval()
+        scores = self._run(model, batches, partial(self._score, model))
+        if not self.reports:
+            return []
+        flat = torch.cat(scores, 1)
+        dist.all_reduce(flat, group=self.policy.pg_collection.cp)
+        lengths = [sample.response_length for batch in batches for sample in batch]
+        parts = [] if self.layout.cp_rank else flat.cpu().split(lengths, 1)
+        return [(part[0].numpy().copy(), part[1].numpy().copy()) for part in parts]
+
+    def _score(self, model: Policy, batch: MicroBatch, hidden: Tensor, rotary: Tensor | None) -> tuple[Tensor, Tensor]:
+        predictions = batch.predictions()
+        scores = torch.zeros(2, sum(sample.response_length for sample in batch.samples), device=self.device)
+        temperature = self.settings.rollout.rollout_temperature
+        scores[:, predictions.places] = torch.stack(model.log_probs(hidden, predictions, temperature))
+        return scores.new_zeros(()), scores
+
+    def _loss(self, batch: MicroBatch, hidden: Tensor, rotary: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+        algorithm, predictions = self.settings.algorithm, batch.predictions()
+        log_probs, entropy = self.policy.log_probs(hidden, predictions, self.settings.rollout.rollout_temperature)
+        targets = Targets(
+            advantages=batch.per_token("advantage", predictions),
+            old_log_probs=batch.per_token("log_probs", predictions),
+            rollout_log_probs=batch.per_token("rollout_log_probs", predictions),
+            ref_log_probs=batch.per_token("ref_log_probs", predictions) if algorithm.use_kl_loss else None,
+        )
+        weights = batch.per_token("token_weight", predictions)
+        sums = {name: term @ weights for name, term in token_losses(log_probs, entropy, targets, algorithm).items()}
+        loss = sums["loss"]
+        if algorithm.enable_mtp_training:
+            # The MTP layer only drafts for the engine. Its loss must not reach the trunk, embedding or head.
+            trunk = hidden if self.settings.checks.plant_fault == "undetached-mtp" else hidden.detach()
+            drafted = self.policy.mtp_hidden(trunk, rotary, batch, self.family.zeroes_first_mtp_embedding)
+            predictions = batch.predictions(ahead=2)
+            log_probs, _ = self.policy.log_probs(drafted, predictions, temperature=1.0, frozen_head=True)
+            sums["mtp_loss"] = -log_probs @ batch.per_token("token_weight", predictions)
+            loss = loss + algorithm.mtp_loss_scaling_factor * sums["mtp_loss"]
+        return loss, {name: value.detach() for name, value in sums.items()}
+
+    def step(self, batches: list[list[Sample]]) -> Metrics:
+        """The step's metrics, on the last stage's first tensor-parallel ranks."""
+        self.ddp.train()
+        self.ddp.zero_grad_buffer()
+        sums = self._run(self.ddp, batches, self._loss)
+        metrics = {"step": self.optimizer.steps, **(self._largest_gradients() if self.settings.trains_mtp_only else {})}
+        metrics["grad_norm"], metrics["lr-pg_0"] = self.optimizer.step()
+        if not self.reports:
+            return {}
+        totals = torch.stack([torch.stack(list(one.values())) for one in sums]).sum(0)
+        dist.all_reduce(totals, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+        means = dict(zip(sums[0], totals.tolist(), strict=True))
+        means["ess_ratio"] = means["ois"] ** 2 / means.pop("ois_square")
+        return {f"train/{name}": value for name, value in (metrics | means).items()}
+
+    def _largest_gradients(self) -> Metrics:
+        largest = torch.zeros(2, device=self.device)
+        for name, parameter in self.policy.named_parameters():
+            side = int(name.startswith("mtp."))
+            largest[side] = largest[side].maximum(parameter.main_grad.abs().max())
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return dict(zip(("max_grad_outside_mtp", "max_grad_in_mtp"), largest.tolist(), strict=True))
+
+    def sleep(self, weights: bool) -> None:
+        """Leave the GPU. The weights go last, after they have been pushed."""
+        buffers = [*self.ddp.buffers, *self.ddp.expert_parallel_buffers]
+        if weights:
+            rebuilt = self.settings.resources.rematerialize_param_from_master_weight
+            self.parking.park((buffer.param_data for buffer in buffers), keep=not rebuilt)
+        else:
+            self.parking.park((buffer.grad_data for buffer in buffers), keep=False)
+            self.parking.park([*self.optimizer.tensors(), *(self.reference.parameters() if self.reference else ())])
+
+    def wake(self) -> None:
+        if self.parking.restore() and self.settings.resources.rematerialize_param_from_master_weight:
+            self.optimizer.restore_weights()

@@ -1,0 +1,152 @@
+"""Real trainer ranks on gloo, without Ray: `python -m tests.integration.ranks FOLDER RANK` runs FOLDER's cases.
+
+Starting ranks costs more than a case does, so a test module starts them once for all of its cases.
+"""
+
+import os
+import pickle
+import random
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from rocm_rl.rl.advantages import token_weights
+from rocm_rl.rl.batching import schedule
+from rocm_rl.rl.sample import Completion, Sample
+from tests import jobs
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    flags: str = ""
+    steps: range = range(4)
+    save: Path | None = None  # after the last step
+    load: Path | None = None
+    sleep: bool = False  # leave the device and come back, between steps
+
+
+def recorded_rollout(step):
+    """Eight samples of uneven lengths, the same in every process."""
+    rng, samples = random.Random(step), []
+    for _ in range(8):
+        prompt, response = ([rng.randrange(384) for _ in range(rng.randint(*span))] for span in ((2, 9), (1, 30)))
+        completion = Completion(response, [-rng.uniform(5, 12) for _ in response], False, step)
+        samples.append(Sample("", "", "", prompt, completion, advantage=rng.gauss(0, 1)))
+    return samples
+
+
+def run_cases(folder, ranks, cases):
+    """Case name -> what rank 0 saw."""
+    for case in cases.values():
+        jobs.miniature(case.family)
+    folder.mkdir(exist_ok=True)
+    (folder / "cases").write_bytes(pickle.dumps((ranks, {name: vars(case) for name, case in cases.items()})))
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+    command = [sys.executable, "-W", "ignore", "-m", "tests.integration.ranks", str(folder)]
+    processes = [subprocess.Popen([*command, str(rank)], env=env, cwd=jobs.ROOT) for rank in range(ranks)]
+    try:
+        while None in (codes := [process.poll() for process in processes]) and not any(codes):
+            time.sleep(0.1)
+    finally:
+        for process in processes:
+            process.kill()
+    assert not any(codes), "a rank failed; its traceback is in the captured output"
+    return pickle.loads((folder / "results").read_bytes())
+
+
+def _everyones(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return [one for one in values if one]
+
+
+def _step(trainer, run, step):
+    from megatron.core import parallel_state
+
+    settings, samples = run.settings, recorded_rollout(step)
+    replicas, replica = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
+    lengths = [len(sample.tokens) for sample in samples]
+    mine = schedule(lengths, replicas, settings.batching, settings.batching.max_tokens_per_gpu)[replica]
+    batches = [[samples[index] for index in batch] for batch in mine]
+    for name in ("log_probs", "ref_log_probs")[: 1 + settings.algorithm.needs_reference]:
+        scores = trainer.score(batches, reference=name == "ref_log_probs")
+        for part in _everyones(list(zip((index for batch in mine for index in batch), scores, strict=False))):
+            for index, (log_probs, entropy) in part:
+                setattr(samples[index], name, log_probs)
+                samples[index].entropy = entropy if name == "log_probs" else samples[index].entropy
+    weights = token_weights(samples, settings.algorithm.calculate_per_token_loss)
+    for sample, weight in zip(samples, weights, strict=True):
+        sample.token_weight = weight
+    return samples, _everyones(trainer.step(batches))[0]
+
+
+def _run(case, run):
+    from rocm_rl.config.shape import read_config
+    from rocm_rl.trainer.checkpoint import Checkpointer
+    from rocm_rl.trainer.trainer import Trainer
+    from rocm_rl.trainer.weights import hf_buckets
+
+    folder = run.settings.model.hf_checkpoint
+    trainer = Trainer(run.settings, run.shape, Path(folder), torch.device("cpu"))
+    checkpointer = Checkpointer(trainer)
+
+    def weights():
+        buckets = hf_buckets(trainer.gatherer, trainer.rules, 1 << 20)
+        return {name: tensor.clone() for bucket in buckets for name, tensor in bucket}
+
+    if case.load:
+        checkpointer.load(case.load)
+    seen = {"start": weights(), "start_hashes": checkpointer.hashes(), "samples": [], "metrics": []}
+    for step in case.steps:
+        samples, metrics = _step(trainer, run, step)
+        seen["samples"].append(samples)
+        seen["metrics"].append(metrics)
+        if case.sleep:
+            trainer.sleep(weights=False)
+            trainer.sleep(weights=True)
+            seen["bytes_asleep"] = sum(p.untyped_storage().nbytes() for p in trainer.policy.parameters())
+            trainer.wake()
+    seen |= {"end": weights(), "end_hashes": checkpointer.hashes()}
+    if case.save:
+        facts = {"config": read_config(folder), "source": folder, "source_name": folder, "prompts_used": 0}
+        checkpointer.save(case.save, facts | {"iteration": max(case.steps, default=0)})
+        if run.settings.checkpoints.async_save:
+            _step(trainer, run, 99)  # what is saved must be the state at the call, not this one
+        checkpointer.wait()
+    seen["fusion"] = trainer.policy.config.gradient_accumulation_fusion
+    return seen
+
+
+def main(folder, rank):
+    from rocm_rl.trainer import distributed
+
+    ranks, cases = pickle.loads((folder / "cases").read_bytes())
+    results = {}
+    for name, fields in cases.items():
+        case = Case(**fields)
+        flags = f"--actor-num-gpus-per-node {ranks} --rollout-batch-size 2 --lr 1e-4 {case.flags}"
+        run = jobs.plan(flags, model=jobs.miniature(case.family)).runs[0]
+        print(f"case {name}", flush=True) if rank == 0 else None
+        if dist.is_initialized():
+            distributed.arrange(run.settings.parallel)
+        else:
+            distributed.join(run, rank, dist.FileStore(str(folder / "store"), ranks))
+        results[name] = _run(case, run)
+    if rank == 0:
+        (folder / "results").write_bytes(pickle.dumps(results))
+    dist.barrier()
+
+
+def series(result, name):
+    return np.array([metrics[f"train/{name}"] for metrics in result["metrics"]])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

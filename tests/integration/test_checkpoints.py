@@ -1,0 +1,60 @@
+"""Stopping and resuming, on recorded rollouts."""
+
+import pytest
+
+from rocm_rl.trainer import store
+from tests.integration.ranks import Case, run_cases, series
+from tests.integration.test_parallel import EXPERTS, OFFLOAD, PP, SP, UNEVEN
+
+SMALL_MOMENTS = "--exp-avg-dtype fp16 --exp-avg-sq-dtype fp16"
+JOBS = {
+    "plain": ("qwen3", "--lr-decay-style cosine"),
+    "dropout": ("qwen3", f"{SP} --hidden-dropout 0.1 --attention-dropout 0.1"),
+    "offloaded": ("glm4_moe_lite", f"{EXPERTS} {OFFLOAD} --enable-mtp-training --async-save"),
+    "bf16, small moments": ("qwen3_5", f"--bf16 {OFFLOAD} {SMALL_MOMENTS}"),
+}
+OTHER_LAYOUTS = {"plain": f"{PP} 2", "offloaded": f"{UNEVEN} --expert-model-parallel-size 1", "bf16, small moments": SP}
+
+
+@pytest.fixture(scope="module")
+def saves(tmp_path_factory):
+    return tmp_path_factory.mktemp("saves")
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, saves):
+    before, after = {}, {}
+    for name, (family, flags) in JOBS.items():
+        flags, checkpoint = f"{flags} --micro-batch-size 4 --save x --ci-save-model-hash", saves / name / "iter_0000001"
+        before[name, "unbroken"] = Case(family, flags)
+        before[name, "stopped"] = Case(family, flags, range(2), save=saves / name)
+        after[name, "resumed"] = Case(family, flags, range(2, 4), load=checkpoint)
+        if name in OTHER_LAYOUTS:
+            after[name, "moved"] = Case(family, f"{flags} {OTHER_LAYOUTS[name]}", range(2, 4), load=checkpoint)
+    family, flags = JOBS["plain"]
+    for name, more in (("slept", ""), ("rebuilt", "--rematerialize-param-from-master-weight")):
+        after["plain", name] = Case(family, f"{flags} --micro-batch-size 4 --use-kl-loss {more}", sleep=True)
+    return {key: seen for cases in (before, after) for key, seen in run_cases(tmp_path_factory.mktemp("r"), 2, cases).items()}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_resuming_gives_the_weights_of_an_unbroken_run_bit_for_bit(results, name):
+    unbroken, stopped, resumed = (results[name, how] for how in ("unbroken", "stopped", "resumed"))
+    assert all(resumed["end"][key].equal(tensor) for key, tensor in unbroken["end"].items())
+    assert resumed["end_hashes"] == unbroken["end_hashes"] != stopped["end_hashes"]
+    assert resumed["metrics"] == unbroken["metrics"][2:]
+
+
+@pytest.mark.parametrize("name", OTHER_LAYOUTS)
+def test_hashes_hold_under_another_layout_and_cover_the_optimizer(results, saves, name):
+    saved = store.verify(store.find(saves / name)).hashes
+    assert results[name, "moved"]["start_hashes"] == saved
+    assert {"layer_0001", "non_layer", "optimizer/layer_0001", "optimizer/non_layer"} <= saved.keys()
+    norms = series(results[name, "unbroken"], "grad_norm")[2:]
+    assert series(results[name, "moved"], "grad_norm") == pytest.approx(norms, rel=0.05 if "bf16" in name else 1e-4)
+
+
+@pytest.mark.parametrize("how", ["slept", "rebuilt"])
+def test_leaving_the_device_between_steps_changes_nothing(results, how):
+    assert results["plain", how]["bytes_asleep"] == 0
+    assert results["plain", how]["end_hashes"] == results["plain", "unbroken"]["end_hashes"]

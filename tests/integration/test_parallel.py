@@ -1,0 +1,72 @@
+"""Every parallel mode against one process, over four steps. A wrong gradient hides behind a right first loss."""
+
+import os
+
+import numpy as np
+import pytest
+
+from tests.integration.ranks import Case, run_cases, series
+
+TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+CP, EP = "--context-parallel-size", "--expert-model-parallel-size"
+SP, BSHD = f"{TP} 2 --sequence-parallel", "--qkv-format bshd"
+RECOMPUTE = "--recompute-granularity full"
+OFFLOAD = "--optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d --use-precision-aware-optimizer"
+DYNAMIC = "--use-dynamic-batch-size --max-tokens-per-gpu 64 --balance-data"
+UNEVEN = f"{PP} 2 --decoder-last-pipeline-num-layers 1"
+EXPERTS = f"{EP} 2 --expert-tensor-parallel-size 1"
+COMMON = "--use-kl-loss --kl-loss-coef 0.1 --kl-loss-type k2 --entropy-coef 0.05 --use-tis --micro-batch-size 2"
+BASE = {family: COMMON for family in ("qwen3", "qwen3_5", "glm4")} | {
+    family: f"{COMMON} --enable-mtp-training" for family in ("mimo", "glm4_moe_lite")
+}
+MODES = {
+    1: [("qwen3", BSHD), ("qwen3", RECOMPUTE), ("qwen3", "--recompute-granularity selective"), ("qwen3", OFFLOAD)],
+    2: [
+        *(("qwen3", flags) for flags in ("", DYNAMIC, f"{DYNAMIC} {BSHD}", f"{TP} 2", SP, f"{PP} 2", f"{CP} 2")),
+        ("qwen3", f"{CP} 2 {BSHD}"),
+        *(("qwen3_5", flags) for flags in (OFFLOAD, f"{TP} 2", f"{SP} {RECOMPUTE}", f"{PP} 2")),
+        *(("glm4", flags) for flags in (f"{SP} {RECOMPUTE}", f"{CP} 2")),
+        *(("mimo", flags) for flags in (f"{TP} 2", f"{SP} {RECOMPUTE}", f"{PP} 2", f"{CP} 2")),
+        *(("glm4_moe_lite", flags) for flags in (SP, f"{SP} {EXPERTS}", f"{EXPERTS} {DYNAMIC}", UNEVEN, f"{CP} 2 {BSHD}")),
+    ],
+    4: [("glm4", f"{SP} {CP} 2 {DYNAMIC}"), ("qwen3", f"{PP} 2 {DYNAMIC}"), ("qwen3_5", f"{TP} 4 --sequence-parallel")],
+}
+GLM47_LAYOUT = f"{SP} {UNEVEN} {CP} 2 {EP} 4 --expert-tensor-parallel-size 1 {RECOMPUTE} {OFFLOAD} {DYNAMIC}"
+
+
+def cases(modes):
+    return {mode: Case(mode[0], f"{BASE[mode[0]]} {mode[1]}") for mode in modes}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    done = {}
+
+    def on(ranks):
+        if ranks not in done:
+            modes = MODES[ranks] + [(family, "") for family in BASE] * (ranks == 1)
+            done[ranks] = run_cases(tmp_path_factory.mktemp("ranks"), ranks, cases(modes))
+        return done[ranks]
+
+    return on
+
+
+def assert_same_training(ours, one_process):
+    for name in ("loss", "grad_norm", "kl_loss", *["mtp_loss"] * ("train/mtp_loss" in ours["metrics"][0])):
+        np.testing.assert_allclose(series(ours, name), series(one_process, name), atol=1e-4, rtol=0, err_msg=name)
+    assert series(ours, "grad_norm").min() > 0.1
+    assert ours["start_hashes"] == one_process["start_hashes"]
+    for name, tensor in one_process["start"].items():  # what a push would send
+        assert ours["start"][name].equal(tensor), name
+        assert (ours["end"][name] - one_process["end"][name]).abs().mean() < 2e-6, name
+
+
+@pytest.mark.parametrize(("ranks", "family", "flags"), [(n, *mode) for n, modes in MODES.items() for mode in modes])
+def test_matches_one_process(results, ranks, family, flags):
+    assert_same_training(results(ranks)[family, flags], results(1)[family, ""])
+
+
+@pytest.mark.skipif(not os.environ.get("ROCM_RL_EIGHT_RANKS"), reason="opt in with ROCM_RL_EIGHT_RANKS=1")
+def test_whole_glm47_layout_on_eight_ranks(results, tmp_path):
+    mode = ("glm4_moe_lite", GLM47_LAYOUT)
+    assert_same_training(run_cases(tmp_path, 8, cases([mode]))[mode], results(1)["glm4_moe_lite", ""])

@@ -1,0 +1,79 @@
+"""What several test files share: miniatures, plans, and running the command line."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rocm_rl.config.shape import read_config
+from rocm_rl.miniature.cache import ensure_miniature
+from rocm_rl.miniature.shrink import shrink_config
+from rocm_rl.plan.build import make_plan
+from rocm_rl.rocm.host import target_host
+
+ROOT = Path(__file__).parent.parent
+QWEN3, QWEN35, MIMO = "Qwen/Qwen3-4B", "Qwen/Qwen3.5-9B", "XiaomiMiMo/MiMo-7B-RL"
+GLM4, GLM47 = "zai-org/GLM-Z1-9B-0414", "zai-org/GLM-4.7-Flash"
+MODELS = {"qwen3": QWEN3, "qwen3_5": QWEN35, "glm4": GLM4, "glm4_moe_lite": GLM47, "mimo": MIMO}
+JOB = "--prompt-data prompts.jsonl --rm-type math --num-rollout 4 --rollout-batch-size 4 --n-samples-per-prompt 4"
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+def miniature(family):
+    if family in MODELS:
+        return ensure_miniature(shrink_config(read_config(MODELS[family]), ways=4 if family == "qwen3_5" else 1))
+    config = read_config(MIMO) | {"model_type": family, "num_nextn_predict_layers": 0}
+    del config["attention_bias"]
+    if family == "llama":
+        config |= {"tie_word_embeddings": True, "rope_scaling": LLAMA3_ROPE}
+    return ensure_miniature(shrink_config(config))
+
+
+def plan(flags="", target="cpu", model=QWEN3, stack=None, env=None, **options):
+    argv = ["--hf-checkpoint", str(model), *shlex.split(f"{JOB} {flags}")]
+    return make_plan(argv, target_host(target, stack), env=env or {}, **options)
+
+
+def cli(*args, **options):
+    command = [sys.executable, "-m", "rocm_rl", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def launcher(name):
+    return ["bash", str(ROOT / "amd" / f"run_{name}.sh")]
+
+
+class Finished:
+    """A run folder, read back."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.result = json.loads((folder / "result.json").read_text())
+        self.rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        self.checks = {check["name"]: check for check in self.result["checks"]}
+
+    def series(self, name):
+        return [row[name] for row in self.rows if name in row]
+
+
+def train(run_dir, flags, model=QWEN3, status=0):
+    done = cli("train", "--hf-checkpoint", model, *shlex.split(f"{JOB} {flags}"), "--run-dir", run_dir)
+    assert done.returncode == status, done.stdout + done.stderr
+    return Finished(run_dir)
+
+
+def public_data(name):
+    """Public data is not part of the project. It is looked for beside the checkout."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not beside the checkout")
+    return path
