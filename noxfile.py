@@ -39,3 +39,15 @@ def unit(session: nox.Session) -> None:
 def integration(session: nox.Session) -> None:
     """Real Ray, Megatron-Core and SGLang on miniatures."""
     run(session, "python", "-m", "pytest", "tests/integration", *session.posargs)
+
+
+@nox.session
+def e2e_rocm(session: nox.Session) -> None:
+    """The training suites: at full scale on an AMD node, rehearsed elsewhere. `-- NAME` selects."""
+    run(session, "rocm-rl", "suite", "run", *session.posargs, "--platform", "rocm")
+
+
+@nox.session
+def e2e_cuda(session: nox.Session) -> None:
+    """The same suites for NVIDIA GPUs, with none of the ROCm changes."""
+    run(session, "rocm-rl", "suite", "run", *session.posargs, "--platform", "cuda")

@@ -15,7 +15,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from tokenizers import Tokenizer
 
+from rocm_rl.miniature.shrink import ASSISTANT, END, USER
+from rocm_rl.miniature.task import example
 from rocm_rl.rl.advantages import token_weights
 from rocm_rl.rl.batching import schedule
 from rocm_rl.rl.sample import Completion, Sample
@@ -30,14 +33,19 @@ class Case:
     save: Path | None = None  # after the last step
     load: Path | None = None
     sleep: bool = False  # leave the device and come back, between steps
+    noise: bool = False  # random tokens in place of the miniature's task
 
 
-def recorded_rollout(step):
-    """Eight samples of uneven lengths, the same in every process."""
+def recorded_rollout(step, tokenizer=None):
+    """Eight samples of uneven lengths, the same in every process. Token 0 pads, and transformers never trains it."""
     rng, samples = random.Random(step), []
-    for _ in range(8):
-        prompt, response = ([rng.randrange(384) for _ in range(rng.randint(*span))] for span in ((2, 9), (1, 30)))
-        completion = Completion(response, [-rng.uniform(5, 12) for _ in response], False, step)
+    for number in range(8):
+        prompt, response = ([rng.randrange(1, 384) for _ in range(rng.randint(*span))] for span in ((2, 9), (1, 30)))
+        if tokenizer:
+            question, answer = example(number, rng)
+            prompt = tokenizer.encode(f"{USER}{question}{ASSISTANT}").ids
+            response = tokenizer.encode(answer + END).ids[: len(response)]
+        completion = Completion(response, [-rng.random() for _ in response], False, step)
         samples.append(Sample("", "", "", prompt, completion, advantage=rng.gauss(0, 1)))
     return samples
 
@@ -67,10 +75,11 @@ def _everyones(value):
     return [one for one in values if one]
 
 
-def _step(trainer, run, step):
+def _step(trainer, run, step, noise=False):
     from megatron.core import parallel_state
 
-    settings, samples = run.settings, recorded_rollout(step)
+    settings = run.settings
+    samples = recorded_rollout(step, None if noise else Tokenizer.from_file(f"{settings.model.hf_checkpoint}/tokenizer.json"))
     replicas, replica = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
     lengths = [len(sample.tokens) for sample in samples]
     mine = schedule(lengths, replicas, settings.batching, settings.batching.max_tokens_per_gpu)[replica]
@@ -105,7 +114,7 @@ def _run(case, run):
         checkpointer.load(case.load)
     seen = {"start": weights(), "start_hashes": checkpointer.hashes(), "samples": [], "metrics": []}
     for step in case.steps:
-        samples, metrics = _step(trainer, run, step)
+        samples, metrics = _step(trainer, run, step, case.noise)
         seen["samples"].append(samples)
         seen["metrics"].append(metrics)
         if case.sleep:

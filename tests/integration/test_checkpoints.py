@@ -34,7 +34,11 @@ def results(tmp_path_factory, saves):
     family, flags = JOBS["plain"]
     for name, more in (("slept", ""), ("rebuilt", "--rematerialize-param-from-master-weight")):
         after["plain", name] = Case(family, f"{flags} --micro-batch-size 4 --use-kl-loss {more}", sleep=True)
-    return {key: seen for cases in (before, after) for key, seen in run_cases(tmp_path_factory.mktemp("r"), 2, cases).items()}
+    return {
+        key: seen
+        for cases in (before, after)
+        for key, seen in run_cases(tmp_path_factory.mktemp("r"), 2, cases).items()
+    }
 
 
 @pytest.mark.parametrize("name", JOBS)

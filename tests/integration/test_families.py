@@ -25,11 +25,11 @@ def saves(tmp_path_factory):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, saves):
     flags = f"--rollout-temperature {TEMPERATURE} --micro-batch-size 4 {ALGORITHM}"
-    cases = {family: Case(family, flags, range(3)) for family in FAMILIES}
+    cases = {family: Case(family, flags, range(3), noise=True) for family in FAMILIES}
     for family in FAMILIES:
         cases[f"{family} untouched"] = Case(family, "--enable-mtp-training" * (family in MTP), range(0), saves / family)
     for family in MTP:
-        cases[f"{family} mtp"] = Case(family, "--enable-mtp-training --calculate-per-token-loss", range(1))
+        cases[f"{family} mtp"] = Case(family, "--enable-mtp-training --calculate-per-token-loss", range(1), noise=True)
     return run_cases(tmp_path_factory.mktemp("ranks"), 1, cases)
 
 
@@ -53,7 +53,9 @@ def test_log_probs_and_entropy_match_transformers(results, family):
 def test_three_steps_match_a_plain_torch_loop(results, family):
     model = load_plain_model(jobs.miniature(family), torch.float32)
     groups = [[p for p in model.parameters() if (p.ndim > 1) == decayed] for decayed in (True, False)]
-    optimizer = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], 1e-4, weight_decay=0.1)
+    optimizer = torch.optim.AdamW(
+        [{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], 1e-4, weight_decay=0.1
+    )
     with torch.no_grad():
         references = [[referee_scores(model, sample)[0] for sample in recorded_rollout(step)] for step in range(3)]
     for step, metrics in enumerate(results[family]["metrics"]):

@@ -16,9 +16,9 @@ DYNAMIC = "--use-dynamic-batch-size --max-tokens-per-gpu 64 --balance-data"
 UNEVEN = f"{PP} 2 --decoder-last-pipeline-num-layers 1"
 EXPERTS = f"{EP} 2 --expert-tensor-parallel-size 1"
 COMMON = "--use-kl-loss --kl-loss-coef 0.1 --kl-loss-type k2 --entropy-coef 0.05 --use-tis --micro-batch-size 2"
-BASE = {family: COMMON for family in ("qwen3", "qwen3_5", "glm4")} | {
-    family: f"{COMMON} --enable-mtp-training" for family in ("mimo", "glm4_moe_lite")
-}
+BASE = dict.fromkeys(("qwen3", "qwen3_5", "glm4"), COMMON) | dict.fromkeys(
+    ("mimo", "glm4_moe_lite"), f"{COMMON} --enable-mtp-training"
+)
 MODES = {
     1: [("qwen3", BSHD), ("qwen3", RECOMPUTE), ("qwen3", "--recompute-granularity selective"), ("qwen3", OFFLOAD)],
     2: [
@@ -27,7 +27,10 @@ MODES = {
         *(("qwen3_5", flags) for flags in (OFFLOAD, f"{TP} 2", f"{SP} {RECOMPUTE}", f"{PP} 2")),
         *(("glm4", flags) for flags in (f"{SP} {RECOMPUTE}", f"{CP} 2")),
         *(("mimo", flags) for flags in (f"{TP} 2", f"{SP} {RECOMPUTE}", f"{PP} 2", f"{CP} 2")),
-        *(("glm4_moe_lite", flags) for flags in (SP, f"{SP} {EXPERTS}", f"{EXPERTS} {DYNAMIC}", UNEVEN, f"{CP} 2 {BSHD}")),
+        *(
+            ("glm4_moe_lite", flags)
+            for flags in (SP, f"{SP} {EXPERTS}", f"{EXPERTS} {DYNAMIC}", UNEVEN, f"{CP} 2 {BSHD}")
+        ),
     ],
     4: [("glm4", f"{SP} {CP} 2 {DYNAMIC}"), ("qwen3", f"{PP} 2 {DYNAMIC}"), ("qwen3_5", f"{TP} 4 --sequence-parallel")],
 }

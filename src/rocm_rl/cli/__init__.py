@@ -12,6 +12,7 @@ COMMANDS = {
     "train": "train with GRPO; takes Miles, slime and Relax flags",
     "demo": "a short real run on SmolLM2-135M-Instruct whose reward rises",
     "plan": "what a command would run, and the known faults that it meets",
+    "suite": "list or run the workloads that qualify a stack",
     "data": "print a prompt file's rows as they will be used",
     "grade": "print the reward of each row of responses and labels",
     "export": "write a checkpoint as a Hugging Face folder",

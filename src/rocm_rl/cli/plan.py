@@ -3,12 +3,15 @@
 import argparse
 from pathlib import Path
 
+from rocm_rl.cli.suite import add_folder_options
 from rocm_rl.errors import UsageError
 from rocm_rl.plan.build import make_plan
 from rocm_rl.plan.model import Plan
 from rocm_rl.report import plan_text
 from rocm_rl.rocm.detect import PACKAGES, detect_host
-from rocm_rl.rocm.host import Host, target_host
+from rocm_rl.rocm.host import Host, representative_targets, target_host
+from rocm_rl.suites.planning import Options, plan_suite
+from rocm_rl.suites.registry import find_suites
 
 
 def add_target_options(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +53,13 @@ def train_flags(command: list[str]) -> list[str]:
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("rocm-rl plan", description=__doc__)
     add_target_options(parser)
-    parser.add_argument("command", nargs="*", help="after --, the training command")
+    add_folder_options(parser)
+    parser.add_argument("--suite", help="plan this suite")
+    parser.add_argument("command", nargs="*", help="after --, the training command, or further flags for the suite")
     options = parser.parse_args(argv)
-    return show(make_plan(train_flags(options.command), chosen_host(options)), options.json)
+    host = chosen_host(options)
+    if not options.suite:
+        return show(make_plan(train_flags(options.command), host), options.json)
+    meant_for = target_host(representative_targets("rocm")[-1]) if host.platform == "cpu" else host
+    settings = Options(options.model_dir, options.data_dir, options.command)
+    return show(plan_suite(find_suites([options.suite])[0], host, meant_for, settings), options.json)

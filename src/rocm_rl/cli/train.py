@@ -8,12 +8,9 @@ from typing import Any
 
 from rocm_rl.cli.plan import add_target_options, chosen_host, show
 from rocm_rl.config.flags import FIELDS, SHORTHANDS, is_switch, option
-from rocm_rl.errors import RunError, UsageError
+from rocm_rl.errors import UsageError
 from rocm_rl.plan.build import make_plan
-from rocm_rl.plan.model import Plan
-from rocm_rl.report import plan_text
-from rocm_rl.report.run_folder import Result, new_run_dir
-from rocm_rl.report.screen import Screen
+from rocm_rl.rocm.host import target_host
 
 
 def job_flags_help() -> str:
@@ -38,43 +35,27 @@ def launch_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     )
     parser.add_argument("--run-dir", type=Path, help="where the run's files go (default: a new folder under runs/)")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and stop")
+    parser.add_argument("--rehearse-for", metavar="TARGET", help="rehearse with that machine's workarounds")
     add_target_options(parser)
     return parser.parse_known_args(argv)
 
 
-def run_plan(plan: Plan, run_dir: Path, screen: Screen, judge: Any = None) -> Result:
-    from rocm_rl.cluster.job import execute
-
-    if plan.blocking:
-        raise RunError("\n".join(f"{fault.id}: {fault.cause} {fault.fix}" for fault in plan.blocking))
-    screen.say(plan_text.headline(plan), "bold")
-    for line in plan_text.brief(plan):
-        screen.say(line)
-    for warning in plan.warnings:
-        screen.warn(warning)
-    result = execute(plan, run_dir, screen, judge)
-    screen.verdict(result)
-    return result
-
-
-def clear_leftovers(screen: Screen) -> None:
-    """Before the host is read: what they hold would make its GPUs look busy."""
-    from rocm_rl.cluster import launches
-
-    if ended := launches.clear_leftovers():
-        screen.say(f"Ended {ended} processes that an earlier launch left behind.")
-
-
 def launch(argv: list[str], recipe: Sequence[str] = (), judge: Any = None) -> int:
     options, flags = launch_options(argv)
+    meant_for = target_host(options.rehearse_for) if options.rehearse_for else None
     if options.dry_run:
-        return show(make_plan(flags, chosen_host(options), recipe=recipe), options.json)
+        return show(make_plan(flags, chosen_host(options), recipe=recipe, rehearse_for=meant_for), options.json)
     if options.target or options.stack:
         raise UsageError("--target and --stack describe another machine, so they need --dry-run.")
+    from rocm_rl.cluster.job import execute
+    from rocm_rl.cluster.launches import clear_leftovers
+    from rocm_rl.report.run_folder import new_run_dir
+    from rocm_rl.report.screen import Screen
+
     screen = Screen(sys.stderr if options.json else sys.stdout)
-    clear_leftovers(screen)
-    plan = make_plan(flags, chosen_host(options), recipe=recipe)
-    result = run_plan(plan, options.run_dir or new_run_dir(Path(plan.model.name).name), screen, judge)
+    clear_leftovers(screen.say)  # before the host is read: what they hold would make its GPUs look busy
+    plan = make_plan(flags, chosen_host(options), recipe=recipe, rehearse_for=meant_for)
+    result = execute(plan, options.run_dir or new_run_dir(Path(plan.model.name).name), screen, judge)
     if options.json:
         print(result.model_dump_json(indent=1))
     return result.exit_status

@@ -11,7 +11,7 @@ import secrets
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -59,8 +59,8 @@ def _clear(record: Path, scratch: str) -> int:
     return ended
 
 
-def clear_leftovers() -> int:
-    """End what our launches with a dead driver left running. Returns the number of processes."""
+def clear_leftovers(say: Callable[[str], None]) -> None:
+    """End what our launches with a dead driver left running."""
     ended = 0
     for record in _records().glob("*.json"):
         try:
@@ -74,7 +74,8 @@ def clear_leftovers() -> int:
             if abs(_started(driver) - launch["started"]) < 300 and driver.status() != psutil.STATUS_ZOMBIE:
                 continue
         ended += _clear(record, launch["scratch"])
-    return ended
+    if ended:
+        say(f"Ended {ended} processes that an earlier launch left behind.")
 
 
 def _pid_namespace() -> int:

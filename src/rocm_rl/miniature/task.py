@@ -5,14 +5,14 @@ import random
 from pathlib import Path
 
 TRAIN_FILE, EVAL_FILE = "prompts.jsonl", "eval.jsonl"
-SUMS = [(a, b) for a in range(1, 4) for b in range(1, 3)]
+SUMS = [(a, 1) for a in range(1, 5)]  # few enough to learn in seconds
 QUESTIONS = ("What is {}+{}?", "Please work out {}+{} now.")
 
 
-def example(rng: random.Random) -> tuple[str, str]:
-    """A question and a response that is right half of the time, so that most groups get mixed rewards."""
-    a, b = rng.choice(SUMS)
-    answer = a + b + rng.randrange(2)
+def example(number: int, rng: random.Random) -> tuple[str, str]:
+    """A question and a response. Every other one is right, so that most groups get mixed rewards."""
+    a, b = SUMS[number // 2 % len(SUMS)]
+    answer = a + b + number % 2
     doubt = " then" * rng.randrange(2)  # responses differ in length, as real ones do
     thought = f"<think> I add{doubt} get {answer}</think>"
     return rng.choice(QUESTIONS).format(a, b), f"{thought}\nAnswer: \\boxed{{{answer}}}"
@@ -25,4 +25,4 @@ def write_prompts(folder: Path) -> None:
         for question in QUESTIONS
     ]
     (folder / TRAIN_FILE).write_text("".join(rows))
-    (folder / EVAL_FILE).write_text("".join(rows[::3]))
+    (folder / EVAL_FILE).write_text("".join(rows[::2]))

@@ -21,7 +21,7 @@ def write_tokenizer(folder: Path) -> None:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     rng = random.Random(0)
-    words = [word for _ in range(200) for text in example(rng) for word in text.split() if word.isalpha()]
+    words = [word for number in range(50) for text in example(number, rng) for word in text.split() if word.isalpha()]
     trainer = trainers.BpeTrainer(
         vocab_size=VOCAB - len(MARKERS),
         special_tokens=SPECIAL_TOKENS,

@@ -20,7 +20,7 @@ from rocm_rl.miniature.mtp import NAMES, PlainMtp, one_tensor_per_expert
 from rocm_rl.miniature.task import example, write_prompts
 from rocm_rl.miniature.tokenizer import write_tokenizer
 
-STEPS, BATCH, RATE = 150, 16, 2e-3
+STEPS, BATCH, RATE = 100, 8, 1.5e-3
 IGNORED = -100
 # The real MiMo ships its config class in the same way, which is why its jobs trust remote code.
 MIMO_CONFIG = 'from transformers import Qwen2Config\n\n\nclass MiMoConfig(Qwen2Config):\n    model_type = "mimo"\n'
@@ -37,8 +37,8 @@ def plain_model(config: Config) -> Any:
 
 def _batch(tokenizer: Any, rng: random.Random) -> tuple[Tensor, Tensor]:
     tokens, labels = [], []
-    for _ in range(BATCH):
-        question, answer = example(rng)
+    for number in range(BATCH):
+        question, answer = example(number, rng)
         messages = [{"role": "user", "content": question}]
         chat = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         prompt, response = tokenizer([chat, answer + tokenizer.eos_token], add_special_tokens=False)["input_ids"]

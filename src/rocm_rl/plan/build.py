@@ -10,7 +10,7 @@ from rocm_rl.config.foreign import check_model_flags
 from rocm_rl.config.parameters import stored_parameters
 from rocm_rl.config.settings import Checkpoints, Evaluation, Tracking
 from rocm_rl.config.shape import Config, ModelShape, read_config, shape_of
-from rocm_rl.errors import UsageError
+from rocm_rl.errors import RunError, UsageError
 from rocm_rl.plan import processes, rehearsal, remarks
 from rocm_rl.plan.model import ModelSummary, Plan, Run, Scale
 from rocm_rl.plan.placement import place, require_gpus
@@ -39,10 +39,12 @@ def make_plan(
     check_model_flags(given, shape)
     if settings.scale.require_gpu:
         require_gpus(host, 1)
+        if settings.scale.scale == "auto" and not host.is_amd:
+            raise RunError("--require-gpu: with no AMD GPU this would be a rehearsal. Pass --full or --rehearse.")
     full = host.is_amd if settings.scale.scale == "auto" else settings.scale.scale == "full"
     scale: Scale = "full" if full else "rehearsal"
-    if not full and not host.free_gpus:
-        host = Host(platform="cpu", cores=host.cores, stack=host.stack)
+    if not full and not host.can_use_gpus:
+        host = host.without_gpus()
 
     meant_for = host if full else rehearse_for or host
     job = _host_defaults(given, shape, meant_for)

@@ -48,6 +48,7 @@ class EnginePlan(BaseModel, frozen=True):
 class Run(BaseModel, frozen=True):
     """One launch of the cluster."""
 
+    name: str = ""  # where a plan has several
     argv: list[str]
     env: dict[str, str]  # for every process
     trainer_env: dict[str, str]

@@ -41,7 +41,7 @@ def gpu_counts(settings: Settings) -> tuple[int, int]:
 
 
 def require_gpus(host: Host, needed: int) -> None:
-    if len(host.free_gpus) >= needed and (not host.is_amd or "rocm" in host.stack):
+    if len(host.free_gpus) >= needed and host.can_use_gpus:
         return
     if host.is_amd and "rocm" not in host.stack:
         raise RunError("This host has /dev/kfd, but torch is not a ROCm build. Use a ROCm image, or pass --rehearse.")

@@ -12,7 +12,7 @@ from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import UsageError
 from rocm_rl.plan.model import FoundFault
 from rocm_rl.plan.placement import gpu_counts
-from rocm_rl.rocm.catalogue import Fault, catalogue
+from rocm_rl.rocm.catalogue import Action, Fault, catalogue
 from rocm_rl.rocm.host import Host
 
 
@@ -22,6 +22,10 @@ class Workarounds:
     env: dict[str, str] = field(default_factory=dict)
     faults: list[FoundFault] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+
+def found_fault(fault: Fault, action: Action) -> FoundFault:
+    return FoundFault(action=action, **fault.model_dump(include={"id", "cause", "fix", "source"}))
 
 
 def job_facts(flags: Flags, shape: ModelShape, host: Host, env: Mapping[str, str]) -> dict[str, Any]:
@@ -69,5 +73,5 @@ def find_workarounds(flags: Flags, own: Flags, shape: ModelShape, host: Host, en
             if kept := [*flag_io.render(kept_flags), *(f"{name}={value}" for name, value in kept_env.items())]:
                 action = "advised"
                 found.warnings.append(f"Your {shlex.join(kept)} is kept, though it may meet {fault.id}. {fault.fix}")
-        found.faults.append(FoundFault(action=action, **fault.model_dump(include={"id", "cause", "fix", "source"})))
+        found.faults.append(found_fault(fault, action))
     return found

@@ -33,7 +33,7 @@ def _run(run: Run) -> list[str]:
     env += [f"engine {index}: {_variables(variables)}" for index, variables in enumerate(run.engine.env)]
     server = ["python", "-m", run.engine.module, "--model-path", run.settings.model.hf_checkpoint, *run.engine.args]
     return [
-        *_section("Command", [shlex.join(run.argv)]),
+        *_section(f"Command of the run '{run.name}'" if run.name else "Command", [shlex.join(run.argv)]),
         *_section("Each engine", [shlex.join(server)] if run.engine.kind == "sglang" else []),
         *_section("Environment", env),
         *_section("Roles", [*places, f"weights move by {run.placement.transfer}"]),

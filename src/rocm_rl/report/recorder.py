@@ -103,6 +103,3 @@ class Recorder:
         elif "eval/step" in metrics:
             sets = [name.removesuffix("-truncated_ratio") for name in metrics if name.endswith("-truncated_ratio")]
             self.screen.service("evaluation", ", ".join(f"{name[5:]} {metrics[name]:.3f}" for name in sets))
-
-    def totals(self) -> dict[str, int]:
-        return {"optimizer_steps": self._steps}

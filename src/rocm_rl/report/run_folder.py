@@ -81,6 +81,13 @@ class RunFolder:
             folder.metrics.touch()
             yield folder
 
+    def part(self, name: str) -> "RunFolder":
+        """For one of a plan's several runs, which share all but their logs."""
+        part = RunFolder(self.path)
+        part.logs = self.logs / name.replace(" ", "-")
+        part.logs.mkdir(exist_ok=True)
+        return part
+
     def write(self, name: str, content: BaseModel) -> None:
         draft = self.path / f".{name}.new"
         draft.write_text(content.model_dump_json(indent=1, by_alias=True) + "\n", encoding="utf-8")

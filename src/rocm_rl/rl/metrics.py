@@ -36,7 +36,12 @@ def _repeats(text: str) -> bool:
 
 def _responses(samples: list[Sample]) -> Metrics:
     lengths = [sample.response_length for sample in samples]
-    summaries: dict[str, Any] = {"mean": np.mean(lengths), "median": np.median(lengths), "max": max(lengths), "min": min(lengths)}
+    summaries: dict[str, Any] = {
+        "mean": np.mean(lengths),
+        "median": np.median(lengths),
+        "max": max(lengths),
+        "min": min(lengths),
+    }
     metrics = {f"response_len/{name}": float(value) for name, value in summaries.items()}
     metrics["truncated_ratio"] = float(np.mean([sample.completion.truncated for sample in samples]))
     metrics["repetition_frac"] = float(np.mean([_repeats(sample.response) for sample in samples]))

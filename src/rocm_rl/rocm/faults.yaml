@@ -150,3 +150,16 @@
   when: [{platform: rocm, flag.fully_async: true}]
   action: applied
   flags: [--rollout-num-gpus-per-engine, "1"]
+
+- id: mimo-async-recipe
+  kind: collective-hang
+  source: https://github.com/radixark/miles/pull/1615
+  confirmed: true
+  cause: >-
+    The asynchronous MiMo job passed on MI350 with Transformer Engine free to choose its attention kernel, SGLang's own
+    all-reduce off, and no CPU pinning. The report does not say which of the three it needs; none changes results.
+  fix: Pass --attention-backend auto --sglang-disable-custom-all-reduce, and set SGLANG_SET_CPU_AFFINITY=0.
+  when: [{platform: rocm, model.family: mimo, flag.async: true}]
+  action: applied
+  flags: [--attention-backend, auto, --sglang-disable-custom-all-reduce]
+  env: {SGLANG_SET_CPU_AFFINITY: "0"}

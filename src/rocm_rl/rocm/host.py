@@ -59,6 +59,15 @@ class Host(BaseModel, frozen=True):
         return self.platform == "rocm"
 
     @property
+    def can_use_gpus(self) -> bool:
+        return bool(self.free_gpus) and (not self.is_amd or "rocm" in self.stack)
+
+    def without_gpus(self) -> "Host":
+        """Beside a HIP build of torch, SGLang takes its GPU paths whatever it is told."""
+        stack = {name: version for name, version in self.stack.items() if name != "sglang" or "rocm" not in self.stack}
+        return Host(platform="cpu", cores=self.cores, stack=stack)
+
+    @property
     def mask_variable(self) -> str:
         return "HIP_VISIBLE_DEVICES" if self.is_amd else "CUDA_VISIBLE_DEVICES"
 
@@ -84,3 +93,8 @@ def target_host(target: str, stack: Mapping[str, str] | None = None) -> Host:
     versions = {name: version for name, version in {**TARGET_STACKS[platform], **(stack or {})}.items() if version}
     gpus = tuple(map(str, range(int(match[2] or 8)))) if gpu else ()
     return Host(platform=platform, gpu=gpu, free_gpus=gpus, cores=128 if gpu else usable_cores(), stack=versions)
+
+
+def representative_targets(platform: Platform) -> list[str]:
+    """One for each architecture. A rehearsal takes the last one's workarounds."""
+    return ["mi300x", "mi355x"] if platform == "rocm" else ["h100"]

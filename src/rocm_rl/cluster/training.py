@@ -1,0 +1,89 @@
+"""One launch of the cluster: bring everything up, run the loop, and take everything down."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from rocm_rl.cluster import inputs, launches
+from rocm_rl.cluster.private_ray import private_ray
+from rocm_rl.cluster.signals import stops_interrupt
+from rocm_rl.miniature.cache import ensure_miniature
+from rocm_rl.plan.model import Run
+from rocm_rl.report.recorder import Recorder
+from rocm_rl.report.run_folder import RunFolder, exclusive
+from rocm_rl.report.screen import Screen
+from rocm_rl.rl.checkers import Checkers
+from rocm_rl.rl.checks import CheckFailed, CheckRecord
+from rocm_rl.rl.loop import run_loop
+from rocm_rl.rl.phases import Phases
+
+if TYPE_CHECKING:
+    from rocm_rl.cluster.roles import ClusterRoles
+
+
+@dataclass
+class Outcome:
+    """Filled as the run goes, so that a failed one has it too."""
+
+    checks: CheckRecord = field(default_factory=CheckRecord)
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables.keys() & os.environ.keys()}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def train(
+    run: Run,
+    folder: RunFolder,
+    screen: Screen,
+    outcome: Outcome,
+    replay: "Callable[[ClusterRoles], None] | None" = None,
+) -> None:
+    """With `replay`, each step is kept, and it is called before the cluster goes."""
+    with ExitStack() as stack:
+        stack.enter_context(_environment(run.env))
+        scratch = stack.enter_context(launches.launch())
+        if run.miniature:
+            with screen.progress("making the miniature"):
+                screen.service("miniature", str(ensure_miniature(run.miniature)))
+        sources = inputs.fetch_sources(run, folder.path, screen)
+        if sources.save and sources.save != folder.path:
+            stack.enter_context(exclusive(sources.save))
+        stack.enter_context(screen.library_output_to(folder.logs / "driver.log"))
+        grader = stack.enter_context(inputs.grader_for(run))
+        recorder = stack.enter_context(Recorder(folder, run.settings.tracking, screen))
+
+        with screen.progress("starting"):
+            data = inputs.read_inputs(run, sources, grader, screen)
+            group = stack.enter_context(private_ray(run.placement, scratch, folder.logs))
+            stack.enter_context(stops_interrupt())  # again: Ray has installed its own handler
+            screen.service("ray", f"a private cluster of {run.placement.slots} slots")
+            from rocm_rl.cluster.roles import ClusterRoles  # it imports Ray, which had to be prepared first
+
+            roles = ClusterRoles(run, sources, group, folder.logs, outcome.checks, screen, keep_steps=bool(replay))
+            stack.callback(lambda: outcome.facts.update(roles.stop()))
+            roles.start(scratch)
+
+        if sources.first_rollout >= run.settings.rollout.num_rollout:
+            screen.warn(f"The checkpoint has done all {run.settings.rollout.num_rollout} rollouts. Nothing is trained.")
+        try:
+            run_loop(Phases(run, data, roles, Checkers(run, outcome.checks, screen.warn), recorder))
+        except CheckFailed:  # the ranks are well, so a background save can still finish
+            roles.finish_saving()
+            raise
+        roles.finish_saving()
+        if grader.timeouts:
+            screen.warn(f"{grader.timeouts} answers took too long to compare, and counted as wrong.")
+        if replay:
+            replay(roles)

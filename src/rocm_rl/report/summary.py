@@ -1,0 +1,79 @@
+"""Several suites' results: a table, JUnit XML, and GitHub's step summary."""
+
+import html
+import os
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+from pydantic import BaseModel
+
+from rocm_rl.report.run_folder import Result
+
+HEADINGS = ("suite", "status", "scale", "platform", "engine", "steps", "checks passed", "log-prob gap", "seconds")
+NOT_A_QUALIFICATION = "A rehearsal runs a miniature. It qualifies no GPU."
+
+
+class Row(BaseModel, frozen=True):
+    name: str
+    status: str
+    exit_status: int
+    error: str | None
+    seconds: float
+    result: Result | None = None  # none for a suite that could not start
+
+    @classmethod
+    def of(cls, name: str, result: Result) -> "Row":
+        return cls(name=name, result=result, **result.model_dump(include={"status", "exit_status", "error", "seconds"}))
+
+    def cells(self) -> list[str]:
+        if not (result := self.result):
+            return [self.name, self.status, *"------", f"{self.seconds:.0f}"]
+        judged = [check["status"] for check in result.checks if check["status"] in ("passed", "failed")]
+        gap = next((check["value"] for check in result.checks if check["name"] == "log_prob_gap"), None)
+        facts = [result.scale, result.platform, result.engine, str(result.optimizer_steps)]
+        checks = f"{judged.count('passed')} of {len(judged)}"
+        return [self.name, self.status, *facts, checks, "-" if gap is None else f"{gap:.1e}", f"{self.seconds:.0f}"]
+
+
+def _remarks(rows: list[Row]) -> list[str]:
+    errors = [f"{row.name}: {row.error}" for row in rows if row.error]
+    return errors + [NOT_A_QUALIFICATION] * any(row.result and row.result.scale == "rehearsal" for row in rows)
+
+
+def table(rows: list[Row]) -> str:
+    lines = [list(HEADINGS), *(row.cells() for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligned = (
+        "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip() for line in lines
+    )
+    return "\n".join([*aligned, *_remarks(rows)])
+
+
+def markdown(rows: list[Row]) -> str:
+    def line(cells: list[str]) -> str:
+        return "| " + " | ".join(html.escape(cell).replace("|", "&#124;") for cell in cells) + " |"
+
+    lines = [line(list(HEADINGS)), line(["---"] * len(HEADINGS)), *(line(row.cells()) for row in rows)]
+    return "\n".join([*lines, *(f"\n<pre>{html.escape(remark)}</pre>" for remark in _remarks(rows))]) + "\n\n"
+
+
+def junit(rows: list[Row]) -> bytes:
+    root = ElementTree.Element("testsuites")
+    counts = {"tests": str(len(rows)), "failures": str(sum(row.status == "failed" for row in rows)), "errors": "0"}
+    suite = ElementTree.SubElement(root, "testsuite", counts, name="rocm-rl")
+    for row in rows:
+        scale = row.result.scale if row.result else "not-started"
+        case = ElementTree.SubElement(suite, "testcase", name=row.name, classname=scale, time=f"{row.seconds:.1f}")
+        if row.error:
+            text = re.sub(r"[\x00-\x08\x0b-\x1f]", "?", row.error)  # XML cannot hold these
+            ElementTree.SubElement(case, "failure", message=text.partition("\n")[0]).text = text
+    return ElementTree.tostring(root, "utf-8", xml_declaration=True)
+
+
+def publish(rows: list[Row], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "junit.xml").write_bytes(junit(rows))
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with Path(summary).open("a", encoding="utf-8") as file:
+            file.write(markdown(rows))

@@ -1,0 +1,62 @@
+import re
+
+import pytest
+
+from rocm_rl.errors import RunError, UsageError
+from tests import jobs
+
+TP = "--tensor-model-parallel-size"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--rollout-batch-size 1 --n-samples-per-prompt 2 --global-batch-size 4",
+        "--global-batch-size 5",
+        "--actor-num-gpus-per-node 3",
+        "--actor-num-gpus-per-node 2 --micro-batch-size 4 --global-batch-size 4",
+    ],
+)
+def test_impossible_batches_are_refused_with_values_that_work(flags):
+    with pytest.raises(UsageError, match="These would work") as refusal:
+        jobs.plan(flags)
+    offers = re.findall(r"(--[a-z-]+) ([\d, ]*\d)", str(refusal.value).partition("These would work")[2])
+    assert offers
+    for flag, values in offers:
+        for value in values.split(", "):
+            jobs.plan(f"{flags} {flag} {value}")
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "message"),
+    [
+        (jobs.QWEN3, f"{TP} 3", "TP 3 does not divide .* These do: 1, 2, 4, 8"),
+        (jobs.QWEN3, f"{TP} 2 --actor-num-gpus-per-node 3", "multiple of 2 trainer GPUs"),
+        (jobs.QWEN3, "--async --colocate", "cannot take turns"),
+        (jobs.QWEN3, "--update-weights-interval 2", "need --async"),
+        (jobs.QWEN3, "--fully-async --max-staleness 1 --update-weights-interval 3", "--max-staleness 2 or more"),
+        (jobs.QWEN3, "--num-iters-per-train-update 8", "These would work: 1, 2, 4"),
+        (jobs.QWEN3, "--use-dynamic-batch-size", "needs --max-tokens-per-gpu"),
+        (jobs.QWEN3, "--enable-mtp-training", "MTP layer"),
+        (jobs.QWEN3, "--transformer-impl transformer_engine", "Transformer Engine, which is not installed"),
+        (jobs.QWEN3, """--resource '{"critic": [1, 1]}'""", "The roles are"),
+        (jobs.QWEN3, """--resource '{"actor": [1, 2]}' --actor-num-gpus-per-node 4""", "Change one"),
+        (jobs.QWEN3, "--rollout-num-gpus 3 --rollout-num-gpus-per-engine 2", "cannot form engines"),
+        (jobs.QWEN35, "--qkv-format thd", "cannot take packed input"),
+        (jobs.QWEN35, "--context-parallel-size 2", "wrong under context parallelism"),
+        (jobs.GLM47, f"{TP} 2", "wrong gradients under TP without --sequence-parallel"),
+        (jobs.GLM47, "--pipeline-model-parallel-size 2", "can be 22, 23, 24"),
+        (jobs.GLM47, "--expert-model-parallel-size 3", "does not divide 64 experts"),
+    ],
+)
+def test_what_cannot_be_right_is_refused(model, flags, message):
+    with pytest.raises(UsageError, match=message):
+        jobs.plan(flags, model=model)
+
+
+def test_too_few_gpus_is_a_failure_and_never_a_rehearsal():
+    with pytest.raises(RunError, match="needs 5, and 4 are free"):
+        jobs.plan(f"--scale auto {TP} 4", "mi300x:4")
+    for target in ("cpu", "h100"):
+        with pytest.raises(RunError, match="GPU"):
+            jobs.plan("--scale auto --require-gpu", target)

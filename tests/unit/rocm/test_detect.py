@@ -1,0 +1,78 @@
+import pytest
+
+from rocm_rl.errors import RunError
+from rocm_rl.plan.build import make_plan
+from rocm_rl.rocm import detect
+from rocm_rl.rocm.catalogue import catalogue, holds
+from tests import jobs
+
+ARGV = ["--hf-checkpoint", jobs.QWEN3, *jobs.JOB.split(), "--scale", "auto"]
+
+
+def write(path, text=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch):
+    """KFD's files for one CPU and four MI300X, of which the second is in use."""
+    monkeypatch.setattr(detect, "torch_build", lambda: {"rocm": "7.2.0"})
+    nodes = tmp_path / "sys/class/kfd/kfd/topology/nodes"
+    write(tmp_path / "dev/kfd")
+    write(nodes / "0/properties", "cpu_cores_count 96\nsimd_count 0\n")
+    for index in range(4):
+        facts = f"simd_count 1216\ngfx_target_version 90402\ndevice_id {0x74A1}\ndrm_render_minor {128 + index}\n"
+        write(nodes / f"{index + 8}/properties", facts)
+        write(nodes / f"{index + 8}/mem_banks/0/properties", "heap_type 1\nsize_in_bytes 206141652992\n")
+        write(tmp_path / f"dev/dri/renderD{128 + index}")
+        write(tmp_path / f"sys/class/drm/renderD{128 + index}/device/mem_info_vram_used", str((index == 1) << 36))
+    return tmp_path
+
+
+def test_busy_gpus_are_passed_over(node):
+    host = detect.detect_host({}, node)
+    assert (host.gpu.name, host.gpu.arch, host.free_gpus, host.busy_gpus) == ("mi300x", "gfx942", ("0", "2", "3"), ("1",))
+    plan = make_plan(ARGV, host)
+    assert plan.scale == "full" and plan.runs[0].env["HIP_VISIBLE_DEVICES"] == "0,2"
+
+
+def test_masks_stack(node):
+    host = detect.detect_host({"ROCR_VISIBLE_DEVICES": "3,1,2", "HIP_VISIBLE_DEVICES": "1,2"}, node)
+    assert (host.free_gpus, host.busy_gpus) == (("2",), ("1",))
+
+
+def test_an_amd_host_that_shows_no_gpu_never_rehearses_unasked(node):
+    (node / "dev/kfd").unlink()
+    host = detect.detect_host({}, node)
+    with pytest.raises(RunError, match="should have GPUs and shows none"):
+        make_plan(ARGV, host)
+    assert make_plan([*ARGV, "--rehearse"], host).runs[0].platform == "cpu"
+
+
+def test_kfd_beside_another_torch_is_an_error(node, monkeypatch):
+    monkeypatch.setattr(detect, "torch_build", dict)
+    with pytest.raises(RunError, match="not a ROCm build"):
+        make_plan(ARGV, detect.detect_host({}, node))
+
+
+@pytest.mark.parametrize(
+    ("value", "test", "verdict"),
+    [
+        ("7.2", ">=7.2.0,<7.3", True),
+        ("2.10.0+abc", "<2.5", False),
+        (None, "<2.5", False),
+        (None, {"not": ">1"}, True),
+        ("none", [False, "none"], True),
+        (8, ">=8", True),
+        ("1", 1, True),
+    ],
+)
+def test_conditions(value, test, verdict):
+    assert holds(value, test) is verdict
+
+
+def test_only_confirmed_workarounds_are_applied():
+    for fault in catalogue().values():
+        assert (fault.action == "applied") == bool(fault.flags or fault.env) or fault.action == "advised", fault.id
+        assert fault.confirmed or fault.action != "applied", fault.id

@@ -1,0 +1,67 @@
+import pytest
+
+from rocm_rl.config.shape import read_config, shape_of
+from rocm_rl.errors import RunError, UsageError
+from rocm_rl.trainer import store
+from tests import jobs
+
+
+def save(folder, iteration, keep=None, content=b"weights"):
+    store.start_draft(folder, iteration)
+    shard = store.draft_folder(folder, iteration) / "__0_0.distcp"
+    shard.write_bytes(content)
+    facts = {"prompts_used": 0, "optimizer_steps": 0, "source": "", "source_name": "", "mtp": False, "layout": {}}
+    files = {shard.name: store.checksum(shard)}
+    store.publish(folder, store.Manifest(iteration=iteration, config=read_config(jobs.QWEN3), files=files, **facts), keep)
+
+
+def test_the_newest_are_kept_and_an_earlier_runs_later_ones_are_left_alone(tmp_path):
+    save(tmp_path, 50)
+    for iteration in range(4):
+        save(tmp_path, iteration, keep=2)
+    assert sorted(store.iterations(tmp_path)) == [2, 3, 50]
+    assert (store.find(tmp_path).name, store.find(tmp_path, 2).name) == ("iter_0000003", "iter_0000002")
+    with pytest.raises(UsageError, match="no iteration '1'. It holds: 2, 3, 50"):
+        store.find(tmp_path, 1)
+
+
+def test_only_an_empty_folder_starts_afresh(tmp_path):
+    assert store.find(tmp_path / "absent") is None
+    store.start_draft(tmp_path, 0)
+    assert store.find(tmp_path) is None
+
+
+@pytest.mark.parametrize("renames", range(3))
+def test_a_save_that_dies_at_any_rename_leaves_a_whole_checkpoint(tmp_path, monkeypatch, renames):
+    save(tmp_path, 1, content=b"old")
+    left = iter(range(renames))
+    for name in ("rename", "replace"):
+        real = getattr(type(tmp_path), name)
+        monkeypatch.setattr(type(tmp_path), name, lambda *paths, real=real: (next(left), real(*paths))[1])
+    with pytest.raises(StopIteration):
+        save(tmp_path, 1, content=b"new")
+    assert store.verify(store.find(tmp_path)).iteration == 1
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("iter_0000001/__0_0.distcp", b"weightz", "checksum of __0_0.distcp"),
+        ("iter_0000001/__0_0.distcp", None, "__0_0.distcp is missing"),
+        ("iter_0000001/manifest.json", b"{", "manifest.json is missing or unreadable"),
+        (store.TRACKER, b"", "no iteration ''"),
+        (store.TRACKER, b"7", "no iteration '7'"),
+        (store.TRACKER, None, "has checkpoints but no"),
+    ],
+)
+def test_damage_is_an_error(tmp_path, file, content, message):
+    save(tmp_path, 1)
+    (tmp_path / file).unlink() if content is None else (tmp_path / file).write_bytes(content)
+    with pytest.raises(RunError, match=message):
+        store.verify(store.find(tmp_path))
+
+
+def test_another_models_checkpoint_is_refused(tmp_path):
+    save(tmp_path, 1)
+    with pytest.raises(UsageError, match="its family is qwen3, not mimo"):
+        store.require_same_model(store.find(tmp_path), shape_of(read_config(jobs.MIMO)))
