@@ -42,6 +42,12 @@ def integration(session: nox.Session) -> None:
 
 
 @nox.session
+def chaos(session: nox.Session) -> None:
+    """Real runs that are interrupted and killed."""
+    run(session, "python", "-m", "pytest", "tests/chaos", *session.posargs)
+
+
+@nox.session
 def e2e_rocm(session: nox.Session) -> None:
     """The training suites: at full scale on an AMD node, rehearsed elsewhere. `-- NAME` selects."""
     run(session, "rocm-rl", "suite", "run", *session.posargs, "--platform", "rocm")

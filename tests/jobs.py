@@ -43,8 +43,8 @@ def plan(flags="", target="cpu", model=QWEN3, stack=None, env=None, **options):
     return make_plan(argv, target_host(target, stack), env=env or {}, **options)
 
 
-def cli(*args, **options):
-    command = [sys.executable, "-m", "rocm_rl", *map(str, args)]
+def cli(*args, prefix=(), **options):
+    command = [*prefix, sys.executable, "-m", "rocm_rl", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
@@ -65,8 +65,8 @@ class Finished:
         return [row[name] for row in self.rows if name in row]
 
 
-def train(run_dir, flags, model=QWEN3, status=0):
-    done = cli("train", "--hf-checkpoint", model, *shlex.split(f"{JOB} {flags}"), "--run-dir", run_dir)
+def train(run_dir, flags, model=QWEN3, status=0, prefix=()):
+    done = cli("train", "--hf-checkpoint", model, *shlex.split(f"{JOB} {flags}"), "--run-dir", run_dir, prefix=prefix)
     assert done.returncode == status, done.stdout + done.stderr
     return Finished(run_dir)
 

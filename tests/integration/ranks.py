@@ -79,7 +79,9 @@ def _step(trainer, run, step, noise=False):
     from megatron.core import parallel_state
 
     settings = run.settings
-    samples = recorded_rollout(step, None if noise else Tokenizer.from_file(f"{settings.model.hf_checkpoint}/tokenizer.json"))
+    samples = recorded_rollout(
+        step, None if noise else Tokenizer.from_file(f"{settings.model.hf_checkpoint}/tokenizer.json")
+    )
     replicas, replica = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
     lengths = [len(sample.tokens) for sample in samples]
     mine = schedule(lengths, replicas, settings.batching, settings.batching.max_tokens_per_gpu)[replica]

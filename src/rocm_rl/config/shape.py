@@ -127,6 +127,8 @@ def shape_of(config: Config) -> ModelShape:
     except ValidationError as error:
         first = error.errors()[0]
         raise UsageError(f"The model's config.json has a bad {first['loc'][0]}: {first['msg'].lower()}.") from None
+    except (TypeError, AttributeError, ZeroDivisionError, IndexError) as error:
+        raise UsageError(f"The model's config.json has a value of the wrong kind: {error}.") from None
 
 
 def _shape(config: Config, text: Config) -> ModelShape:

@@ -33,6 +33,7 @@ class Server:
         private = Path(tempfile.mkdtemp(dir=scratch))
         (private / "key.yaml").write_text(f'admin-api-key: "{self._key}"\n')  # a command line is public
         address = ["--host", "127.0.0.1", "--port", str(port), "--config", str(private / "key.yaml")]
+        address += ["--nccl-port", str(free_port())]  # unused; looking for one, SGLang would bind every interface
         self.process = subprocess.Popen(
             [sys.executable, "-m", module, "--model-path", str(model), *address, *args],
             # Its ranks meet through a file. Their TCP store would listen on every interface.

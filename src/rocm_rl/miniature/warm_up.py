@@ -50,6 +50,8 @@ def _batch(tokenizer: Any, rng: random.Random) -> tuple[Tensor, Tensor]:
 
 def _train(model: Any, mtp: PlainMtp | None, tokenizer: Any) -> None:
     trunk = getattr(model.model, "language_model", model.model)
+    for norm in (trunk.norm, *([mtp.final_norm] if mtp else [])):
+        norm.weight.data += 2  # larger logits: this few steps could not otherwise make stray tokens rare
     parameters = [*model.parameters(), *(mtp.parameters() if mtp else ())]
     optimizer = torch.optim.AdamW(parameters, RATE, betas=(0.9, 0.95), weight_decay=0, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1 - step / STEPS))

@@ -27,6 +27,10 @@ LOOPBACK = {
 }
 
 
+# torch's rendezvous asks DNS for the name of 127.0.0.1, and waits for the answer. With no attempts, glibc does not ask.
+NO_DNS = {"RES_OPTIONS": "attempts:0"}
+
+
 def shared_env(host: Host, placement: Placement) -> dict[str, str]:
     """Each actor picks its GPU out of one mask. Ray must leave it alone, or IPC and RCCL lose sight of their peers."""
     gpu = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} if placement.devices else {"TORCHDYNAMO_DISABLE": "1"}
@@ -39,7 +43,7 @@ def _threads(settings: Settings, host: Host, placement: Placement, processes: in
 
 
 def trainer_env(settings: Settings, host: Host, placement: Placement) -> dict[str, str]:
-    env = _threads(settings, host, placement, len(placement.trainer))
+    env = NO_DNS | _threads(settings, host, placement, len(placement.trainer))
     if placement.devices:
         env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron orders its overlapped collectives by this
     return env | {name: str(value) for name, value in settings.layers.train_env_vars.items()}
@@ -77,8 +81,9 @@ def _engine_env(settings: Settings, host: Host, placement: Placement, slots: lis
 
 
 def plan_engines(settings: Settings, shape: ModelShape, host: Host, placement: Placement, small: bool) -> EnginePlan:
-    env = [_engine_env(settings, host, placement, slots) for slots in placement.engines]
     given = settings.engine.passthrough
+    dns = {} if any(name.endswith("_path") for name in given) else NO_DNS  # such a path may be a hub id
+    env = [dns | _engine_env(settings, host, placement, slots) for slots in placement.engines]
     if owned := sorted(given.keys() & OWNED.keys()):
         raise UsageError(f"{option(f'sglang_{owned[0]}')} cannot be passed through: {OWNED[owned[0]]} sets it.")
     if settings.engine.engine == "transformers":

@@ -19,7 +19,8 @@ TP, PP, CP, EP, ETP = (
     "expert_tensor_parallel_size",
 )
 GROUP = 8  # a miniature is right half of the time, so a group this large nearly always has mixed rewards
-RATE = 3e-4  # large enough that a missed push shows, small enough that the miniature keeps its format
+# A step moves log-probs by about 0.03: a missed push shows, and the miniature keeps its format. Routing amplifies it.
+RATE, RATE_WITH_EXPERTS = 2e-4, 1e-4
 RESPONSE_LEN = 160
 BEFORE_END_OF_THINKING = 4
 # These need GPU kernels or memory. On a CPU they are dropped.
@@ -101,7 +102,7 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
         "micro_batch_size": gcd(settings.batching.micro_batch_size, step // ranks),
         "num_iters_per_train_update": 1,
         "rollout_max_response_len": min(limit, settings.rollout.rollout_max_response_len),
-        "lr": RATE,
+        "lr": RATE_WITH_EXPERTS if shape_of(miniature).experts else RATE,
         "update_weight_buffer_size": 1 << 20,  # several buckets, as at full scale
     }
     if settings.batching.use_dynamic_batch_size:

@@ -17,7 +17,7 @@ def join(run: Run, rank: int, store: dist.Store) -> torch.device:
             importlib.import_module(shim).install()
     from megatron.core import jit
 
-    from rocm_rl.compat import fla_hopper, megatron_without_te
+    from rocm_rl.compat import fla_0_6, megatron_without_te
 
     megatron_without_te.install()
     device, backend = torch.device("cpu"), "gloo"
@@ -26,7 +26,7 @@ def join(run: Run, rank: int, store: dist.Store) -> torch.device:
         device, backend = torch.device("cuda", run.placement.trainer[rank]), "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(device)
         if run.shape.delta_net:
-            fla_hopper.install()
+            fla_0_6.install()
     if run.settings.layers.disable_jit_fuser:
         jit.disable_jit_fuser()
         torch.compiler.set_stance("force_eager")  # for what Megatron decorated while it was being imported

@@ -24,7 +24,12 @@ def test_parameter_counts_are_the_published_ones(model):
 
 def test_a_nested_text_model_is_found():
     shape = shape_of(read_config(jobs.QWEN35))
-    assert (shape.nested, shape.rope_theta, shape.rotary_percent, shape.linear_layers[:4]) == (True, 1e7, 0.25, (0, 1, 2, 4))
+    assert (shape.nested, shape.rope_theta, shape.rotary_percent, shape.linear_layers[:4]) == (
+        True,
+        1e7,
+        0.25,
+        (0, 1, 2, 4),
+    )
 
 
 @pytest.mark.parametrize(
@@ -43,7 +48,9 @@ def test_models_that_would_be_trained_wrongly_are_refused(tmp_path, change, mess
         jobs.plan(model=tmp_path)
 
 
-@pytest.mark.parametrize(("text", "message"), [(None, "Cannot read"), ("{", "not JSON"), ("[]", "JSON object"), ("{}", "lacks")])
+@pytest.mark.parametrize(
+    ("text", "message"), [(None, "Cannot read"), ("{", "not JSON"), ("[]", "JSON object"), ("{}", "lacks")]
+)
 def test_a_bad_config_file_is_named(tmp_path, text, message):
     if text:
         (tmp_path / "config.json").write_text(text)

@@ -49,7 +49,7 @@ def test_a_gpu_plan_has_no_cpu_shim(target, model):
     plan = jobs.plan("", target, model)
     for run in (plan.runs[0], plan.self_test):
         assert run.shims == [] and run.engine.module == "sglang.launch_server"
-    assert not any(word in plan.model_dump_json() for word in ("_cpu\"", "CPU_ENGINE", "PYTHONPATH", "torch_native"))
+    assert not any(word in plan.model_dump_json() for word in ('_cpu"', "CPU_ENGINE", "PYTHONPATH", "torch_native"))
     assert len(jobs.plan("", "cpu", model).runs[0].shims) == 2
 
 
@@ -87,7 +87,11 @@ def test_the_plan_names_what_has_no_effect_and_who_shares():
 def test_the_self_test_keeps_the_layout_and_none_of_the_outputs():
     plan = jobs.plan(f"{WIDE} --save ckpt --use-wandb --global-batch-size 4", "mi355x")
     test, run = plan.self_test, plan.runs[0]
-    assert (test.placement, test.settings.layers, test.settings.parallel) == (run.placement, run.settings.layers, run.settings.parallel)
+    assert (test.placement, test.settings.layers, test.settings.parallel) == (
+        run.placement,
+        run.settings.layers,
+        run.settings.parallel,
+    )
     assert test.miniature and test.settings.rollout.num_rollout * test.settings.steps_per_rollout == 2
     assert not test.settings.checkpoints.save and not test.settings.tracking.use_wandb
     assert jobs.plan("--skip-self-test", "mi355x").self_test is None

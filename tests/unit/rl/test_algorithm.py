@@ -40,7 +40,9 @@ def test_token_weights():
 def losses(ratios, advantages, drift=0.0, **algorithm):
     log_probs = torch.tensor(ratios).log().requires_grad_()
     zeros = torch.zeros(len(ratios))
-    terms = token_losses(log_probs, zeros + 2, Targets(torch.tensor(advantages), zeros, zeros - drift, zeros), Algorithm(**algorithm))
+    terms = token_losses(
+        log_probs, zeros + 2, Targets(torch.tensor(advantages), zeros, zeros - drift, zeros), Algorithm(**algorithm)
+    )
     terms["loss"].sum().backward()
     return {name: term.tolist() for name, term in terms.items()} | {"gradient": log_probs.grad.tolist()}
 

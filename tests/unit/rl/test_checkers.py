@@ -81,7 +81,9 @@ def test_the_exceptions():
     assert not {"initial_kl_loss", "log_probs_vs_reference"} & resumed.keys()
 
 
-@pytest.mark.parametrize(("name", "wrong"), [("layers_loss", {"train/loss": 0.2}), ("layers_grad_norm", {"train/grad_norm": 3})])
+@pytest.mark.parametrize(
+    ("name", "wrong"), [("layers_loss", {"train/loss": 0.2}), ("layers_grad_norm", {"train/grad_norm": 3})]
+)
 def test_the_self_test_fails_on_layers_that_differ_and_offers_our_own(name, wrong):
     ours = {"train/loss": 0.1, "train/grad_norm": 2}
     compare_step(CheckRecord(), "bf16", ours, ours)

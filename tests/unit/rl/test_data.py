@@ -64,7 +64,9 @@ def test_bad_files_are_refused_with_line_and_cause(tmp_path, text, message):
 def test_each_epoch_uses_each_prompt_once_and_a_position_is_the_whole_state(tmp_path):
     prompts = read(tmp_path, CLEAN)
     labels = [prompt.label for prompt in prompts.take(0, 15, seed=3)]
-    assert all(sorted(labels[start : start + 5]) == list("01234") for start in (0, 5, 10)) and labels[:5] != labels[5:10]
+    assert (
+        all(sorted(labels[start : start + 5]) == list("01234") for start in (0, 5, 10)) and labels[:5] != labels[5:10]
+    )
     assert [prompt.label for prompt in read(tmp_path, CLEAN).take(7, 8, seed=3)] == labels[7:]
 
 

@@ -49,7 +49,9 @@ def test_built_in_rules(rule):
 
 
 def grade(tmp_path, rows):
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"response": r, "label": label}) + "\n" for r, label in rows))
+    (tmp_path / "rows.jsonl").write_text(
+        "".join(json.dumps({"response": r, "label": label}) + "\n" for r, label in rows)
+    )
     started = time.monotonic()
     done = jobs.cli("grade", tmp_path / "rows.jsonl", "--rm-type", "math", timeout=120, check=True)
     return [json.loads(line)["reward"] for line in done.stdout.splitlines()], time.monotonic() - started
@@ -57,7 +59,9 @@ def grade(tmp_path, rows):
 
 def test_pathological_answers_cannot_hang_it(tmp_path):
     answers = ["9^{9^{9^{9^9}}}", "(10^{10})!", "{" * 400 + "1" + "}" * 400, "9" * 10**6, r"\frac{4}{2}"]
-    rewards, seconds = grade(tmp_path, [(rf"\boxed{{{answer}}}", "2") for answer in answers] + [("\\boxed{" * 10**5, "2")])
+    rewards, seconds = grade(
+        tmp_path, [(rf"\boxed{{{answer}}}", "2") for answer in answers] + [("\\boxed{" * 10**5, "2")]
+    )
     assert rewards == [0, 0, 0, 0, 1, 0] and seconds < 40
 
 

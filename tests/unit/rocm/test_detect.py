@@ -32,7 +32,12 @@ def node(tmp_path, monkeypatch):
 
 def test_busy_gpus_are_passed_over(node):
     host = detect.detect_host({}, node)
-    assert (host.gpu.name, host.gpu.arch, host.free_gpus, host.busy_gpus) == ("mi300x", "gfx942", ("0", "2", "3"), ("1",))
+    assert (host.gpu.name, host.gpu.arch, host.free_gpus, host.busy_gpus) == (
+        "mi300x",
+        "gfx942",
+        ("0", "2", "3"),
+        ("1",),
+    )
     plan = make_plan(ARGV, host)
     assert plan.scale == "full" and plan.runs[0].env["HIP_VISIBLE_DEVICES"] == "0,2"
 

@@ -80,7 +80,11 @@ def test_local_models_and_data_are_used(tmp_path, name):
     (model / "config.json").write_text(json.dumps(read_config(SUITES[name].model)))
     data.touch()
     settings = plan(name, model_dir=tmp_path, data_dir=tmp_path, flags=["--lr", "0.5"]).runs[0].settings
-    assert (settings.model.hf_checkpoint, settings.data.prompt_data, settings.optimizer.lr) == (str(model), str(data), 0.5)
+    assert (settings.model.hf_checkpoint, settings.data.prompt_data, settings.optimizer.lr) == (
+        str(model),
+        str(data),
+        0.5,
+    )
 
 
 def test_a_required_gpu_fails_every_suite_and_still_writes_junit(tmp_path):

@@ -30,4 +30,6 @@ def test_no_allocation_holds_the_whole_batchs_logits(monkeypatch):
             function(hidden, weight, torch.zeros(tokens, dtype=torch.long), 1.0)[0].sum().backward()
         return max(event.self_cpu_memory_usage for event in profile.events())
 
-    assert largest(head.token_log_probs) <= 32 * vocabulary * 4 < tokens * vocabulary * 4 <= largest(head.plain_log_probs)
+    assert (
+        largest(head.token_log_probs) <= 32 * vocabulary * 4 < tokens * vocabulary * 4 <= largest(head.plain_log_probs)
+    )

@@ -12,7 +12,9 @@ def save(folder, iteration, keep=None, content=b"weights"):
     shard.write_bytes(content)
     facts = {"prompts_used": 0, "optimizer_steps": 0, "source": "", "source_name": "", "mtp": False, "layout": {}}
     files = {shard.name: store.checksum(shard)}
-    store.publish(folder, store.Manifest(iteration=iteration, config=read_config(jobs.QWEN3), files=files, **facts), keep)
+    store.publish(
+        folder, store.Manifest(iteration=iteration, config=read_config(jobs.QWEN3), files=files, **facts), keep
+    )
 
 
 def test_the_newest_are_kept_and_an_earlier_runs_later_ones_are_left_alone(tmp_path):
