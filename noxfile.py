@@ -20,6 +20,7 @@ def lint(session: nox.Session) -> None:
     run(session, "ruff", "check", ".")
     run(session, "ruff", "format", "--check", ".")
     run(session, "shellcheck", "-x", ".ci/run", *map(str, [*Path("amd").glob("*.sh"), *Path("scripts").glob("*.sh")]))
+    run(session, "hadolint", "docker/Dockerfile.rocm")
     run(session, "lint-imports", "--no-cache")
 
 
@@ -51,6 +52,15 @@ def chaos(session: nox.Session) -> None:
 def e2e_rocm(session: nox.Session) -> None:
     """The training suites: at full scale on an AMD node, rehearsed elsewhere. `-- NAME` selects."""
     run(session, "rocm-rl", "suite", "run", *session.posargs, "--platform", "rocm")
+
+
+@nox.session(python="3.10", venv_backend="venv", reuse_venv=True)
+def image_stack(session: nox.Session) -> None:
+    """A rehearsal on the Docker image's Python, SGLang, Ray and transformers. Opt-in: it installs 7 GB."""
+    session.install("--no-deps", "-r", "scripts/lock-image.txt")
+    session.install("--no-deps", "--no-build-isolation", "--editable", ".")
+    session.run("python", "-m", "pytest", "tests/integration/test_sglang_parser.py")
+    session.run("rocm-rl", "suite", "run", *(session.posargs or ["qwen3-4b-smoke"]), "--rehearse")
 
 
 @nox.session

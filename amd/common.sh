@@ -19,6 +19,7 @@ without_repeats() {
 
 # Full scale on an AMD host, a rehearsal elsewhere. ROCM_RL_PYTHON names an environment to use in place of .venv.
 train() {
+    [[ ${*: -1} != --print-flags ]] || { printf '%s\0' "${@:1:$#-1}" && exit; } # for `rocm-rl plan --suite`
     [[ -n ${ROCM_RL_PYTHON:-} ]] || bash "$ROOT/scripts/setup.sh" >&2
     PYTHONPATH=$(without_repeats "$ROOT/src:${PYTHONPATH:-}")
     export PYTHONPATH

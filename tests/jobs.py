@@ -1,5 +1,7 @@
 """What several test files share: miniatures, plans, and running the command line."""
 
+import importlib.metadata
+import importlib.util
 import json
 import shlex
 import subprocess
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from rocm_rl.config.hub import cache_dir
 from rocm_rl.config.shape import read_config
 from rocm_rl.miniature.cache import ensure_miniature
 from rocm_rl.miniature.shrink import shrink_config
@@ -69,6 +72,20 @@ def train(run_dir, flags, model=QWEN3, status=0, prefix=()):
     done = cli("train", "--hf-checkpoint", model, *shlex.split(f"{JOB} {flags}"), "--run-dir", run_dir, prefix=prefix)
     assert done.returncode == status, done.stdout + done.stderr
     return Finished(run_dir)
+
+
+def sglang_source(version):
+    """The folder that holds that release's `sglang` package: the installed one, or its wheel from the index."""
+    if importlib.metadata.version("sglang") == version:
+        return Path(importlib.util.find_spec("sglang").origin).parent.parent
+    folder = cache_dir() / "test-sources" / f"sglang-{version}"
+    if not folder.exists():
+        draft = folder.with_name(f"draft-{version}")
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--upgrade", "--retries", "1"]
+        if subprocess.run([*pip, "--target", draft, f"sglang=={version}"], capture_output=True).returncode:
+            pytest.skip(f"SGLang {version} could not be downloaded")
+        draft.rename(folder)
+    return folder
 
 
 def public_data(name):

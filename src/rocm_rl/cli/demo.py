@@ -1,4 +1,4 @@
-"""rocm-rl demo: teach SmolLM2-135M-Instruct to answer a sum with the number alone. Takes `train`'s flags too."""
+"""rocm-rl demo: teach SmolLM2-135M-Instruct to answer a sum within eight tokens. Takes `train`'s flags too."""
 
 import json
 import re
@@ -10,21 +10,21 @@ from rocm_rl.config.hub import cache_dir
 from rocm_rl.report.run_folder import RunFolder
 from rocm_rl.rl.checks import CheckRecord
 from rocm_rl.rl.sample import Sample
+from rocm_rl.rocm.detect import detect_host
 
 FLAGS = """
     --hf-checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --apply-chat-template --rollout-shuffle
     --custom-rm-path rocm_rl.cli.demo.reward
-    --num-rollout 20 --rollout-batch-size 4 --n-samples-per-prompt 8 --rollout-max-response-len 8
+    --num-rollout 16 --rollout-batch-size 4 --n-samples-per-prompt 8 --rollout-max-response-len 8
     --lr 1e-5 --adam-beta2 0.98 --eps-clip-high 0.28 --use-dynamic-batch-size --max-tokens-per-gpu 1024
-    --colocate --no-offload-train --no-offload-rollout --skip-self-test
+    --no-offload-train --no-offload-rollout --skip-self-test
 """
 WINDOW, RISE = 5, 0.3
 
 
 def reward(args: Any, sample: Sample) -> float:
-    """1 when the first number in the response is the sum."""
-    number = re.search(r"\d+", sample.response)
-    return float(number is not None and number[0] == sample.label)
+    """1 when the last number in the response is the sum."""
+    return float(re.findall(r"\d+", sample.response)[-1:] == [sample.label])
 
 
 def judge(folder: RunFolder, checks: CheckRecord) -> None:
@@ -39,8 +39,9 @@ def main(argv: list[str]) -> int:
         print(__doc__, "\nIts own are:", FLAGS)
         return 0
     sums = [(a, b) for a in range(1, 9) for b in range(1, 10 - a)]
-    rows = [json.dumps({"prompt": f"What is {a} + {b}? Answer with one number.", "label": a + b}) for a, b in sums]
+    rows = [json.dumps({"prompt": f"What is {a} + {b}?", "label": a + b}) for a, b in sums]
     prompts = cache_dir() / "demo.jsonl"
     prompts.parent.mkdir(parents=True, exist_ok=True)
     prompts.write_text("\n".join(rows) + "\n")
-    return launch(argv, recipe=[*FLAGS.split(), "--prompt-data", str(prompts)], judge=judge)
+    one_gpu = ["--colocate"] if detect_host().gpu else []  # on a CPU, a broadcast is the faster push
+    return launch(argv, recipe=[*FLAGS.split(), *one_gpu, "--prompt-data", str(prompts)], judge=judge)

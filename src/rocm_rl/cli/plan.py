@@ -1,12 +1,16 @@
 """rocm-rl plan: what a command would run, and the known faults that it meets."""
 
 import argparse
+import os
+import re
+from itertools import takewhile
 from pathlib import Path
 
 from rocm_rl.cli.suite import add_folder_options
 from rocm_rl.errors import UsageError
 from rocm_rl.plan.build import make_plan
-from rocm_rl.plan.model import Plan
+from rocm_rl.plan.foreign import Given, plan_foreign_job, plan_server
+from rocm_rl.plan.model import CommandPlan, Plan
 from rocm_rl.report import plan_text
 from rocm_rl.rocm.detect import PACKAGES, detect_host
 from rocm_rl.rocm.host import Host, representative_targets, target_host
@@ -33,21 +37,40 @@ def chosen_host(options: argparse.Namespace) -> Host:
     return host.model_copy(update={"stack": {name: value for name, value in (host.stack | stack).items() if value}})
 
 
-def show(plan: Plan, as_json: bool) -> int:
+def show(plan: Plan | CommandPlan, as_json: bool) -> int:
     print(plan.model_dump_json(indent=1, by_alias=True) if as_json else plan_text.in_full(plan))
     return int(bool(plan.blocking))
 
 
-def train_flags(command: list[str]) -> list[str]:
+def plan_command(words: list[str], host: Host, skipped: list[str]) -> Plan | CommandPlan:
     from rocm_rl.cli.train import launch_options
 
-    for index, word in enumerate(command[:4]):
-        name = Path(word).name
-        if name in ("train.py", "train_async.py") or (word == "train" and index):
-            return ["--async"] * (name == "train_async.py") + launch_options(command[index + 1 :])[1]
+    words = words[words[:1] == ["env"] :]
+    assignments = list(takewhile(lambda word: re.match(r"[A-Za-z_]\w*=", word), words))
+    own_env, words = dict(word.split("=", 1) for word in assignments), words[len(assignments) :]
+    for end, word in enumerate(words, 1):
+        name, pair = Path(word).name, (Path(words[end - 2]).name, word)
+        given = Given(words[:end], words[end:], os.environ, own_env, skipped)
+        if word == "sglang.launch_server" or pair == ("sglang", "serve"):
+            return plan_server(given, host)
+        script = name in ("train.py", "train_async.py")
+        if pair in (("rocm-rl", "train"), ("rocm_rl", "train")) or (script and _is_ours(Path(word))):
+            flags = ["--async"] * (name == "train_async.py") + launch_options(given.arguments)[1]
+            return make_plan([*flags, *_skipping(skipped)], host, env={**os.environ, **own_env})
+        if script:
+            return plan_foreign_job(given, host, asynchronous=name == "train_async.py")
     raise UsageError(
-        "Give a command after --: `rocm-rl train ...`, `python train.py ...` or `python train_async.py ...`."
+        "Give --suite NAME, or a command after --: `rocm-rl train ...`, `python train.py ...`, "
+        "`python train_async.py ...` or `python -m sglang.launch_server ...`."
     )
+
+
+def _is_ours(script: Path) -> bool:
+    return script.is_file() and b"rocm_rl" in script.read_bytes()
+
+
+def _skipping(skipped: list[str]) -> list[str]:
+    return ["--skip-workaround", *skipped] if skipped else []
 
 
 def main(argv: list[str]) -> int:
@@ -55,11 +78,13 @@ def main(argv: list[str]) -> int:
     add_target_options(parser)
     add_folder_options(parser)
     parser.add_argument("--suite", help="plan this suite")
-    parser.add_argument("command", nargs="*", help="after --, the training command, or further flags for the suite")
-    options = parser.parse_args(argv)
-    host = chosen_host(options)
+    parser.add_argument("--skip-workaround", action="append", default=[], metavar="ID", help="leave this one out")
+    parser.add_argument("command", nargs="*", help="after --, the command, or further flags for the suite")
+    cut = argv.index("--") if "--" in argv else len(argv)  # argparse would drop a later --, as of `ray job submit`
+    options = parser.parse_args(argv[:cut])
+    host, command = chosen_host(options), options.command + argv[cut + 1 :]
     if not options.suite:
-        return show(make_plan(train_flags(options.command), host), options.json)
+        return show(plan_command(command, host, options.skip_workaround), options.json)
     meant_for = target_host(representative_targets("rocm")[-1]) if host.platform == "cpu" else host
-    settings = Options(options.model_dir, options.data_dir, options.command)
+    settings = Options(options.model_dir, options.data_dir, command + _skipping(options.skip_workaround))
     return show(plan_suite(find_suites([options.suite])[0], host, meant_for, settings), options.json)

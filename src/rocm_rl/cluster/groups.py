@@ -21,11 +21,13 @@ SHARE = 0.4  # of a slot, so that a trainer rank and an engine fit on one
 
 class Actor:
     def __init__(self, kind: type, name: str, run: Run, index: int, group: Any, slot: int, logs: Path, **options: Any):
+        env = run.env | run.trainer_env if kind is TrainerActor else {}
         self.name, self.log = name, logs / f"{name.replace(' ', '-')}.log"
         self.handle = ray.remote(kind).options(
             num_cpus=SHARE,
             num_gpus=SHARE if run.placement.devices else 0,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, slot),
+            runtime_env={"env_vars": env},  # C libraries read some variables once, as the process starts
             **options,
         ).remote(run, index, self.log)  # fmt: skip
 

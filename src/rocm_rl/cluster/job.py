@@ -68,6 +68,7 @@ def execute(plan: Plan, run_dir: Path, screen: Screen, judge: Judge | None = Non
             checks=[asdict(check) for check in outcome.checks.checks.values()],
             dropped=plan.dropped,
             warnings=screen.warnings,
+            diagnosis=folder.diagnose(failure, plan.model.name) if failure and status != INTERRUPTED else None,
             seconds=round(time.monotonic() - started, 1),
             run_dir=str(folder.path),
             optimizer_steps=len(folder.series("train/step")),

@@ -8,6 +8,7 @@ def install() -> None:
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0",
+        RAY_worker_niceness="0",  # at Ray's 15, any other process starves a rank, and all its peers wait
         # On Linux too. Without it Ray probes a route to a public address, and listens on what it finds.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         # Other users of the host cannot submit work, and Ray writes no token under the home folder.

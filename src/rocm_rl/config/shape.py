@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +102,7 @@ class ModelShape(Part):
     rope: dict[str, Any]  # rope_type and its parameters
     rotary_percent: float
     tied: bool
+    fp8: bool  # block-quantised weights
     qkv_bias: bool
     mtp_layers: NonNegativeInt
     linear_layers: tuple[int, ...]  # those with GatedDeltaNet in place of attention
@@ -121,7 +121,7 @@ def text_config(config: Config) -> Config:
 
 def shape_of(config: Config) -> ModelShape:
     try:
-        return _shape(config, text_config(config))
+        return _shape(config, _in_common_terms(text_config(config)))
     except KeyError as error:
         raise UsageError(f"The model's config.json lacks {error}.") from None
     except ValidationError as error:
@@ -129,6 +129,15 @@ def shape_of(config: Config) -> ModelShape:
         raise UsageError(f"The model's config.json has a bad {first['loc'][0]}: {first['msg'].lower()}.") from None
     except (TypeError, AttributeError, ZeroDivisionError, IndexError) as error:
         raise UsageError(f"The model's config.json has a value of the wrong kind: {error}.") from None
+
+
+def _in_common_terms(text: Config) -> Config:
+    """For families that are planned and served, but not trained: Qwen's MoE, and latent attention with full queries."""
+    if "num_experts" in text and "moe_intermediate_size" in text:
+        shared = text.get("shared_expert_intermediate_size", 0) // text["moe_intermediate_size"]
+        experts = {"n_routed_experts": text["num_experts"], "n_shared_experts": shared, "first_k_dense_replace": 0}
+        text = {"intermediate_size": text["moe_intermediate_size"], **experts, **text}
+    return text | {"q_lora_rank": text.get("q_lora_rank") or text["hidden_size"]}
 
 
 def _shape(config: Config, text: Config) -> ModelShape:
@@ -157,6 +166,7 @@ def _shape(config: Config, text: Config) -> ModelShape:
         rope={"rope_type": rope.get("rope_type") or rope.get("type") or "default", **scaling},
         rotary_percent=rope.get("partial_rotary_factor", traits.rotary_percent),
         tied=config.get("tie_word_embeddings", text.get("tie_word_embeddings", False)),
+        fp8="fp8" in str((config.get("quantization_config") or {}).get("quant_method")),
         qkv_bias=text.get("attention_bias", traits.qkv_bias),
         mtp_layers=text.get("num_nextn_predict_layers") or text.get("mtp_num_hidden_layers") or 0,
         linear_layers=tuple(i for i in layers if delta_net and kinds[i] == "linear_attention"),
@@ -173,12 +183,18 @@ def is_hub_id(model: str) -> bool:
     return not Path(model).exists() and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model))
 
 
+def shipped_shapes() -> dict[str, Path]:
+    """By hub id."""
+    shapes = {path.stem.replace("--", "/"): path for path in Path(__file__).with_name("shapes").glob("*.json")}
+    return shapes | {"zai-org/GLM-5-FP8": shapes["zai-org/GLM-5.1-FP8"]}
+
+
 def read_config(model: str) -> Config:
     """`config.json` of a folder or a hub id. The shapes that ship with the package need no network."""
     if not is_hub_id(model):
         path = Path(model) / "config.json"
-    elif (shipped := resources.files("rocm_rl.config") / "shapes" / f"{model.replace('/', '--')}.json").is_file():
-        path = Path(str(shipped))
+    elif model in shipped_shapes():
+        path = shipped_shapes()[model]
     else:
         from rocm_rl.config.hub import fetch_file
 

@@ -8,14 +8,17 @@ from rocm_rl.config import flags as flag_io
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.foreign import check_model_flags
 from rocm_rl.config.parameters import stored_parameters
-from rocm_rl.config.settings import Checkpoints, Evaluation, Tracking
+from rocm_rl.config.settings import Checkpoints, Evaluation, Settings, Tracking
 from rocm_rl.config.shape import Config, ModelShape, read_config, shape_of
 from rocm_rl.errors import RunError, UsageError
-from rocm_rl.plan import processes, rehearsal, remarks
+from rocm_rl.plan import blocks, processes, rehearsal, remarks
+from rocm_rl.plan.facts import Facts, training_facts
+from rocm_rl.plan.memory import job_memory
 from rocm_rl.plan.model import ModelSummary, Plan, Run, Scale
 from rocm_rl.plan.placement import place, require_gpus
 from rocm_rl.plan.rules import check_job
-from rocm_rl.plan.workarounds import find_workarounds
+from rocm_rl.plan.workarounds import Job, find_workarounds
+from rocm_rl.rocm.catalogue import FoundFault
 from rocm_rl.rocm.host import Host
 
 
@@ -37,37 +40,45 @@ def make_plan(
     config = read_config(settings.model.hf_checkpoint)
     shape = shape_of(config)
     check_model_flags(given, shape)
-    if settings.scale.require_gpu:
-        require_gpus(host, 1)
-        if settings.scale.scale == "auto" and not host.is_amd:
-            raise RunError("--require-gpu: with no AMD GPU this would be a rehearsal. Pass --full or --rehearse.")
-    full = host.is_amd if settings.scale.scale == "auto" else settings.scale.scale == "full"
+    full = _is_full_scale(settings, host)
     scale: Scale = "full" if full else "rehearsal"
     if not full and not host.can_use_gpus:
         host = host.without_gpus()
 
     meant_for = host if full else rehearse_for or host
     job = _host_defaults(given, shape, meant_for)
-    found = find_workarounds(job, own, shape, meant_for, env)
+    own_env = {name: str(value) for name, value in settings.layers.train_env_vars.items()}
+
+    def facts(flags: Flags, env: Mapping[str, str]) -> Facts:
+        return training_facts(flags, shape, env)
+
+    found = find_workarounds(Job(job, own, env, own_env, facts, True, settings.scale.skip_workaround), meant_for)
     job |= found.flags
-    check_job(flag_io.to_settings(job), shape)
+    found.faults += blocks.job_heads(flag_io.to_settings(job), shape)
+    if not any(fault.id == "heads-not-divisible" for fault in found.faults):
+        check_job(flag_io.to_settings(job), shape)
     notes = _drop_converted_reference(job)
     if job.get("moe_token_dispatcher_type") == "allgather":
         job["moe_token_dispatcher_type"] = "alltoall"
         notes.append("The allgather dispatcher needs sequences of one length, so alltoall is used.")
 
+    def run_of(flags: Flags, config: Config, scale: Scale) -> Run:
+        return _run(flags, config, host, found.env, env, scale, "sglang_mem_fraction_static" in own)
+
     if full:
         _require_installed(job, host)
-        flags, miniature, dropped = job, None, []
+        run, dropped = run_of(job, config, scale), []
+        found.faults += _too_large(run, job, config, host, "sglang_mem_fraction_static" in own)
     else:
         flags = rehearsal.fit_platform(job, host)
         flags |= {"dtype": given["dtype"]} if "dtype" in given else {}
         flags |= rehearsal.fit_layout(flag_io.to_settings(flags), host)
         flags, miniature = rehearsal.use_miniature(flags, config)
-        dropped = rehearsal.differences(job, flags)
-    run = _run(flags, miniature or config, host, found.env, scale)
+        run, dropped = run_of(flags, miniature, scale), rehearsal.differences(job, flags)
+        found.faults += blocks.too_few_gpus(host, run.placement.slots)
     if run.placement.transfer == "ipc" and not settings.resources.colocate:
         dropped.append("separate GPUs for trainer and engines: they share, and weights move by IPC")
+
     self_test = full and (bool(host.gpu) if settings.checks.self_test is None else settings.checks.self_test)
     return Plan(
         command=["rocm-rl", "train", *flag_io.render(given)],
@@ -75,13 +86,37 @@ def make_plan(
         host=host,
         model=ModelSummary(name=given["hf_checkpoint"], family=shape.family, parameters=stored_parameters(config)),
         runs=[run],
-        self_test=_run(*_self_test(job, config), host, found.env, "rehearsal") if self_test else None,
+        self_test=run_of(*_self_test(job, config), "rehearsal") if self_test else None,
         faults=found.faults,
+        avoided=found.avoided,
         warnings=found.warnings + remarks.warnings(run),
         notes=notes + remarks.notes(given, run),
         without_effect=remarks.without_effect(given, run),
         dropped=dropped,
     )
+
+
+def _is_full_scale(settings: Settings, host: Host) -> bool:
+    if settings.scale.require_gpu:
+        require_gpus(host)
+        if settings.scale.scale == "auto" and not host.is_amd:
+            raise RunError("--require-gpu: with no AMD GPU this would be a rehearsal. Pass --full or --rehearse.")
+    return host.is_amd if settings.scale.scale == "auto" else settings.scale.scale == "full"
+
+
+def _too_large(run: Run, job: Flags, config: Config, host: Host, keep_fraction: bool) -> list[FoundFault]:
+    def works(change: Flags) -> bool:
+        settings = flag_io.to_settings(job | change)
+        check_job(settings, run.shape)
+        placement = place(settings, host)
+        if placement.slots > len(host.free_gpus) or list(blocks.job_heads(settings, run.shape)):
+            return False
+        return job_memory(
+            settings, config, host, placement, keep_fraction or "sglang_mem_fraction_static" in change
+        ).fits
+
+    levers = blocks.job_levers(run.settings, run.memory)
+    return [*blocks.too_few_gpus(host, run.placement.slots), *blocks.does_not_fit(run.memory, levers, works)]
 
 
 def _host_defaults(given: Flags, shape: ModelShape, host: Host) -> Flags:
@@ -102,7 +137,6 @@ def _require_installed(job: Flags, host: Host) -> None:
         "te": job["transformer_impl"] == "transformer_engine" and "--transformer-impl transformer_engine",
         "sglang": job["engine"] == "sglang" and "--engine sglang",
         "wgrad_extension": job["gradient_accumulation_fusion"] and "--gradient-accumulation-fusion",
-        "deep_ep": job.get("moe_token_dispatcher_type") == "flex" and "--moe-token-dispatcher-type flex",
     }
     names = {"te": "Transformer Engine", "wgrad_extension": "Apex's fused_weight_gradient_mlp_cuda"}
     for package, flag in needs.items():
@@ -131,20 +165,29 @@ def _self_test(job: Flags, config: Config) -> tuple[Flags, Config]:
     return rehearsal.use_miniature(flags, config)
 
 
-def _run(flags: Flags, config: Config, host: Host, env: dict[str, str], scale: Scale) -> Run:
+def _run(
+    flags: Flags,
+    config: Config,
+    host: Host,
+    workarounds: dict[str, str],
+    inherited: Mapping[str, str],
+    scale: Scale,
+    keep_fraction: bool,
+) -> Run:
     flags = {name: value for name, value in flags.items() if name != "scale"}
     settings, shape, small = flag_io.to_settings(flags), shape_of(config), scale == "rehearsal"
-    check_job(settings, shape)
     placement = place(settings, host, crowd=small)
-    engine = processes.plan_engines(settings, shape, host, placement, small)
+    memory = job_memory(settings, config, host, placement, keep_fraction)
+    engine = processes.plan_engines(settings, shape, host, placement, memory, inherited, small)
     return Run(
         argv=["rocm-rl", "train", *flag_io.render(flags)],
-        env=processes.shared_env(host, placement) | env,
-        trainer_env=processes.trainer_env(settings, host, placement),
+        env=workarounds | processes.shared_env(host, placement),
+        trainer_env=processes.trainer_env(settings, host, placement, inherited),
         scale=scale,
         platform=host.platform,
         peak_tflops=host.gpu.bf16_tflops if host.gpu else None,
         placement=placement,
+        memory=memory,
         engine=engine,
         shims=[] if placement.devices else [shim for shim in (processes.CPU_TRAINER, engine.module) if shim],
         settings=settings,

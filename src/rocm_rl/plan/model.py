@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
-from rocm_rl.rocm.catalogue import Action
+from rocm_rl.rocm.catalogue import FoundFault
 from rocm_rl.rocm.host import Host, Platform
 
 Scale = Literal["full", "rehearsal"]
@@ -45,6 +45,19 @@ class EnginePlan(BaseModel, frozen=True):
         return "--speculative-algorithm" in self.args
 
 
+class Memory(BaseModel, frozen=True):
+    """Bytes on the fullest GPU of each role, by use."""
+
+    capacity: int | None  # none on a CPU
+    trainer: dict[str, int] = {}
+    engine: dict[str, int] = {}
+    peak: int  # of any GPU, with each process's runtime
+    fits: bool
+    mem_fraction_static: float | None = None
+    max_running_requests: int | None = None
+    requests_that_fit: int | None = None  # at full length
+
+
 class Run(BaseModel, frozen=True):
     """One launch of the cluster."""
 
@@ -61,15 +74,7 @@ class Run(BaseModel, frozen=True):
     settings: Settings
     shape: ModelShape
     miniature: dict[str, Any] | None  # its config.json
-    memory: dict[str, Any] | None = None
-
-
-class FoundFault(BaseModel, frozen=True):
-    id: str
-    action: Action
-    cause: str
-    fix: str
-    source: str
+    memory: Memory
 
 
 class ModelSummary(BaseModel, frozen=True):
@@ -78,20 +83,42 @@ class ModelSummary(BaseModel, frozen=True):
     parameters: int
 
 
-class Plan(BaseModel, frozen=True):
+class Findings(BaseModel, frozen=True):
+    """What every plan says."""
+
     version: int = 1
-    command: list[str]  # the job as it was given, before workarounds and shrinking
-    scale: Scale
+    command: list[str]  # as it was given, before workarounds and shrinking
+    scale: Scale = "full"
     host: Host
     model: ModelSummary
-    runs: list[Run]
-    self_test: Run | None
     faults: list[FoundFault]
     warnings: list[str]
     notes: list[str]
-    without_effect: dict[str, str]  # flag -> why
-    dropped: list[str] = Field(description="what a rehearsal leaves out or shrinks")
+    dropped: list[str] = Field(default=[], description="what a rehearsal leaves out or shrinks")
 
     @property
     def blocking(self) -> list[FoundFault]:
         return [fault for fault in self.faults if fault.action == "blocking"]
+
+
+class Plan(Findings, frozen=True):
+    """Of a training job of ours."""
+
+    runs: list[Run]
+    self_test: Run | None
+    avoided: dict[str, str]  # fault whose condition the job meets -> how our design avoids it
+    without_effect: dict[str, str]  # flag -> why
+
+
+class Command(BaseModel, frozen=True):
+    argv: list[str]
+    env: dict[str, str]
+    unset: list[str]
+    roles: dict[str, str]
+    memory: Memory
+
+
+class CommandPlan(Findings, frozen=True):
+    """Of an SGLang server, or of another framework's job."""
+
+    runs: list[Command]

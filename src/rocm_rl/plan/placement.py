@@ -40,18 +40,22 @@ def gpu_counts(settings: Settings) -> tuple[int, int]:
     return trainer, rollout
 
 
-def require_gpus(host: Host, needed: int) -> None:
-    if len(host.free_gpus) >= needed and host.can_use_gpus:
-        return
+def require_gpus(host: Host) -> None:
     if host.is_amd and "rocm" not in host.stack:
         raise RunError("This host has /dev/kfd, but torch is not a ROCm build. Use a ROCm image, or pass --rehearse.")
-    if not host.free_gpus and not host.busy_gpus:
+    if not (host.free_gpus or host.busy_gpus):
         raise RunError(
             "This host should have GPUs and shows none. Check the device permissions, the container's devices "
             f"and {host.mask_variable}. To rehearse on the CPU instead, pass --rehearse."
         )
-    busy = f" GPU {', '.join(host.busy_gpus)}: in use by other processes." if host.busy_gpus else ""
-    raise RunError(f"Too few GPUs: the job needs {needed}, and {len(host.free_gpus)} are free.{busy}")
+
+
+def devices_for(host: Host, count: int) -> list[str]:
+    """A `?` stands for each GPU that is missing. Such a plan is blocked."""
+    if host.platform == "cpu":
+        return []
+    require_gpus(host)
+    return [*host.free_gpus, *"?" * count][:count]
 
 
 def place(settings: Settings, host: Host, crowd: bool = False) -> Placement:
@@ -62,13 +66,11 @@ def place(settings: Settings, host: Host, crowd: bool = False) -> Placement:
     shared = resources.colocate or (crowd and on_gpu and trainer + rollout > len(host.free_gpus))
     first, width = 0 if shared else trainer, resources.rollout_num_gpus_per_engine
     slots = max(trainer, first + rollout)
-    if on_gpu:
-        require_gpus(host, slots)
     can_release = not on_gpu or (settings.engine.engine == "sglang" and "torch_memory_saver" in host.stack)
     if resources.colocate and resources.offload_rollout and not can_release:
         raise UsageError("--offload-rollout needs SGLang and the package torch_memory_saver.")
     return Placement(
-        devices=list(host.free_gpus[:slots]),
+        devices=devices_for(host, slots),
         trainer=list(range(trainer)),
         engines=[list(range(start, start + width)) for start in range(first, first + rollout, width)],
         transfer="ipc" if shared else "broadcast",

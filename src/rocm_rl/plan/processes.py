@@ -1,19 +1,21 @@
 """The environment of each process, and the engines' command line."""
 
+from collections.abc import Mapping
+
 from rocm_rl.config.flags import option
+from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.sglang_versions import current_names
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import UsageError
-from rocm_rl.plan.model import EnginePlan, Placement
+from rocm_rl.plan.model import EnginePlan, Memory, Placement
+from rocm_rl.rocm.health import ALLOCATOR_VARIABLES, EXPANDABLE
 from rocm_rl.rocm.host import Host
 
 CPU_TRAINER, CPU_ENGINE = "rocm_rl.compat.megatron_cpu", "rocm_rl.compat.sglang_cpu"
 OWNED = {  # SGLang flag: what sets it
     "model_path": "--hf-checkpoint",
-    "tp": "--rollout-num-gpus-per-engine",
     "tp_size": "--rollout-num-gpus-per-engine",
-    "tensor_parallel_size": "--rollout-num-gpus-per-engine",
     "host": "the launcher",
     "port": "the launcher",
     "base_gpu_id": "the launcher",
@@ -42,10 +44,17 @@ def _threads(settings: Settings, host: Host, placement: Placement, processes: in
     return {"OMP_NUM_THREADS": str(max(1, min(16, host.cores // at_once)))}
 
 
-def trainer_env(settings: Settings, host: Host, placement: Placement) -> dict[str, str]:
+def _exportable(inherited: Mapping[str, str]) -> dict[str, str]:
+    """IPC cannot export memory that lies in expandable segments."""
+    expandable = (name for name in ALLOCATOR_VARIABLES if EXPANDABLE in inherited.get(name, ""))
+    return {name: inherited[name].replace(EXPANDABLE, "expandable_segments:False") for name in expandable}
+
+
+def trainer_env(settings: Settings, host: Host, placement: Placement, inherited: Mapping[str, str]) -> dict[str, str]:
     env = NO_DNS | _threads(settings, host, placement, len(placement.trainer))
     if placement.devices:
         env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron orders its overlapped collectives by this
+        env |= _exportable(inherited) if placement.transfer == "ipc" else {}
     return env | {name: str(value) for name, value in settings.layers.train_env_vars.items()}
 
 
@@ -56,17 +65,19 @@ def _engine_defaults(settings: Settings, shape: ModelShape, placement: Placement
         "skip_tokenizer_init": True,  # engines take and give token ids
     }
     if not placement.devices:
-        defaults |= {"device": "cpu", "attention_backend": "torch_native", "skip_server_warmup": True}
         defaults |= {
+            "device": "cpu",
+            "attention_backend": "torch_native",
+            "skip_server_warmup": True,
+            "sleep_on_idle": True,  # else its scheduler spins on a core that the trainer needs
             "max_total_tokens": 16384,
             "max_running_requests": 32,
             "disable_radix_cache": bool(shape.delta_net),
         }
-    elif placement.transfer == "ipc":
+    else:
         defaults["enable_memory_saver"] = placement.offload_engines
-        defaults["mem_fraction_static"] = 0.7 if placement.offload_engines and placement.offload_trainer else 0.4
     if placement.devices and small:
-        defaults |= {"max_total_tokens": 16384, "max_running_requests": 16}
+        defaults["max_total_tokens"] = 16384
     return defaults
 
 
@@ -80,11 +91,23 @@ def _engine_env(settings: Settings, host: Host, placement: Placement, slots: lis
     return host.mask([placement.devices[slot] for slot in order])
 
 
-def plan_engines(settings: Settings, shape: ModelShape, host: Host, placement: Placement, small: bool) -> EnginePlan:
-    given = settings.engine.passthrough
+def plan_engines(
+    settings: Settings,
+    shape: ModelShape,
+    host: Host,
+    placement: Placement,
+    memory: Memory,
+    inherited: Mapping[str, str],
+    small: bool,
+) -> EnginePlan:
+    sizes = memory.model_dump(include={"mem_fraction_static", "max_running_requests"}, exclude_none=True)
+    given = settings.engine.passthrough | {name: [str(value)] for name, value in sizes.items()}
     dns = {} if any(name.endswith("_path") for name in given) else NO_DNS  # such a path may be a hub id
-    env = [dns | _engine_env(settings, host, placement, slots) for slots in placement.engines]
-    if owned := sorted(given.keys() & OWNED.keys()):
+    # Each engine numbers its GPUs from 0, so pinning would put them all on the same cores.
+    pinning = {"SGLANG_SET_CPU_AFFINITY": "0"} if "SGLANG_SET_CPU_AFFINITY" in inherited else {}
+    common = dns | pinning | _exportable(inherited)
+    env = [common | _engine_env(settings, host, placement, slots) for slots in placement.engines]
+    if owned := sorted(ServerFlags(given).keys() & OWNED.keys()):
         raise UsageError(f"{option(f'sglang_{owned[0]}')} cannot be passed through: {OWNED[owned[0]]} sets it.")
     if settings.engine.engine == "transformers":
         return EnginePlan(kind="transformers", version=host.stack["transformers"], module="", args=[], env=env)
@@ -95,6 +118,6 @@ def plan_engines(settings: Settings, shape: ModelShape, host: Host, placement: P
         kind="sglang",
         version=host.stack["sglang"],
         module="sglang.launch_server" if placement.devices else CPU_ENGINE,
-        args=[word for name, values in arguments.items() for word in (option(name), *values)],
+        args=ServerFlags(arguments).argv(),
         env=env,
     )

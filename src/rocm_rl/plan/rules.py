@@ -99,19 +99,6 @@ def _check_layout(settings: Settings, shape: ModelShape) -> None:
         gpus % parallel.model_ranks == 0,
         f"TP {tp} x PP {pp} x CP {cp} takes a multiple of {parallel.model_ranks} trainer GPUs, not {gpus}.",
     )
-    split = {
-        "attention heads": shape.heads,
-        "KV heads": shape.kv_heads,
-        "MLP width": shape.ffn,
-        "vocabulary": shape.vocab,
-    }
-    if shape.delta_net:
-        split["GatedDeltaNet key heads"] = shape.delta_net.linear_num_key_heads
-    working = [ways for ways in _divisors(shape.heads) if not any(size % ways for size in split.values())]
-    for name, size in split.items():
-        _require(size % tp == 0, f"TP {tp} does not divide the model's {name} ({size}). These do: {_choices(working)}.")
-    width = settings.resources.rollout_num_gpus_per_engine
-    _require(shape.heads % width == 0, f"An engine of {width} GPUs cannot split {shape.heads} attention heads.")
 
     last = parallel.decoder_last_pipeline_num_layers
     lasts = [n for n in range(1, shape.layers) if pp > 1 and (shape.layers - n) % (pp - 1) == 0]

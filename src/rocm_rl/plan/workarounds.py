@@ -2,76 +2,82 @@
 
 import difflib
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from rocm_rl.config import flags as flag_io
 from rocm_rl.config.flags import Flags
-from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import UsageError
-from rocm_rl.plan.model import FoundFault
-from rocm_rl.plan.placement import gpu_counts
-from rocm_rl.rocm.catalogue import Action, Fault, catalogue
+from rocm_rl.plan.facts import Facts
+from rocm_rl.rocm.catalogue import Fault, FoundFault, catalogue, found_fault
+from rocm_rl.rocm.health import machine_facts
 from rocm_rl.rocm.host import Host
+
+
+@dataclass(frozen=True)
+class Job:
+    """`own_flags` and `own_env` are what the user typed. They win over a workaround; the inherited `env` does not."""
+
+    flags: Flags
+    own_flags: Flags
+    env: Mapping[str, str]
+    own_env: Mapping[str, str]
+    facts: Callable[[Flags, Mapping[str, str]], Facts]
+    ours: bool
+    skipped: list[str]
 
 
 @dataclass
 class Workarounds:
     flags: Flags = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
+    unset: list[str] = field(default_factory=list)
     faults: list[FoundFault] = field(default_factory=list)
+    avoided: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
-def found_fault(fault: Fault, action: Action) -> FoundFault:
-    return FoundFault(action=action, **fault.model_dump(include={"id", "cause", "fix", "source"}))
+def _apply(fault: Fault, job: Job, facts: Facts, found: Workarounds) -> None:
+    flags = flag_io.parse(fault.flags)
+    env = {name: str(facts[value[1:]]) if value[0] == "$" else value for name, value in fault.env.items()}
+    present = flags.items() <= (job.flags | found.flags).items() and env.items() <= {**job.env, **job.own_env}.items()
+    if present and not job.ours and not fault.unset:  # our own plans state what they rely on, wherever it comes from
+        return
+    kept_flags = {name: job.own_flags[name] for name in flags if job.own_flags.get(name, flags[name]) != flags[name]}
+    kept_env = {name: value for name, value in job.own_env.items() if name in (*env, *fault.unset)}
+    kept_env = {name: value for name, value in kept_env.items() if value != env.get(name)}
+    found.flags |= flags | kept_flags
+    found.env |= env if job.ours else env | kept_env  # ours are the trainer's alone, and are laid over these
+    found.unset += [name for name in fault.unset if name not in kept_env]
+    if kept := [*flag_io.render(kept_flags), *(f"{name}={value}" for name, value in kept_env.items())]:
+        found.warnings.append(f"Your {shlex.join(kept)} is kept, though it may meet {fault.id}. {fault.fix}")
+    found.faults.append(found_fault(fault.id, "advised" if kept else "applied"))
 
 
-def job_facts(flags: Flags, shape: ModelShape, host: Host, env: Mapping[str, str]) -> dict[str, Any]:
-    settings = flag_io.to_settings(flags)
-    groups: dict[str, Mapping[str, Any]] = {
-        "flag": flag_io.with_defaults(flags),
-        "sglang": {name: " ".join(values) or True for name, values in settings.engine.passthrough.items()},
-        "model": {**dict(shape), **shape.rope},
-        "stack": host.stack,
-        "env": env,
-    }
-    return {f"{group}.{name}": value for group, facts in groups.items() for name, value in facts.items()} | {
-        "platform": host.platform,
-        "arch": host.gpu and host.gpu.arch,
-        "layers": settings.layers.transformer_impl,
-        "engine": settings.engine.engine,
-        "trainer.gpus": gpu_counts(settings)[0],
-    }
+def find_workarounds(job: Job, host: Host) -> Workarounds:
+    """Each condition sees the job as the earlier workarounds have left it."""
 
+    def current_facts() -> Facts:
+        env = {
+            name: value for name, value in {**job.env, **job.own_env, **found.env}.items() if name not in found.unset
+        }
+        framework = {"framework": "rocm-rl" if job.ours else "other"}
+        return machine_facts(host, env) | job.facts(job.flags | found.flags, env) | framework
 
-def _users_choices(fault: Fault, own: Flags) -> tuple[Flags, dict[str, str]]:
-    """The flags and trainer variables where the user asked for something other than the workaround."""
-    variables = own.get("train_env_vars", {})
-    return (
-        {name: own[name] for name, value in flag_io.parse(fault.flags).items() if own.get(name, value) != value},
-        {name: variables[name] for name, value in fault.env.items() if str(variables.get(name, value)) != value},
-    )
-
-
-def find_workarounds(flags: Flags, own: Flags, shape: ModelShape, host: Host, env: Mapping[str, str]) -> Workarounds:
-    """`own` is the part of `flags` that the user typed. It wins over a workaround; the inherited `env` does not."""
-    skipped = flags.get("skip_workaround", [])
-    for name in set(skipped) - catalogue().keys():
+    for name in set(job.skipped) - catalogue().keys():
         nearest = difflib.get_close_matches(name, catalogue(), n=1, cutoff=0)[0]
         raise UsageError(f"--skip-workaround: no fault is called {name!r}. The nearest is {nearest}.")
-    found, facts = Workarounds(), job_facts(flags, shape, host, env)
+    found = Workarounds()
+    facts = current_facts()
     for fault in catalogue().values():
         if not fault.applies(facts):
             continue
-        action = "advised" if fault.id in skipped else fault.action
-        if action == "applied":
-            kept_flags, kept_env = _users_choices(fault, own)
-            found.flags |= flag_io.parse(fault.flags) | kept_flags
-            found.env |= fault.env
-            if kept := [*flag_io.render(kept_flags), *(f"{name}={value}" for name, value in kept_env.items())]:
-                action = "advised"
-                found.warnings.append(f"Your {shlex.join(kept)} is kept, though it may meet {fault.id}. {fault.fix}")
-        found.faults.append(found_fault(fault, action))
+        action = "advised" if fault.id in job.skipped else (not job.ours and fault.elsewhere) or fault.action
+        if job.ours and fault.ours:
+            found.avoided[fault.id] = fault.ours
+        elif action == "applied":
+            _apply(fault, job, facts, found)
+            facts = current_facts()
+        else:
+            found.faults.append(found_fault(fault.id, action))
     return found

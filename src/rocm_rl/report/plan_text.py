@@ -2,58 +2,100 @@
 
 import shlex
 
-from rocm_rl.plan.model import Plan, Run
+from rocm_rl.plan.model import Command, CommandPlan, Findings, Memory, Plan, Run
+from rocm_rl.rocm.catalogue import FoundFault
+from rocm_rl.rocm.host import GIB
 
 
-def headline(plan: Plan) -> str:
-    model = f"{plan.model.name} ({plan.model.parameters / 1e9:.3g}B parameters)"
+def headline(plan: Findings) -> str:
+    count = plan.model.parameters
+    model = f"{plan.model.name} ({f'{count / 1e9:.3g}B' if count >= 1e9 else f'{count / 1e6:.3g}M'} parameters)"
     if plan.scale == "rehearsal":
         return f"REHEARSAL on {plan.host.describe()}: a miniature of {model}. It qualifies no GPU."
     return f"Full scale on {plan.host.describe()}: {model}."
 
 
-def brief(plan: Plan) -> list[str]:
+def brief(plan: Findings) -> list[str]:
     """What is worth saying before every run."""
     lines = [f"{fault.action}: {fault.id}. {fault.fix}" for fault in plan.faults]
     lines += [f"note: {note}" for note in plan.notes]
-    return lines + [f"without effect: {' '.join(plan.without_effect)}"] * bool(plan.without_effect)
+    idle = plan.without_effect if isinstance(plan, Plan) else {}
+    return lines + [f"without effect: {' '.join(idle)}"] * bool(idle)
 
 
-def _section(title: str, lines: list[str]) -> list[str]:
+def section(title: str, lines: list[str]) -> list[str]:
     return ["", title, *(f"  {line}" for line in lines)] if lines else []
 
 
-def _variables(env: dict[str, str]) -> str:
-    return " ".join(f"{name}={shlex.quote(value)}" for name, value in env.items())
+def fault_lines(faults: list[FoundFault]) -> list[str]:
+    def lines(fault: FoundFault) -> list[str]:
+        fix = fault.fix + " (Not confirmed.)" * (not fault.confirmed)
+        return [f"{fault.id} ({fault.action})", *(f"  {text}" for text in (fault.cause, fix, fault.source))]
+
+    return [line for fault in faults for line in lines(fault)]
+
+
+def _variables(env: dict[str, str]) -> list[str]:
+    return [f"{name}={shlex.quote(value)}" for name, value in env.items()]
+
+
+def _memory(memory: Memory) -> list[str]:
+    if not memory.capacity:
+        return []
+    lines = [
+        f"{role}: " + ", ".join(f"{use.replace('_', ' ')} {size / GIB:.1f}" for use, size in parts.items() if size)
+        for role, parts in (("trainer", memory.trainer), ("engine", memory.engine))
+        if parts
+    ]
+    peak = f"fullest GPU: {memory.peak / GIB:.1f} of {memory.capacity / GIB:.0f}"
+    return section("Memory on each GPU, GiB", [*lines, peak + ", which does not fit" * (not memory.fits)])
 
 
 def _run(run: Run) -> list[str]:
     places = [f"{role}: {where}" for role, where in run.placement.describe().items()]
-    env = [f"all: {_variables(run.env)}", f"trainer: {_variables(run.trainer_env)}"]
-    env += [f"engine {index}: {_variables(variables)}" for index, variables in enumerate(run.engine.env)]
+    engines = {f"engine {index}": variables for index, variables in enumerate(run.engine.env)}
+    env = {"all": run.env, "trainer": run.trainer_env, **engines}
     server = ["python", "-m", run.engine.module, "--model-path", run.settings.model.hf_checkpoint, *run.engine.args]
     return [
-        *_section(f"Command of the run '{run.name}'" if run.name else "Command", [shlex.join(run.argv)]),
-        *_section("Each engine", [shlex.join(server)] if run.engine.kind == "sglang" else []),
-        *_section("Environment", env),
-        *_section("Roles", [*places, f"weights move by {run.placement.transfer}"]),
+        *section("Each engine", [shlex.join(server)] if run.engine.kind == "sglang" else []),
+        *section("Environment", [f"{who}: {' '.join(_variables(variables))}" for who, variables in env.items()]),
+        *section("Roles", [*places, f"weights move by {run.placement.transfer}"]),
+        *_memory(run.memory),
     ]
 
 
-def in_full(plan: Plan) -> str:
-    faults = [
-        line
-        for fault in plan.faults
-        for line in (f"{fault.id} ({fault.action})", f"  {fault.cause}", f"  {fault.fix}", f"  {fault.source}")
+def _ours(plan: Plan) -> list[str]:
+    """A plan's runs differ only in their commands."""
+    titles = (f"Command of the run '{run.name}'" if run.name else "Command" for run in plan.runs)
+    return [
+        *(
+            line
+            for title, run in zip(titles, plan.runs, strict=True)
+            for line in section(title, [shlex.join(run.argv)])
+        ),
+        *_run(plan.runs[0]),
+        *section("Self-test", ["two steps of the miniature on this layout come first"] if plan.self_test else []),
+        *section("Avoided by design", [f"{name}: {how}" for name, how in plan.avoided.items()]),
+        *section("Without effect", [f"{flag}: {why}" for flag, why in plan.without_effect.items()]),
     ]
+
+
+def _command(run: Command) -> list[str]:
+    unset = ["env", *(word for name in run.unset for word in ("-u", name))] if run.unset else []
+    return [
+        *section("Command", [" ".join([*unset, *_variables(run.env), shlex.join(run.argv)])]),
+        *section("Roles", [f"{role}: {where}" for role, where in run.roles.items()]),
+        *_memory(run.memory),
+    ]
+
+
+def in_full(plan: Plan | CommandPlan) -> str:
     lines = [
         headline(plan),
-        *(line for run in plan.runs for line in _run(run)),
-        *_section("Self-test", ["two steps of the miniature on this layout come first"] if plan.self_test else []),
-        *_section("Known faults", faults),
-        *_section("Warnings", plan.warnings),
-        *_section("Notes", plan.notes),
-        *_section("Without effect", [f"{flag}: {why}" for flag, why in plan.without_effect.items()]),
-        *_section("Dropped for the rehearsal", plan.dropped),
+        *(_ours(plan) if isinstance(plan, Plan) else _command(plan.runs[0])),
+        *section("Notes", plan.notes),
+        *section("Dropped for the rehearsal", plan.dropped),
+        *section("Known faults", fault_lines(sorted(plan.faults, key=lambda fault: fault.action == "blocking"))),
+        *section("Warnings", plan.warnings),
     ]
-    return "\n".join(lines)
+    return "\n".join(lines + ["", "BLOCKED: this cannot run as it is."] * bool(plan.blocking))

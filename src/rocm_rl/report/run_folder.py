@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from rocm_rl.errors import RunError, UsageError
 from rocm_rl.plan.model import Scale
+from rocm_rl.rocm.diagnosis import Diagnosis, diagnose
 from rocm_rl.rocm.host import Platform
 
 OUTPUTS = ("plan.json", "metrics.jsonl", "result.json", "logs", "self-test")
@@ -30,6 +31,7 @@ class Result(BaseModel, frozen=True):
     checks: list[dict[str, Any]]
     dropped: list[str]
     warnings: list[str]
+    diagnosis: Diagnosis | None = None
     seconds: float
     run_dir: str
     optimizer_steps: int = 0
@@ -92,6 +94,13 @@ class RunFolder:
         draft = self.path / f".{name}.new"
         draft.write_text(content.model_dump_json(indent=1, by_alias=True) + "\n", encoding="utf-8")
         draft.replace(self.path / name)
+
+    def diagnose(self, failure: str, model: str) -> Diagnosis:
+        """The failure joins the logs. The log that it points to is read first."""
+        with (self.logs / "verdict.log").open("a", encoding="utf-8", errors="replace") as log:
+            print(f"{model}\nerror: {failure}", file=log)
+        logs = [log for folder in (self.logs, self.path / "self-test") for log in sorted(folder.rglob("*.log"))]
+        return diagnose(sorted(logs, key=lambda log: (str(log) not in failure, log.name != "verdict.log")))
 
     def series(self, metric: str) -> list[float]:
         rows = map(json.loads, self.metrics.read_text(encoding="utf-8").splitlines())

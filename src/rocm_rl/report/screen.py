@@ -12,6 +12,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from rocm_rl.report.diagnosis_text import diagnosis_text
 from rocm_rl.report.run_folder import Result
 
 COLUMNS = {  # heading: metric, format
@@ -91,6 +92,8 @@ class Screen:
     def verdict(self, result: Result) -> None:
         if result.error:
             self.say(f"error: {result.error}", "red")
+        if result.diagnosis:
+            self.say(diagnosis_text(result.diagnosis))
         scale = "rehearsal, not a qualification" if result.scale == "rehearsal" else "full scale"
         passed = sum(check["status"] == "passed" for check in result.checks)
         facts = f"{result.optimizer_steps} steps, {passed} checks passed, {result.seconds:.0f} s"

@@ -1,10 +1,10 @@
-"""The fault catalogue: `faults.yaml` read, and its conditions tested against a job's facts."""
+"""The fault catalogue: `faults/*.yaml` read, and conditions tested against facts. docs/extending.md has the format."""
 
 import operator
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
-from importlib import resources
+from pathlib import Path
 from typing import Any, Literal
 
 import yaml
@@ -29,12 +29,35 @@ class Fault(BaseModel, frozen=True, extra="forbid"):
     fix: str
     when: list[dict[str, Any]] = []  # any one of these, each with all of its tests
     action: Action = "advised"
+    elsewhere: Action | None = None  # the action for other frameworks' commands, where it differs
+    ours: str | None = None  # how rocm-rl's own runs avoid it by design
     flags: list[str] = []
-    env: dict[str, str] = {}
-    signature: str | None = None
+    env: dict[str, str] = {}  # a value of $NAME is that fact's
+    unset: list[str] = []
+    # In a log. All are RE2 expressions that match within one line.
+    signature: str | None = None  # this fault's own message
+    symptom: str | None = None  # a message with several causes
+    context: list[str] = []  # any of these makes the symptom this fault's
+    guess: bool = False  # without context, name it all the same, after the others
+    cleared_by: str | None = None  # the signature is harmless if this follows it
 
     def applies(self, facts: Facts) -> bool:
         return any(all(holds(facts.get(name), test) for name, test in case.items()) for case in self.when)
+
+
+class FoundFault(BaseModel, frozen=True):
+    id: str
+    kind: str
+    action: Action
+    cause: str
+    fix: str
+    source: str
+    confirmed: bool
+
+
+def found_fault(name: str, action: Action, **worded: str) -> FoundFault:
+    """`worded` is a cause or a fix in the terms of the job at hand."""
+    return FoundFault.model_validate(dict(catalogue()[name]) | {"action": action} | worded)
 
 
 def _numbers(value: Any) -> tuple[int, ...]:
@@ -64,6 +87,8 @@ def holds(value: Any, test: Any) -> bool:
 
 @cache
 def catalogue() -> dict[str, Fault]:
-    text = (resources.files("rocm_rl.rocm") / "faults.yaml").read_text(encoding="utf-8")
+    """In the files' order, which is the order in which workarounds are applied."""
+    files = sorted(Path(__file__).with_name("faults").glob("*.yaml"))
+    text = "\n".join(file.read_text(encoding="utf-8") for file in files)
     entries = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     return {entry["id"]: Fault.model_validate(entry) for entry in entries}

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from rocm_rl.rocm.health import host_facts, read_text
 from rocm_rl.rocm.host import GPU_MODELS, GpuModel, Host, Platform, usable_cores
 
 BUSY_SHARE = 0.05  # of a GPU's memory; an idle one holds a few hundred MiB
@@ -27,6 +28,7 @@ PACKAGES = {  # our name: (module, distributions)
     "aiter": ("aiter", ["amd-aiter", "aiter"]),
     "deep_ep": ("deep_ep", ["deep-ep"]),
     "torch_memory_saver": ("torch_memory_saver", ["torch-memory-saver"]),
+    "nvrx": ("nvidia_resiliency_ext", ["nvidia-resiliency-ext"]),
     "wgrad_extension": ("fused_weight_gradient_mlp_cuda", ["apex"]),
 }
 
@@ -60,19 +62,12 @@ def torch_build() -> dict[str, str]:
     if "hip" not in values:
         return {"cuda": values["cuda"]} if "cuda" in values else {}
     # HIP's third number is a build id, not ROCm's patch level.
-    release = values.get("rocm") or _read(Path("/opt/rocm/.info/version")).partition("-")[0].strip()
+    release = values.get("rocm") or read_text(Path("/opt/rocm/.info/version")).partition("-")[0].strip()
     return {"rocm": release or ".".join(values["hip"].split(".")[:2])}
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:  # in a container, KFD lists GPUs that it will not describe
-        return ""
-
-
 def _properties(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value in re.findall(r"^(\w+) (\d+)$", _read(path), re.MULTILINE)}
+    return {name: int(value) for name, value in re.findall(r"^(\w+) (\d+)$", read_text(path), re.MULTILINE)}
 
 
 def amd_gpus(root: Path) -> list[Gpu]:
@@ -89,7 +84,7 @@ def amd_gpus(root: Path) -> list[Gpu]:
         memory = _properties(node / "mem_banks/0/properties").get("size_in_bytes", 0)
         unlisted = GpuModel(name=arch, platform="rocm", arch=arch, memory=memory)
         model = next((one for one in GPU_MODELS.values() if facts.get("device_id") in one.device_ids), unlisted)
-        used = int(_read(root / "sys/class/drm" / render / "device/mem_info_vram_used") or 0)
+        used = int(read_text(root / "sys/class/drm" / render / "device/mem_info_vram_used") or 0)
         uuid = f"GPU-{facts.get('unique_id', 0):016x}"
         gpus.append(Gpu(model.model_copy(update={"memory": memory or model.memory}), used, uuid))
     return gpus
@@ -147,4 +142,5 @@ def detect_host(env: Mapping[str, str] = os.environ, root: Path = Path("/")) -> 
         busy_gpus=busy,
         cores=usable_cores(),
         stack=stack,
+        facts=host_facts(root, platform),
     )

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -53,6 +53,7 @@ class Host(BaseModel, frozen=True):
     busy_gpus: tuple[str, ...] = ()
     cores: int
     stack: dict[str, str]  # installed package -> version
+    facts: dict[str, Any] = {}  # of a real host's set-up, for the catalogue: see health.py
 
     @property
     def is_amd(self) -> bool:

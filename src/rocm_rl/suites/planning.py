@@ -10,8 +10,7 @@ from pathlib import Path
 from rocm_rl.errors import RunError, UsageError
 from rocm_rl.plan.build import make_plan
 from rocm_rl.plan.model import Plan
-from rocm_rl.plan.workarounds import found_fault
-from rocm_rl.rocm.catalogue import catalogue
+from rocm_rl.rocm.catalogue import found_fault
 from rocm_rl.rocm.host import Host
 from rocm_rl.suites.registry import checkout
 from rocm_rl.suites.suite import Suite
@@ -58,12 +57,11 @@ def launcher_call(suite: Suite, options: Options, arguments: list[str]) -> tuple
 
 
 def _launcher_flags(suite: Suite, options: Options) -> list[str]:
-    """A rehearsal's plan needs no GPU, and its `command` is the job as the launcher gave it."""
-    command, env = launcher_call(suite, Options(options.model_dir, options.data_dir), ["--dry-run", "--json"])
-    shown = subprocess.run([*command, "--target", "cpu"], env=env, capture_output=True, text=True)
+    command, env = launcher_call(suite, Options(options.model_dir, options.data_dir), ["--print-flags"])
+    shown = subprocess.run(command, env=env, capture_output=True, text=True)
     if shown.returncode:
-        raise RunError(f"{suite.launcher} --dry-run failed: {shown.stderr.strip()}")
-    return Plan.model_validate_json(shown.stdout).command[2:]
+        raise RunError(f"{suite.launcher} failed: {shown.stderr.strip()}")
+    return shown.stdout.split("\0")[:-1]
 
 
 def _recipe(suite: Suite, platform: str, options: Options) -> list[str]:
@@ -88,7 +86,7 @@ def plan_suite(suite: Suite, host: Host, meant_for: Host, options: Options) -> P
     return first.model_copy(
         update={
             "runs": [plan.runs[0].model_copy(update={"name": name}) for name, plan in plans.items()],
-            "faults": ([found_fault(catalogue()[variant.because], "applied")] if variant else []) + first.faults,
+            "faults": ([found_fault(variant.because, "applied")] if variant else []) + first.faults,
             "without_effect": {flag: why for plan in plans.values() for flag, why in plan.without_effect.items()},
         }
     )

@@ -39,7 +39,9 @@ def test_a_workaround_follows_the_stack_and_can_be_skipped():
 
 
 def test_missing_fla_blocks_on_a_gpu_alone():
-    assert [fault.id for fault in jobs.plan("", "h100", jobs.QWEN35, {"fla": ""}).blocking] == ["fla-not-installed"]
+    assert [fault.id for fault in jobs.plan("--optimizer-cpu-offload", "h200", jobs.QWEN35, {"fla": ""}).blocking] == [
+        "fla-not-installed"
+    ]
     assert not jobs.plan("", "cpu", jobs.QWEN35).blocking
 
 

@@ -30,7 +30,6 @@ def test_impossible_batches_are_refused_with_values_that_work(flags):
 @pytest.mark.parametrize(
     ("model", "flags", "message"),
     [
-        (jobs.QWEN3, f"{TP} 3", "TP 3 does not divide .* These do: 1, 2, 4, 8"),
         (jobs.QWEN3, f"{TP} 2 --actor-num-gpus-per-node 3", "multiple of 2 trainer GPUs"),
         (jobs.QWEN3, "--async --colocate", "cannot take turns"),
         (jobs.QWEN3, "--update-weights-interval 2", "need --async"),
@@ -55,8 +54,8 @@ def test_what_cannot_be_right_is_refused(model, flags, message):
 
 
 def test_too_few_gpus_is_a_failure_and_never_a_rehearsal():
-    with pytest.raises(RunError, match="needs 5, and 4 are free"):
-        jobs.plan(f"--scale auto {TP} 4", "mi300x:4")
+    plan = jobs.plan(f"--scale auto {TP} 4", "mi300x:4")
+    assert plan.scale == "full" and "needs 5, and 4 are free" in plan.blocking[0].cause
     for target in ("cpu", "h100"):
         with pytest.raises(RunError, match="GPU"):
             jobs.plan("--scale auto --require-gpu", target)

@@ -1,9 +1,11 @@
+import json
+
 import pytest
 
 from rocm_rl.errors import RunError
 from rocm_rl.plan.build import make_plan
-from rocm_rl.rocm import detect
-from rocm_rl.rocm.catalogue import catalogue, holds
+from rocm_rl.rocm import detect, doctor
+from rocm_rl.rocm.catalogue import holds
 from tests import jobs
 
 ARGV = ["--hf-checkpoint", jobs.QWEN3, *jobs.JOB.split(), "--scale", "auto"]
@@ -77,7 +79,24 @@ def test_conditions(value, test, verdict):
     assert holds(value, test) is verdict
 
 
-def test_only_confirmed_workarounds_are_applied():
-    for fault in catalogue().values():
-        assert (fault.action == "applied") == bool(fault.flags or fault.env) or fault.action == "advised", fault.id
-        assert fault.confirmed or fault.action != "applied", fault.id
+def test_doctor_names_what_is_wrong_with_a_node(node, monkeypatch):
+    def examined(**env):
+        findings, faults = doctor.examine(detect.detect_host(env, node), env)
+        return {finding.name: finding for finding in findings}, {fault.id for fault in faults}
+
+    smi = {"gpu_data": [{"asic": {"market_name": "AMD Instinct OAM", "device_id": "0x74A1"}}] * 4}
+    write(node / "bin/amd-smi", f"#!/bin/sh\necho '{json.dumps(smi)}'")
+    (node / "bin/amd-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(node / "bin"))
+    findings, faults = examined()
+    assert findings["amd-smi"].detail == "4 x mi300x" and "GPU 1 in use" in findings["GPUs"].detail
+    assert {findings[name].status for name in ("amd-smi", "devices", "masks", "NUMA balancing")} == {"ok"}
+    assert findings["SGLang rope"].status == "warning" and "rocm720-watchdog-breaks-capture" in faults
+
+    write(node / "proc/sys/kernel/numa_balancing", "1\n")
+    write(node / "sys/class/drm/renderD128/device/fw_version/mec_fw_version", "0x000000a0\n")
+    findings, faults = examined(ROCR_VISIBLE_DEVICES="2", CUDA_VISIBLE_DEVICES="2", GPU_ARCHS="gfx950")
+    assert (findings["masks"].status, findings["NUMA balancing"].status) == ("problem", "warning")
+    assert {"rccl-needs-no-scratch-reclaim", "gfx950-build-on-gfx942"} <= examined(GPU_ARCHS="gfx950")[1]
+    (node / "dev/kfd").unlink()
+    assert examined()[0]["devices"].status == "problem" and "kfd-not-in-container" in examined()[1]

@@ -65,10 +65,11 @@ def test_switches(monkeypatch):
         monkeypatch.setenv(f"MILES_TEST_{name}", "0")
     assert not any(part in flags("glm47-flash-ckpt") for part in ("--eval-prompt-data", "--exp-avg-dtype"))
     assert "--max-tokens-per-gpu 4608" in flags("glm4-9b")
-    for value, message in (("true", "needs deep_ep"), ("maybe", "is 1 or 0")):
-        monkeypatch.setenv("MILES_TEST_USE_DEEPEP", value)
-        with pytest.raises(UsageError, match=message):
-            flags("glm47-flash-ckpt")
+    monkeypatch.setenv("MILES_TEST_USE_DEEPEP", "true")
+    assert [fault.id for fault in plan("glm47-flash-ckpt").blocking] == ["flex-dispatcher-needs-deep-ep"]
+    monkeypatch.setenv("MILES_TEST_USE_DEEPEP", "maybe")
+    with pytest.raises(UsageError, match="is 1 or 0"):
+        flags("glm47-flash-ckpt")
 
 
 @pytest.mark.parametrize("name", ["qwen3-4b-smoke", "mimo-7b-mtp"])

@@ -23,7 +23,7 @@ def test_the_newest_are_kept_and_an_earlier_runs_later_ones_are_left_alone(tmp_p
         save(tmp_path, iteration, keep=2)
     assert sorted(store.iterations(tmp_path)) == [2, 3, 50]
     assert (store.find(tmp_path).name, store.find(tmp_path, 2).name) == ("iter_0000003", "iter_0000002")
-    with pytest.raises(UsageError, match="no iteration '1'. It holds: 2, 3, 50"):
+    with pytest.raises(UsageError, match=r"no iteration '1'\. It holds: 2, 3, 50"):
         store.find(tmp_path, 1)
 
 

@@ -1,0 +1,21 @@
+"""Fail the image's build, and not a job, when a package does not import. A build has no GPU, so none is touched."""
+
+import importlib
+import importlib.util
+
+from rocm_rl.rocm import sglang_rope
+from rocm_rl.rocm.detect import installed_stack
+
+IMPORTED = ("torch", "ray", "transformers", "megatron.core", "fla.ops.gated_delta_rule", "rocm_rl.cluster.job")
+# These ask the driver about the GPU as they load. `rocm-rl doctor --probe` and a job's self-test try them.
+FOUND = ("sglang", "sgl_kernel", "aiter")
+
+stack = installed_stack()
+print(stack)
+assert "rocm" in stack, "torch is no longer the ROCm build"
+for name in ("transformer_engine.pytorch", *IMPORTED):
+    importlib.import_module(name)
+for name in FOUND:
+    assert importlib.util.find_spec(name), f"{name} is missing"
+assert importlib.import_module("megatron.core.ssm.gated_delta_net").HAVE_FLA, "Megatron cannot use this FLA"
+assert sglang_rope.state(sglang_rope.installed().read_text()) == "patched"

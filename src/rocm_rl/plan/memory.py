@@ -1,0 +1,118 @@
+"""Memory on each GPU: an engine's, and how it shares a GPU with the trainer."""
+
+import math
+from dataclasses import dataclass
+
+from rocm_rl.config.parameters import stored_parameters
+from rocm_rl.config.server_flags import ServerFlags
+from rocm_rl.config.settings import Settings
+from rocm_rl.config.shape import Config, ModelShape, shape_of
+from rocm_rl.plan.model import Memory, Placement
+from rocm_rl.plan.trainer_memory import longest_sample, trainer_memory
+from rocm_rl.rocm.host import GIB, Host
+
+RUNTIME = 3 * GIB  # of each process: its context, collectives' buffers, graphs and fragmentation
+LOGIT_BYTES = 18  # bf16 from the head, then fp32 logits, probabilities and log-probs, and the sampler's copy
+STATE_SLOTS = 5  # recurrent states that SGLang sets aside for each running request
+SHARED_FRACTION, OWN_FRACTION = 0.7, 0.85
+
+
+@dataclass(frozen=True)
+class EngineCosts:
+    weights: float
+    prefill: float
+    # For each request:
+    cache: float
+    state: float
+    logits: float
+
+
+def _costs(server: ServerFlags, config: Config, shape: ModelShape, tokens: int, size: int) -> EngineCosts:
+    tp, stages, drafts = server.tp, server.number("pp_size", 1), "speculative_algorithm" in server
+    cache_size = 1 if server.text("kv_cache_dtype").startswith("fp8") else size
+    width = 2 * max(1, shape.kv_heads // tp) * shape.head_dim
+    if shape.latent:  # every rank keeps the whole latent, and a sparse-attention index if there is one
+        width = shape.latent.kv_lora_rank + shape.latent.qk_rope_head_dim + config.get("index_head_dim", 0)
+    state = 0.0
+    if net := shape.delta_net:
+        state = 4 * net.linear_num_value_heads * net.linear_key_head_dim * net.linear_value_head_dim / tp
+    ffn = shape.experts.num_experts_per_tok * shape.experts.moe_intermediate_size if shape.experts else shape.ffn
+    fp8 = shape.fp8 or "fp8" in server.text("quantization")
+    return EngineCosts(
+        weights=stored_parameters(config) * (1 if fp8 else size) / tp / stages,
+        prefill=server.prefill_chunk * (4 * shape.hidden + 3 * ffn / tp) * size,
+        cache=(shape.layers + drafts - len(shape.linear_layers)) * width * cache_size * tokens / stages,
+        state=len(shape.linear_layers) * state * STATE_SLOTS / stages,
+        logits=shape.vocab * LOGIT_BYTES * (server.number("speculative_num_draft_tokens", 4) if drafts else 1),
+    )
+
+
+def server_memory(
+    server: ServerFlags,
+    config: Config,
+    capacity: int,
+    *,
+    tokens: int,
+    demand: int,
+    size: int = 2,
+    taken: int = 0,
+    fraction: float | None = None,
+) -> Memory:
+    """For up to `demand` requests of `tokens` each, beside `taken` bytes. With no `fraction`, the largest that fits."""
+    costs = _costs(server, config, shape_of(config), tokens, size)
+    wanted = server.number("max_running_requests", demand)
+    free = capacity - taken - RUNTIME - costs.prefill
+    if fraction is None:
+        least = math.ceil(100 * (costs.weights + 16 * (costs.cache + costs.state)) / capacity) / 100
+        ceiling = server.fraction(max(least, SHARED_FRACTION if taken else OWN_FRACTION))
+        fraction = max(0.01, min(ceiling, math.floor(100 * (free - wanted * costs.logits) / capacity) / 100))
+    static = max(fraction * capacity, costs.weights + costs.cache + costs.state)
+    fitting = int((fraction * capacity - costs.weights) // (costs.cache + costs.state))
+    running = server.number("max_running_requests", max(1, min(demand, fitting, int((free - static) // costs.logits))))
+    state = min(running, max(1, fitting)) * costs.state
+    parts = {
+        "weights": costs.weights,
+        "kv_pool": static - costs.weights - state,
+        "recurrent_state": state,
+        "prefill": costs.prefill,
+        "logits": running * costs.logits,
+    }
+    peak = round(taken + RUNTIME + sum(parts.values()))
+    return Memory(
+        capacity=capacity,
+        engine={name: round(value) for name, value in parts.items()},
+        peak=peak,
+        fits=fitting > 0 and peak <= capacity,
+        mem_fraction_static=fraction,
+        max_running_requests=running,
+        requests_that_fit=max(0, fitting),
+    )
+
+
+def job_memory(
+    settings: Settings, config: Config, host: Host, placement: Placement, keep_fraction: bool, ours: bool = True
+) -> Memory:
+    """Without `keep_fraction`, --sglang-mem-fraction-static is only a ceiling."""
+    trainer = trainer_memory(settings, shape_of(config), len(placement.trainer), whole_logits=not ours)
+    training = sum(trainer.values()) + RUNTIME
+    if not host.gpu:
+        return Memory(capacity=None, trainer=trainer, peak=training - RUNTIME, fits=True)
+    taken = 0
+    if placement.transfer == "ipc" and placement.offload_engines:  # they take turns, but for the push
+        idle = 0 if placement.offload_trainer else trainer["gradients"] + trainer["optimizer"] + trainer["reference"]
+        taken, training = RUNTIME + trainer["weights"] + idle, training + RUNTIME
+    elif placement.transfer == "ipc":
+        taken = training
+    server = ServerFlags.of_job(settings)
+    engine = server_memory(
+        server,
+        config,
+        host.gpu.memory,
+        tokens=longest_sample(settings),
+        demand=min(settings.engine.sglang_server_concurrency, max(16, settings.rollout_samples)),
+        size=2 if settings.model.dtype == "bf16" else 4,
+        taken=taken,
+        fraction=server.fraction(0) if keep_fraction else None,
+    )
+    fits = engine.fits and training <= host.gpu.memory
+    return engine.model_copy(update={"trainer": trainer, "peak": max(engine.peak, training), "fits": fits})

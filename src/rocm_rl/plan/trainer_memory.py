@@ -1,0 +1,84 @@
+"""What the trainer allocates on its fullest GPU, in bytes."""
+
+from rocm_rl.config.parameters import expert_parameters, layer_parameters
+from rocm_rl.config.settings import Settings
+from rocm_rl.config.shape import ModelShape
+
+PROMPT_TOKENS = 512  # taken where --rollout-max-prompt-len does not say
+CHUNK_LOGITS = 1 << 27  # the head holds this many logits at once
+BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+
+
+def longest_sample(settings: Settings) -> int:
+    return (settings.data.rollout_max_prompt_len or PROMPT_TOKENS) + settings.rollout.rollout_max_response_len
+
+
+def _tokens(settings: Settings, replicas: int) -> float:
+    """Of the largest micro-batch, on one context-parallel rank."""
+    batching, longest = settings.batching, longest_sample(settings) / settings.parallel.context_parallel_size
+    if not batching.use_dynamic_batch_size:
+        return batching.micro_batch_size * longest
+    return max(longest, min(batching.max_tokens_per_gpu or 0, longest * settings.step_samples / replicas))
+
+
+def _stages(settings: Settings, shape: ModelShape) -> list[range]:
+    count = settings.parallel.pipeline_model_parallel_size
+    last = shape.layers - (settings.parallel.decoder_last_pipeline_num_layers or shape.layers // count)
+    edges = [last * stage // max(1, count - 1) for stage in range(count)]
+    return [range(start, end) for start, end in zip(edges, [*edges[1:], shape.layers], strict=True)]
+
+
+def _saved_by_layer(shape: ModelShape, layer: int, tp: int, whole: float) -> float:
+    """Values a token that one layer keeps for its backward pass. `whole` is the size of a hidden state on this rank."""
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    if layer in shape.linear_layers and (net := shape.delta_net):
+        values = net.linear_num_value_heads * net.linear_value_head_dim
+        attention = 6 * net.linear_num_key_heads * net.linear_key_head_dim + 18 * values
+    elif mla := shape.latent:
+        attention = 3 * shape.heads * (mla.qk_nope_head_dim + mla.qk_rope_head_dim + mla.v_head_dim)
+    else:
+        attention = (3 + 3 * shape.traits.output_gate) * queries + 3 * keys
+    mlp = 3 * shape.ffn / tp
+    if shape.experts and shape.has_experts(layer):
+        routed = shape.experts.num_experts_per_tok * (4 * shape.experts.moe_intermediate_size + 2 * shape.hidden)
+        mlp = (routed + 3 * shape.experts.shared_size) / tp
+    return (6 if shape.traits.sandwich_norms else 4) * whole + attention / tp + mlp
+
+
+def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_logits: bool) -> dict[str, int]:
+    parallel, optimizer, stages = settings.parallel, settings.optimizer, _stages(settings, shape)
+    tp, size, last = parallel.tensor_model_parallel_size, BYTES[settings.model.dtype], index == len(stages) - 1
+    layers = [*stages[index], *[shape.layers] * (last and settings.algorithm.enable_mtp_training)]
+    table = shape.vocab * shape.hidden / tp
+    tables = 1 if shape.tied and len(stages) == 1 else (index == 0) + last
+    experts = sum(expert_parameters(shape, layer) for layer in layers)
+    dense = sum(layer_parameters(shape, layer) for layer in layers) - experts + tables * table * tp
+    held = dense / tp + experts / parallel.expert_model_parallel_size / parallel.expert_split
+    state = 4 + BYTES[optimizer.exp_avg_dtype] + BYTES[optimizer.exp_avg_sq_dtype]
+
+    tokens = _tokens(settings, max(1, gpus // parallel.model_ranks))
+    hidden = shape.hidden / (tp if parallel.sequence_parallel else 1)
+    saved = [_saved_by_layer(shape, layer, tp, hidden) for layer in layers] or [0]
+    in_flight = len(stages) - index  # micro-batches whose backward pass is still to come
+    recomputed = settings.layers.recompute_granularity == "full"
+    kept = in_flight * (len(layers) * hidden if recomputed else sum(saved)) * tokens * size
+    in_backward = max(saved) * tokens * size * (1.5 if recomputed else 0.5)
+    logits = tokens * shape.vocab / tp
+    head = 10 * logits if whole_logits else 2 * size * min(logits, CHUNK_LOGITS) + 2 * size * tokens * shape.hidden
+    parts = {
+        "weights": held * size,
+        "gradients": held * (4 if settings.layers.accumulate_allreduce_grads_in_fp32 else size),
+        "optimizer": 0 if optimizer.optimizer_cpu_offload else (dense + experts) * state * len(stages) / gpus,
+        "reference": held * size * settings.algorithm.needs_reference,
+        "activations": kept,
+        # One at a time: the head, a layer's backward pass, the embedding's gradient.
+        "workspace": max(head * last, in_backward, size * table * (index == 0) - kept),
+    }
+    return {name: round(value) for name, value in parts.items()}
+
+
+def trainer_memory(settings: Settings, shape: ModelShape, gpus: int, whole_logits: bool = False) -> dict[str, int]:
+    """Other frameworks hold a micro-batch's `whole_logits`."""
+    stages = range(settings.parallel.pipeline_model_parallel_size)
+    every = (_stage(settings, shape, gpus, index, whole_logits) for index in stages)
+    return max(every, key=lambda parts: sum(parts.values()))

@@ -1,0 +1,36 @@
+# What no stack can run. The planner words these for the job at hand.
+
+- id: heads-not-divisible
+  kind: flag-conflict
+  source: rocm-rl plan
+  confirmed: true
+  cause: Tensor parallelism gives each rank whole attention heads, so its size must divide their number.
+  fix: Choose a size that does.
+  signature: 'num_(attention_heads|query_groups) \(\d+\) must be a multiple'
+
+- id: too-few-gpus
+  kind: device-visibility
+  source: rocm-rl plan
+  confirmed: true
+  cause: The job asks for more GPUs than are free.
+  fix: Ask for fewer, or free some.
+  signature: 'Too few GPUs: the job needs'
+
+- id: does-not-fit
+  kind: out-of-memory
+  source: rocm-rl plan
+  confirmed: true
+  cause: Weights, gradients, optimizer state and activations together exceed the GPU.
+  fix: Give the command to `rocm-rl plan`, which names the smallest change that fits.
+  symptom: (HIP|CUDA) out of memory
+  context: [megatron/core/(transformer|optimizer|pipeline_parallel|distributed/param), rocm_rl/trainer/, torch/autograd/]
+
+- id: ep-without-a2a-backend
+  kind: flag-conflict
+  source: https://github.com/sgl-project/sglang/pull/22336
+  confirmed: true
+  cause: Without an all-to-all backend, --ep-size either has no effect or fails an assertion in the FP8 MoE kernels.
+  fix: Drop --ep-size, or name a --moe-a2a-backend.
+  when: [{sglang.ep_size: ">1", sglang.moe_a2a_backend: [false, none]}]
+  action: blocking
+  signature: '(?i)AssertionError.*(ep_size.*(must be|==) 1|MoE.*only supported with ep_size)'

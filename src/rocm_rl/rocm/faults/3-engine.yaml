@@ -1,0 +1,273 @@
+# SGLang and AITER.
+
+- id: aiter-breaks-graph-capture
+  kind: graph-capture
+  source: https://github.com/radixark/miles/pull/1620
+  confirmed: true
+  cause: >-
+    With SGLANG_USE_AITER=1, which ROCm images preset, AITER allocates and compiles while SGLang captures a HIP graph
+    for GLM-4.7-Flash. The process dies later, in silu_and_mul, which is not at fault.
+  fix: Set SGLANG_USE_AITER=0. The Triton paths capture, EAGLE included.
+  when: [{platform: rocm, model.family: glm4_moe_lite, engine: sglang, engine.graphs: true}]
+  action: applied
+  env: {SGLANG_USE_AITER: "0"}
+  symptom: Fatal Python error
+  context: [silu_and_mul, glm4_moe_lite\.py]
+
+- id: plain-rope-tagged-yarn
+  kind: model-config
+  source: https://github.com/radixark/miles/pull/1620
+  confirmed: true
+  cause: >-
+    transformers 5 gives every model a rope_scaling entry. SGLang relabels any such entry deepseek_yarn, and AITER's
+    rope then looks for a key that only yarn models have.
+  fix: Run `rocm-rl patch`, after which SGLang relabels only a declared yarn or deepseek_yarn.
+  when:
+    - platform: rocm
+      model.family: glm4_moe_lite
+      model.rope_type: default
+      stack.transformers: ">=5"
+      host.sglang_rope: {not: patched}
+  signature: "KeyError: 'original_max_position_embeddings'"
+
+- id: shared-expert-fusion-fp8-kv
+  kind: memory-fault
+  source: https://github.com/sgl-project/sglang/pull/22336
+  confirmed: false
+  cause: >-
+    On gfx950, Triton's fused_append_shared_experts kernel writes out of bounds at the first large prefill when an FP8
+    KV cache meets pure tensor parallelism. gfx942 is not affected.
+  fix: Try --disable-shared-experts-fusion, or leave the KV cache in bf16.
+  when:
+    - arch: gfx950
+      model.family: glm_moe_dsa
+      sglang.kv_cache_dtype: fp8_e4m3
+      sglang.ep_size: {not: ">1"}
+      sglang.disable_shared_experts_fusion: false
+  signature: Write access to a read-only page
+  context: [fused_append_shared_experts]
+
+- id: engine-logits-oom
+  kind: out-of-memory
+  source: https://github.com/redai-infra/Relax/blob/main/amd/qwen35-9b-dapo-math.md
+  confirmed: false
+  cause: The KV pool takes so much of the GPU that a full batch leaves no room for the logits of a large vocabulary.
+  fix: Cap --sglang-max-running-requests, or lower --sglang-mem-fraction-static.
+  when:
+    - {platform: rocm, framework: other, engine: sglang, model.vocab: ">=200000", sglang.max_running_requests: false}
+  symptom: HIP out of memory
+  context: ['logits_processor|_get_logits|/sampler\.py', 'token usage: (0\.9[5-9]|1\.0)']
+  guess: true
+
+- id: aiter-attention-workspace-oom
+  kind: out-of-memory
+  source: https://github.com/sgl-project/sglang/pull/20888
+  confirmed: false
+  cause: >-
+    AITER's attention backend allocates a workspace that grows with the context length, after the KV pool has taken its
+    share.
+  fix: Lower --mem-fraction-static or --context-length, and leave SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION unset.
+  when:
+    - {platform: rocm, engine: sglang, env.SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION: "1"}
+    - {platform: rocm, sglang.attention_backend: aiter, model.max_positions: ">=131072", engine.fraction_percent: ">=90"}
+  symptom: HIP out of memory
+  context: ['aiter_backend|AiterAttnBackend', 'init_attention_backend|workspace_buffer']
+  guess: true
+
+- id: rocm720-watchdog-breaks-capture
+  kind: graph-capture
+  source: https://github.com/sgl-project/sglang/issues/24011
+  confirmed: true
+  cause: >-
+    Up to ROCm 7.2.0, the collective watchdog's hipEventQuery can invalidate a graph that another thread is capturing.
+  fix: Use ROCm 7.2.1 or later. --disable-cuda-graph avoids it; SGLANG_USE_AITER_AR=0 only makes it rarer.
+  when: [{stack.rocm: "<=7.2.0", engine.tp: ">1", engine.graphs: true}]
+  signature: operation not permitted on an event last recorded in a capturing stream|hipErrorCapturedEvent
+
+- id: aiter-collective-memory-saver-capture
+  kind: graph-capture
+  source: https://github.com/sgl-project/sglang/pull/34203
+  confirmed: false
+  cause: >-
+    When the memory saver owns the graph pool, its buffers cannot be exported by IPC. AITER's collectives try, and the
+    capture aborts.
+  fix: Use an SGLang with PRs 34203, 30557, 20155 and 19162, or pass --disable-custom-all-reduce.
+  when:
+    - {platform: rocm, env.SGLANG_MEMORY_SAVER_CUDA_GRAPH: "1", engine.tp: ">1", sglang.disable_custom_all_reduce: false}
+  symptom: invalid device pointer
+  context: ['SGLANG_MEMORY_SAVER_CUDA_GRAPH|enable_memory_saver=True', 'custom_all_reduce|reduce_scatter']
+  guess: true
+
+- id: aiter-allreduce-expandable-segments
+  kind: flag-conflict
+  source: https://github.com/ROCm/aiter/issues/4174
+  confirmed: false
+  cause: >-
+    Memory from PyTorch's expandable segments cannot be exported by IPC, which AITER's all-reduce needs. Weight pushes
+    and the memory saver break too.
+  fix: Take expandable_segments:True out of PYTORCH_HIP_ALLOC_CONF for the engine.
+  ours: engines, and a trainer that pushes by IPC, do not inherit expandable segments
+  when: [{platform: rocm, engine.tp: ">1", allocator.expandable: true, sglang.disable_custom_all_reduce: false}]
+  signature: hipIpcGetMemHandle.*\[HIP error\]\(invalid argument\)
+  context: [expandable_segments:True]
+
+- id: aiter-ck-moe-unsupported-shape
+  kind: gemm
+  source: https://github.com/ROCm/aiter/issues/915
+  confirmed: false
+  cause: AITER has no CK kernel for this width of an expert on one rank. 96, 192 and 384 have been reported.
+  fix: Use Triton's MoE kernels (SGLANG_USE_AITER=0, or VLLM_ROCM_USE_AITER_MOE=0), or another TP size.
+  when: [{platform: rocm, env.SGLANG_USE_AITER: "1", engine.expert_width: [96, 192, 384]}]
+  signature: device_gemm with the specified compilation parameters does not support
+
+- id: aiter-mla-head-count
+  kind: model-config
+  source: https://github.com/ROCm/aiter/issues/548
+  confirmed: false
+  cause: Older AITER decodes latent attention only with 16 or 128 heads on a rank.
+  fix: Choose the TP size that leaves 16 heads on each rank, or use a newer AITER.
+  when:
+    - {platform: rocm, model.latent: true, sglang.attention_backend: aiter, engine.heads: {not: [16, 128]}}
+    - platform: rocm
+      model.family: [deepseek_v2, deepseek_v3, kimi_k2]
+      env.SGLANG_USE_AITER: "1"
+      engine.heads: {not: [16, 128]}
+  signature: (?i)Aiter MLA only supports
+
+- id: triton-backend-mla-null-k
+  kind: memory-fault
+  source: https://github.com/sgl-project/sglang/pull/30355
+  confirmed: false
+  cause: >-
+    SGLang takes AITER's fused latent-attention paths by the environment and not by the backend, so Triton's prefill
+    kernel gets an empty key tensor.
+  fix: Use an SGLang with PR 30355, or set SGLANG_USE_AITER=0.
+  when: [{arch: gfx950, model.latent: true, sglang.attention_backend: triton, env.SGLANG_USE_AITER: "1"}]
+  signature: on address \(nil\)
+
+- id: fused-decode-mla-forward-metadata
+  kind: flag-conflict
+  source: https://github.com/sgl-project/sglang/pull/13605
+  confirmed: false
+  cause: >-
+    SGLANG_ROCM_FUSED_DECODE_MLA=1, which images preset, sends decoding to a kernel that cannot read the Triton
+    backend's metadata.
+  fix: Set SGLANG_ROCM_FUSED_DECODE_MLA=0, or use an SGLang with PR 30355.
+  when: [{platform: rocm, model.latent: true, sglang.attention_backend: triton, env.SGLANG_ROCM_FUSED_DECODE_MLA: "1"}]
+  signature: cannot unpack non-iterable ForwardMetadata
+
+- id: nextn-aiter-batch-prefill-fault
+  kind: memory-fault
+  source: https://github.com/sgl-project/sglang/issues/39517
+  confirmed: true
+  cause: >-
+    With NEXTN on Qwen3.5-122B-A10B-FP8, AITER's paged prefill kernel faults after some minutes. The reason is not
+    known.
+  fix: Pass --attention-backend triton to SGLang.
+  when:
+    - platform: rocm
+      model.family: qwen3_5_moe
+      sglang.speculative_algorithm: NEXTN
+      sglang.attention_backend: [false, aiter]
+  symptom: HSA_STATUS_ERROR_MEMORY_FAULT
+  context: [FmhaBatchPrefillWithPagedKVCacheKernel, NEXTN]
+  guess: true
+
+- id: deterministic-inference-picks-fa3
+  kind: missing-dependency
+  source: https://github.com/radixark/miles/pull/1379
+  confirmed: true
+  cause: For deterministic inference SGLang picks FlashAttention 3 unless told otherwise, and that has no ROCm build.
+  fix: Pass --attention-backend triton to SGLang.
+  when: [{platform: rocm, sglang.enable_deterministic_inference: true, sglang.attention_backend: false}]
+  action: applied
+  flags: [--sglang-attention-backend, triton]
+  signature: Can ?not import FA3 in sgl_kernel
+
+- id: mori-dispatch-tokens-below-prefill
+  kind: flag-conflict
+  source: https://github.com/sgl-project/sglang/pull/17953
+  confirmed: false
+  cause: MORI's dispatch buffer is smaller than one data-parallel rank's prefill chunk.
+  fix: Raise SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK to --chunked-prefill-size over --dp-size, or lower the chunk.
+  when: [{sglang.moe_a2a_backend: mori, engine.prefill_exceeds_dispatch: true}]
+  signature: SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK.*must be larger
+
+- id: fused-shared-expert-weights-dropped
+  kind: model-config
+  source: https://github.com/sgl-project/sglang/pull/38878
+  confirmed: false
+  cause: >-
+    With shared-expert fusion on, the loader finds no place for the shared experts' tensors and only warns. The server
+    then answers with them unset.
+  fix: Pass --disable-shared-experts-fusion, or use an SGLang with PR 38878.
+  when: [{platform: rocm, model.family: qwen4_exp, sglang.disable_shared_experts_fusion: false}]
+  signature: shared_expert\.\w+\.weight\w* not found while loading
+
+- id: aiter-stale-jit-lock
+  kind: jit-build
+  source: https://github.com/ROCm/aiter/issues/5266
+  confirmed: false
+  cause: >-
+    A build that was killed left its locks in AITER's cache. Under --network host they look alive to the next container,
+    whose workers wait for ever.
+  fix: >-
+    While nothing builds, delete all three kinds of lock in aiter/jit/build: lock_module_*, */build/lock and
+    .ninja_lock.
+  when: [{host.aiter_locks: true}]
+  signature: waiting for baton release at
+  cleared_by: 'finish build|import \[module_|Capture.* graph end|ready to roll'
+
+- id: aiter-cold-jit-trips-watchdog
+  kind: jit-build
+  source: https://github.com/sgl-project/sglang/pull/34586
+  confirmed: false
+  cause: >-
+    With an empty cache AITER compiles inside SGLang's scheduler, for as long as ten minutes. The 300 s watchdog kills
+    the server meanwhile.
+  fix: Build AITER's modules before serving, or raise --watchdog-timeout to 1200.
+  when: [{platform: rocm, model.fp8: true, env.SGLANG_USE_AITER: "1", sglang.watchdog_timeout: {not: ">=700"}}]
+  symptom: (?i)watchdog timeout \(
+  context: ['start build \[module_']
+
+- id: triton-canonicalize-pointers-gfx950
+  kind: jit-build
+  source: https://github.com/triton-lang/triton/issues/10256
+  confirmed: true
+  cause: A pass of Triton's AMD compiler fails an assertion on AITER's block-scale GEMM, and on some other kernels.
+  fix: Use Triton 3.5.1.
+  signature: Pipeline failed while executing.*TritonAMDGPUCanonicalizePointers
+  symptom: PassManager::run failed
+  guess: true
+
+- id: eagle-silently-greedy-on-hip
+  kind: numerics
+  source: https://github.com/sgl-project/sglang/pull/37134
+  confirmed: false
+  cause: >-
+    On ROCm, EAGLE's verification takes the most likely token whatever the temperature, and says nothing. A GRPO group
+    is then all one response, with no advantage.
+  fix: Use an SGLang with PR 37134 and its rejection sampling, or turn speculative decoding off.
+  when:
+    - {platform: rocm, sglang.speculative_algorithm: [EAGLE, EAGLE3, NEXTN], stack.sglang: "<=0.5.17"}
+    - platform: rocm
+      sglang.speculative_algorithm: [EAGLE, EAGLE3, NEXTN]
+      sglang.speculative_use_rejection_sampling: false
+
+- id: gfx950-bpreshuffle-gemm-wrong
+  kind: numerics
+  source: https://github.com/sgl-project/sglang/pull/28471
+  confirmed: true
+  cause: >-
+    AITER's pre-shuffled block-FP8 GEMM errs more as the token count grows. Short prompts look right, and GLM-5.2-FP8
+    scored 0 on GSM8K.
+  fix: Set _use_aiter_bpreshuffle_gfx95 = False in SGLang's source, or use another release.
+  when: [{arch: gfx950, model.fp8: true, stack.sglang: ">=0.5.13,<0.5.14"}]
+
+- id: rocm70-ck-blockscale-nan
+  kind: numerics
+  source: https://github.com/sgl-project/sglang/pull/29918
+  confirmed: true
+  cause: Under ROCm 7.0 the CK block-FP8 GEMM returns NaN for some weight shapes once a prefill is long enough.
+  fix: Use ROCm 7.2, or an SGLang with PRs 29918 and 30940.
+  when: [{arch: gfx950, stack.rocm: "<7.2", model.fp8: true, model.family: [qwen3_5, qwen3_5_moe]}]

@@ -1,0 +1,60 @@
+import re
+
+import pytest
+
+from rocm_rl.rocm.host import GIB
+from tests import jobs
+
+LONG = "--rollout-max-response-len 16384"
+
+
+def memory(flags="", target="h100", model=jobs.QWEN3, **options):
+    return jobs.plan(flags, target, model, **options).runs[0].memory
+
+
+def test_the_static_parts_have_their_closed_forms():
+    count = 4_022_468_096
+    trainer = memory("--use-kl-loss").trainer
+    assert [trainer[part] / count for part in ("weights", "gradients", "optimizer", "reference")] == pytest.approx(
+        [2, 4, 12, 2], rel=1e-3
+    )
+    split = memory("--actor-num-gpus-per-node 4 --tensor-model-parallel-size 2").trainer
+    assert (split["weights"] / count, split["optimizer"] / count) == pytest.approx((1, 3), rel=1e-3)
+    assert memory("--optimizer-cpu-offload").trainer["optimizer"] == 0
+
+
+def test_concurrency_is_capped_to_what_the_pool_holds():
+    run = jobs.plan(f"{LONG} --rollout-batch-size 64", "h100").runs[0]
+    request = 36 * 2 * 8 * 128 * 2 * (16384 + 512)
+    assert run.memory.max_running_requests == run.memory.engine["kv_pool"] // request < 64
+    assert f"--max-running-requests {run.memory.max_running_requests}" in " ".join(run.engine.args)
+    assert "fewer than the 256" in jobs.plan(f"{LONG} --sglang-max-running-requests 256", "h100").warnings[0]
+
+
+def test_on_rocm_72_colocated_roles_stay_resident_and_share_the_gpu():
+    run = jobs.plan("--colocate", "mi300x", recipe=["--sglang-mem-fraction-static", "0.8"]).runs[0]
+    assert not (run.placement.offload_engines or run.placement.offload_trainer)
+    assert run.memory.mem_fraction_static < 0.65 and 180 * GIB < run.memory.peak <= 192 * GIB
+    assert jobs.plan("--colocate", "mi300x", stack={"rocm": "7.0"}).runs[0].placement.offload_engines
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "flags", "change"),
+    [
+        (jobs.QWEN3, "mi300x", "--colocate --sglang-mem-fraction-static 0.8", "--sglang-mem-fraction-static"),
+        (jobs.QWEN3, "h200", "--rollout-max-response-len 32000", "--recompute-granularity full"),
+        (jobs.QWEN35, "h100:2", "", "--optimizer-cpu-offload"),
+        (jobs.QWEN35, "h200", "", "--tensor-model-parallel-size 2"),
+        (jobs.QWEN35, "mi300x", "--sglang-mem-fraction-static 0.97 --sglang-max-running-requests 2048", "--sglang-"),
+    ],
+)
+def test_what_does_not_fit_is_blocked_with_a_change_that_does(model, target, flags, change):
+    [fault] = jobs.plan(flags, target, model).blocking
+    assert fault.id == "does-not-fit" and fault.fix.startswith(f"It fits with {change}")
+    assert not jobs.plan(f"{flags} {re.sub(r'^It fits with |.$', '', fault.fix)}", target, model).blocking
+
+
+def test_engines_do_not_inherit_what_breaks_ipc_or_pins_them():
+    env = {"PYTORCH_HIP_ALLOC_CONF": "expandable_segments:True", "SGLANG_SET_CPU_AFFINITY": "1"}
+    engine = jobs.plan("", "mi300x", env=env).runs[0].engine.env[0]
+    assert [engine[name] for name in env] == ["expandable_segments:False", "0"]
