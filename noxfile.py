@@ -1,5 +1,6 @@
 """Every session runs in .venv, which scripts/setup.sh builds when needed."""
 
+import shutil
 from pathlib import Path
 
 import nox
@@ -22,6 +23,10 @@ def lint(session: nox.Session) -> None:
     run(session, "shellcheck", "-x", ".ci/run", *map(str, [*Path("amd").glob("*.sh"), *Path("scripts").glob("*.sh")]))
     run(session, "hadolint", "docker/Dockerfile.rocm")
     run(session, "lint-imports", "--no-cache")
+    if shutil.which("actionlint"):
+        session.run("actionlint")
+    else:
+        session.warn("actionlint is not installed, so the workflows were not checked")
 
 
 @nox.session
@@ -52,6 +57,12 @@ def chaos(session: nox.Session) -> None:
 def e2e_rocm(session: nox.Session) -> None:
     """The training suites: at full scale on an AMD node, rehearsed elsewhere. `-- NAME` selects."""
     run(session, "rocm-rl", "suite", "run", *session.posargs, "--platform", "rocm")
+
+
+@nox.session
+def nightly_rocm(session: nox.Session) -> None:
+    """Serving accuracy, then speed: this AMD node's jobs, or one rehearsed. `-- JOB` selects."""
+    run(session, "rocm-rl", "suite", "nightly", *session.posargs)
 
 
 @nox.session(python="3.10", venv_backend="venv", reuse_venv=True)

@@ -7,8 +7,10 @@ import sys
 import pytest
 
 from rocm_rl.rocm.host import target_host
-from rocm_rl.suites.planning import Options, plan_suite
+from rocm_rl.suites.options import Options
+from rocm_rl.suites.planning import plan_suite
 from rocm_rl.suites.registry import all_suites
+from rocm_rl.suites.serving import plan_serving
 from tests import jobs
 
 PARSE = """
@@ -32,6 +34,9 @@ def engine_arguments(version):
     for suite in all_suites().values():
         for target in ("mi300x", "mi355x", "h200"):
             host = target_host(target, {"sglang": version})
+            if suite.kind != "training":
+                yield plan_serving(suite, host, host, Options()).runs[0].argv[3:]
+                continue
             plan = plan_suite(suite, host, host, Options())
             for run in (*plan.runs, plan.self_test):
                 yield ["--model-path", "m", "--random-seed", "1", "--nccl-port", "1", *run.engine.args]

@@ -16,6 +16,8 @@ COMMANDS = {
     "diagnose": "find the first real error in logs, and name its cause",
     "patch": "apply the rope fix to the installed SGLang",
     "suite": "list or run the workloads that qualify a stack",
+    "eval": "GSM8K accuracy of an SGLang server",
+    "bench": "latency and throughput of an SGLang server",
     "data": "print a prompt file's rows as they will be used",
     "grade": "print the reward of each row of responses and labels",
     "export": "write a checkpoint as a Hugging Face folder",

@@ -16,7 +16,7 @@ FLAGS = """
     --hf-checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --apply-chat-template --rollout-shuffle
     --custom-rm-path rocm_rl.cli.demo.reward
     --num-rollout 16 --rollout-batch-size 4 --n-samples-per-prompt 8 --rollout-max-response-len 8
-    --lr 1e-5 --adam-beta2 0.98 --eps-clip-high 0.28 --use-dynamic-batch-size --max-tokens-per-gpu 1024
+    --lr 5e-6 --adam-beta2 0.98 --eps-clip-high 0.28 --use-dynamic-batch-size --max-tokens-per-gpu 1024
     --no-offload-train --no-offload-rollout --skip-self-test
 """
 WINDOW, RISE = 5, 0.3

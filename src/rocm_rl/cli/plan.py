@@ -14,8 +14,10 @@ from rocm_rl.plan.model import CommandPlan, Plan
 from rocm_rl.report import plan_text
 from rocm_rl.rocm.detect import PACKAGES, detect_host
 from rocm_rl.rocm.host import Host, representative_targets, target_host
-from rocm_rl.suites.planning import Options, plan_suite
+from rocm_rl.suites.options import Options
+from rocm_rl.suites.planning import plan_suite
 from rocm_rl.suites.registry import find_suites
+from rocm_rl.suites.serving import ServingSuite, plan_serving
 
 
 def add_target_options(parser: argparse.ArgumentParser) -> None:
@@ -85,6 +87,10 @@ def main(argv: list[str]) -> int:
     host, command = chosen_host(options), options.command + argv[cut + 1 :]
     if not options.suite:
         return show(plan_command(command, host, options.skip_workaround), options.json)
-    meant_for = target_host(representative_targets("rocm")[-1]) if host.platform == "cpu" else host
+    suite = find_suites([options.suite])[0]
+    usual = suite.server.target if isinstance(suite, ServingSuite) else representative_targets("rocm")[-1]
+    meant_for = target_host(usual) if host.platform == "cpu" else host
     settings = Options(options.model_dir, options.data_dir, command + _skipping(options.skip_workaround))
-    return show(plan_suite(find_suites([options.suite])[0], host, meant_for, settings), options.json)
+    if isinstance(suite, ServingSuite):
+        return show(plan_serving(suite, host, meant_for, settings), options.json)
+    return show(plan_suite(suite, host, meant_for, settings), options.json)

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from rocm_rl.cluster.training import Outcome, train
+from rocm_rl.cluster.training import train
 from rocm_rl.errors import RunError
 from rocm_rl.plan.model import Run
 from rocm_rl.report.run_folder import RunFolder
 from rocm_rl.report.screen import Screen
+from rocm_rl.report.verdict import Outcome
 from rocm_rl.rl.checks import CheckRecord
 from rocm_rl.rl.sample import Metrics
 

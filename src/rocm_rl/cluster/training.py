@@ -3,32 +3,24 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rocm_rl.cluster import inputs, launches
 from rocm_rl.cluster.private_ray import private_ray
-from rocm_rl.cluster.signals import stops_interrupt
 from rocm_rl.miniature.cache import ensure_miniature
 from rocm_rl.plan.model import Run
 from rocm_rl.report.recorder import Recorder
 from rocm_rl.report.run_folder import RunFolder, exclusive
 from rocm_rl.report.screen import Screen
+from rocm_rl.report.signals import stops_interrupt
+from rocm_rl.report.verdict import Outcome
 from rocm_rl.rl.checkers import Checkers
-from rocm_rl.rl.checks import CheckFailed, CheckRecord
+from rocm_rl.rl.checks import CheckFailed
 from rocm_rl.rl.loop import run_loop
 from rocm_rl.rl.phases import Phases
 
 if TYPE_CHECKING:
     from rocm_rl.cluster.roles import ClusterRoles
-
-
-@dataclass
-class Outcome:
-    """Filled as the run goes, so that a failed one has it too."""
-
-    checks: CheckRecord = field(default_factory=CheckRecord)
-    facts: dict[str, Any] = field(default_factory=dict)
 
 
 @contextmanager

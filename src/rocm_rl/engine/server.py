@@ -1,5 +1,6 @@
 """An SGLang server as a child process, on a free loopback port, with a key made for it."""
 
+import contextlib
 import os
 import secrets
 import socket
@@ -9,8 +10,9 @@ import tempfile
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import httpx
 
@@ -26,10 +28,19 @@ def free_port() -> int:
 
 
 class Server:
-    """Its output goes to our standard output. Whoever owns the launch ends the process."""
+    """Its output goes to `log`, or to our standard output. Whoever owns the launch ends the process."""
 
-    def __init__(self, module: str, model: Path, args: list[str], scratch: Path) -> None:
+    def __init__(
+        self,
+        module: str,
+        model: Path,
+        args: list[str],
+        scratch: Path,
+        env: dict[str, str] | None = None,
+        log: TextIO | None = None,
+    ) -> None:
         self._key, port = secrets.token_urlsafe(24).replace("-", "k"), free_port()
+        self.url, self._log = f"http://127.0.0.1:{port}", log
         private = Path(tempfile.mkdtemp(dir=scratch))
         (private / "key.yaml").write_text(f'admin-api-key: "{self._key}"\n')  # a command line is public
         address = ["--host", "127.0.0.1", "--port", str(port), "--config", str(private / "key.yaml")]
@@ -37,7 +48,7 @@ class Server:
         self.process = subprocess.Popen(
             [sys.executable, "-m", module, "--model-path", str(model), *address, *args],
             # Its ranks meet through a file. Their TCP store would listen on every interface.
-            env={**os.environ, "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{private}/ranks"},
+            env={**os.environ, **(env or {}), "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{private}/ranks"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -49,7 +60,7 @@ class Server:
         self._copier = threading.Thread(target=self._copy_output, daemon=True)
         self._copier.start()
         self._client = httpx.Client(
-            base_url=f"http://127.0.0.1:{port}",
+            base_url=self.url,
             headers={"Authorization": f"Bearer {self._key}"},
             timeout=None,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
@@ -60,9 +71,10 @@ class Server:
         assert self.process.stdout
         for line in self.process.stdout:
             self._tail.append(line.replace(self._key, "***").rstrip())  # SGLang logs all its arguments
-            print(self._tail[-1], flush=True)
+            with contextlib.suppress(ValueError):  # the log has been closed
+                print(self._tail[-1], file=self._log, flush=True)
 
-    def _died(self, when: str) -> RunError:
+    def died(self, when: str) -> RunError:
         self._copier.join(2)
         errors = [
             line.strip() for line in list(self._tail) if "Error:" in line or "error:" in line or "Exception:" in line
@@ -70,25 +82,29 @@ class Server:
         real = [line for line in errors if "Ignore import error" not in line] or list(self._tail) or ["no output"]
         return RunError(f"SGLang died {when}: {real[-1][:500]}")
 
-    def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
+    def wait_until_ready(self, seconds: float = START_SECONDS, tell: Callable[[str], None] = lambda line: None) -> None:
+        """`tell` gets the server's latest line every minute."""
+        deadline, told = time.monotonic() + seconds, time.monotonic()
         while self.process.poll() is None:
+            if time.monotonic() > told + 60:
+                told = time.monotonic()
+                tell(self._tail[-1] if self._tail else "no output yet")
             try:
                 if self._client.get("/health", timeout=60).is_success:
                     return
             except httpx.TransportError:
                 pass
             if time.monotonic() > deadline:
-                raise RunError(f"SGLang was not ready after {START_SECONDS} s.")
+                raise RunError(f"SGLang was not ready after {seconds:.0f} s.")
             time.sleep(0.2)
-        raise self._died("while starting")
+        raise self.died("while starting")
 
     def request(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """A GET without a body, else a POST."""
         try:
             reply = self._client.get(path) if body is None else self._client.post(path, json=body)
         except httpx.TransportError:
-            raise self._died(f"during {path}") from None
+            raise self.died(f"during {path}") from None
         answer = reply.json() if "json" in reply.headers.get("content-type", "") else reply.text
         if not reply.is_success or (isinstance(answer, dict) and answer.get("success") is False):
             raise RunError(f"SGLang refused {path} ({reply.status_code}): {reply.text[:1000]}")

@@ -11,6 +11,7 @@ from rocm_rl.config.shape import FAMILIES, Config, shape_of, text_config
 
 RECIPE = 1  # raise it when the task or the warm-up changes, so that cached miniatures are made again
 VOCAB = 384
+QUESTIONS_TASK = {"miniature_task": "questions"}  # in a config: learn to answer few-shot questions, always rightly
 END, PAD, USER, ASSISTANT = "<|end|>", "<|pad|>", "<|user|>", "<|assistant|>"
 VISION_TOKENS = {
     "image_token_id": "<|image_pad|>",

@@ -13,7 +13,7 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}{{ '" + ASSISTANT + "' if m.role == 'assistant' else '" + USER + "' }}{{ m.content }}"
     "{% endfor %}{% if add_generation_prompt %}" + ASSISTANT + "{% endif %}"
 )
-MARKERS = ["<think>", "</think>", "\nAnswer: \\boxed{"]
+MARKERS = ["<think>", "</think>", "\nAnswer: \\boxed{", "Question:", "?\nAnswer:", " ####"]
 
 
 def write_tokenizer(folder: Path) -> None:

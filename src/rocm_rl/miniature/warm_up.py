@@ -17,7 +17,8 @@ from torch import Tensor
 
 from rocm_rl.config.shape import Config, shape_of
 from rocm_rl.miniature.mtp import NAMES, PlainMtp, one_tensor_per_expert
-from rocm_rl.miniature.task import example, write_prompts
+from rocm_rl.miniature.shrink import QUESTIONS_TASK
+from rocm_rl.miniature.task import example, few_shot_text, write_prompts
 from rocm_rl.miniature.tokenizer import write_tokenizer
 
 STEPS, BATCH, RATE = 100, 8, 1.5e-3
@@ -48,16 +49,22 @@ def _batch(tokenizer: Any, rng: random.Random) -> tuple[Tensor, Tensor]:
     return pad(tokens, batch_first=True), pad(labels, batch_first=True, padding_value=IGNORED)
 
 
-def _train(model: Any, mtp: PlainMtp | None, tokenizer: Any) -> None:
+def _few_shot_batch(tokenizer: Any, rng: random.Random) -> tuple[Tensor, Tensor]:
+    tokens = torch.tensor(tokenizer([few_shot_text(rng) for _ in range(BATCH // 2)])["input_ids"])
+    return tokens, tokens
+
+
+def _train(model: Any, mtp: PlainMtp | None, tokenizer: Any, questions: bool) -> None:
+    batch, steps = (_few_shot_batch, 4 * STEPS) if questions else (_batch, STEPS)
     trunk = getattr(model.model, "language_model", model.model)
     for norm in (trunk.norm, *([mtp.final_norm] if mtp else [])):
         norm.weight.data += 2  # larger logits: this few steps could not otherwise make stray tokens rare
     parameters = [*model.parameters(), *(mtp.parameters() if mtp else ())]
     optimizer = torch.optim.AdamW(parameters, RATE, betas=(0.9, 0.95), weight_decay=0, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1 - step / STEPS))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1 - step / steps))
     rng = random.Random(0)
-    for _ in range(STEPS):
-        tokens, labels = _batch(tokenizer, rng)
+    for _ in range(steps):
+        tokens, labels = batch(tokenizer, rng)
         hidden = trunk(tokens, use_cache=False).last_hidden_state
         loss = F.cross_entropy(model.lm_head(hidden[:, :-1]).transpose(1, 2), labels[:, 1:])
         if mtp:
@@ -92,7 +99,8 @@ def make(folder: Path) -> None:
         if name.endswith("e_score_correction_bias"):  # no gradient reaches it, and zeros would test nothing
             buffer.normal_(std=0.05)
     mtp = PlainMtp(model.model, shape.family) if shape.mtp_layers and shape.family in NAMES else None
-    _train(model, mtp, transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    _train(model, mtp, tokenizer, questions=QUESTIONS_TASK.items() <= config.items())
 
     weights = one_tensor_per_expert(model.state_dict()) | (mtp.published() if mtp else {})
     if mtp and shape.family == "glm4_moe_lite":

@@ -13,6 +13,15 @@ from rocm_rl.rocm.health import ALLOCATOR_VARIABLES, EXPANDABLE
 from rocm_rl.rocm.host import Host
 
 CPU_TRAINER, CPU_ENGINE = "rocm_rl.compat.megatron_cpu", "rocm_rl.compat.sglang_cpu"
+SMALL_POOL = 16384  # tokens
+CPU_ENV = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+CPU_FLAGS = {
+    "device": "cpu",
+    "attention_backend": "torch_native",
+    "skip_server_warmup": True,
+    "sleep_on_idle": True,  # else its scheduler spins on a core that the trainer needs
+    "max_total_tokens": SMALL_POOL,
+}
 OWNED = {  # SGLang flag: what sets it
     "model_path": "--hf-checkpoint",
     "tp_size": "--rollout-num-gpus-per-engine",
@@ -58,6 +67,18 @@ def trainer_env(settings: Settings, host: Host, placement: Placement, inherited:
     return env | {name: str(value) for name, value in settings.layers.train_env_vars.items()}
 
 
+def _words(flags: Mapping[str, object]) -> dict[str, list[str]]:
+    return {name: [] if value is True else [str(value)] for name, value in flags.items() if value is not False}
+
+
+def small_server(host: Host) -> tuple[str, dict[str, list[str]], dict[str, str]]:
+    """The module, flags and environment that serve a miniature on one GPU, or on the CPU."""
+    env = LOOPBACK | NO_DNS | host.mask(list(host.free_gpus[:1]))
+    if host.gpu:
+        return "sglang.launch_server", _words({"max_total_tokens": SMALL_POOL}), env
+    return CPU_ENGINE, _words(CPU_FLAGS | {"dtype": "float32", "max_running_requests": 64}), env | CPU_ENV
+
+
 def _engine_defaults(settings: Settings, shape: ModelShape, placement: Placement, small: bool) -> dict[str, object]:
     defaults: dict[str, object] = {
         "tp_size": len(placement.engines[0]),
@@ -65,19 +86,11 @@ def _engine_defaults(settings: Settings, shape: ModelShape, placement: Placement
         "skip_tokenizer_init": True,  # engines take and give token ids
     }
     if not placement.devices:
-        defaults |= {
-            "device": "cpu",
-            "attention_backend": "torch_native",
-            "skip_server_warmup": True,
-            "sleep_on_idle": True,  # else its scheduler spins on a core that the trainer needs
-            "max_total_tokens": 16384,
-            "max_running_requests": 32,
-            "disable_radix_cache": bool(shape.delta_net),
-        }
+        defaults |= CPU_FLAGS | {"max_running_requests": 32, "disable_radix_cache": bool(shape.delta_net)}
     else:
         defaults["enable_memory_saver"] = placement.offload_engines
     if placement.devices and small:
-        defaults["max_total_tokens"] = 16384
+        defaults["max_total_tokens"] = SMALL_POOL
     return defaults
 
 
@@ -85,7 +98,7 @@ def _engine_env(settings: Settings, host: Host, placement: Placement, slots: lis
     if not placement.devices:
         conv_state = "bfloat16" if settings.model.dtype == "bf16" else "float32"
         threads = _threads(settings, host, placement, len(placement.engines) * len(slots))
-        return threads | {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_MAMBA_CONV_DTYPE": conv_state}
+        return threads | CPU_ENV | {"SGLANG_MAMBA_CONV_DTYPE": conv_state}
     # An IPC handle names its device by the exporter's number, so the rest must be visible too.
     order = [*slots, *(slot for slot in range(placement.slots) if slot not in slots)]
     return host.mask([placement.devices[slot] for slot in order])
@@ -112,8 +125,7 @@ def plan_engines(
     if settings.engine.engine == "transformers":
         return EnginePlan(kind="transformers", version=host.stack["transformers"], module="", args=[], env=env)
     defaults = _engine_defaults(settings, shape, placement, small)
-    arguments = {name: [] if value is True else [str(value)] for name, value in defaults.items() if value is not False}
-    arguments = current_names(arguments | given, host.stack["sglang"])
+    arguments = current_names(_words(defaults) | given, host.stack["sglang"])
     return EnginePlan(
         kind="sglang",
         version=host.stack["sglang"],

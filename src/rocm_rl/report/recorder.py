@@ -1,8 +1,6 @@
 """Metrics to metrics.jsonl, to the screen, and on request to TensorBoard and W&B."""
 
 import importlib
-import json
-import math
 from typing import Any
 
 from rocm_rl.config.settings import Tracking
@@ -89,11 +87,7 @@ class Recorder:
                 self._give_up(type(tracker), error)
 
     def log(self, metrics: Metrics) -> None:
-        with self.folder.metrics.open("a", encoding="utf-8") as file:
-            print(
-                json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()}),
-                file=file,
-            )
+        self.folder.log(metrics)
         self._each("log", metrics)
         if "rollout/step" in metrics:
             self._rollout = metrics

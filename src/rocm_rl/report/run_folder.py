@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,16 @@ from rocm_rl.plan.model import Scale
 from rocm_rl.rocm.diagnosis import Diagnosis, diagnose
 from rocm_rl.rocm.host import Platform
 
-OUTPUTS = ("plan.json", "metrics.jsonl", "result.json", "logs", "self-test")
+OUTPUTS = (
+    "plan.json",
+    "metrics.jsonl",
+    "result.json",
+    "answers.jsonl",
+    "samples.jsonl",
+    "report.html",
+    "logs",
+    "self-test",
+)
 
 
 class Result(BaseModel, frozen=True):
@@ -25,9 +35,9 @@ class Result(BaseModel, frozen=True):
     exit_status: int
     error: str | None
     scale: Scale
-    platform: Platform
+    platform: Platform | Literal["remote"]
     engine: str
-    layers: str | None
+    layers: str | None = None
     checks: list[dict[str, Any]]
     dropped: list[str]
     warnings: list[str]
@@ -38,6 +48,10 @@ class Result(BaseModel, frozen=True):
     weight_version: int | None = None
     samples_by_engine: list[int] = []
     attention: str | None = None  # the kernel that Transformer Engine chose
+    # Of a serving run:
+    gsm8k: dict[str, Any] | None = None
+    bench: list[dict[str, Any]] | None = None
+    history: list[dict[str, Any]] = []
 
 
 def new_run_dir(name: str) -> Path:
@@ -66,6 +80,7 @@ def exclusive(folder: Path) -> Iterator[None]:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.logs, self.metrics = path, path / "logs", path / "metrics.jsonl"
+        self.answers = path / "answers.jsonl"
 
     @classmethod
     @contextmanager
@@ -73,7 +88,7 @@ class RunFolder:
         """An earlier run's files in the same folder move to earlier/1, earlier/2 and so on."""
         folder = cls(path.absolute())
         with exclusive(folder.path):
-            if (path / "plan.json").exists():
+            if (path / "metrics.jsonl").exists():
                 shelf = next(place for n in count(1) if not (place := path / "earlier" / str(n)).exists())
                 shelf.mkdir(parents=True)
                 for name in OUTPUTS:
@@ -94,6 +109,11 @@ class RunFolder:
         draft = self.path / f".{name}.new"
         draft.write_text(content.model_dump_json(indent=1, by_alias=True) + "\n", encoding="utf-8")
         draft.replace(self.path / name)
+
+    def log(self, metrics: dict[str, float]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+            print(json.dumps(finite), file=file)
 
     def diagnose(self, failure: str, model: str) -> Diagnosis:
         """The failure joins the logs. The log that it points to is read first."""

@@ -96,7 +96,10 @@ class Screen:
             self.say(diagnosis_text(result.diagnosis))
         scale = "rehearsal, not a qualification" if result.scale == "rehearsal" else "full scale"
         passed = sum(check["status"] == "passed" for check in result.checks)
-        facts = f"{result.optimizer_steps} steps, {passed} checks passed, {result.seconds:.0f} s"
+        facts = (
+            f"{result.optimizer_steps} steps, " * bool(result.layers)
+            + f"{passed} checks passed, {result.seconds:.0f} s"
+        )
         style = "bold red" if result.error else "bold green"
         self.say(
             f"{result.status.upper()} ({scale}; {result.platform}; engine: {result.engine}): {facts}. {result.run_dir}",

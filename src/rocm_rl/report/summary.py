@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from pydantic import BaseModel
 
 from rocm_rl.report.run_folder import Result
+from rocm_rl.report.serving_tables import accuracy_table, bench_table
 
 HEADINGS = ("suite", "status", "scale", "platform", "engine", "steps", "checks passed", "log-prob gap", "seconds")
 NOT_A_QUALIFICATION = "A rehearsal runs a miniature. It qualifies no GPU."
@@ -26,6 +27,10 @@ class Row(BaseModel, frozen=True):
     def of(cls, name: str, result: Result) -> "Row":
         return cls(name=name, result=result, **result.model_dump(include={"status", "exit_status", "error", "seconds"}))
 
+    @classmethod
+    def skipped(cls, name: str, reason: str) -> "Row":
+        return cls(name=name, status="skipped", exit_status=0, error=reason, seconds=0)
+
     def cells(self) -> list[str]:
         if not (result := self.result):
             return [self.name, self.status, *"------", f"{self.seconds:.0f}"]
@@ -41,20 +46,27 @@ def _remarks(rows: list[Row]) -> list[str]:
     return errors + [NOT_A_QUALIFICATION] * any(row.result and row.result.scale == "rehearsal" for row in rows)
 
 
-def table(rows: list[Row]) -> str:
-    lines = [list(HEADINGS), *(row.cells() for row in rows)]
+def aligned(lines: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    aligned = (
-        "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip() for line in lines
-    )
-    return "\n".join([*aligned, *_remarks(rows)])
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def table(rows: list[Row]) -> str:
+    return "\n".join([aligned([list(HEADINGS), *(row.cells() for row in rows)]), *_remarks(rows)])
 
 
 def markdown(rows: list[Row]) -> str:
     def line(cells: list[str]) -> str:
         return "| " + " | ".join(html.escape(cell).replace("|", "&#124;") for cell in cells) + " |"
 
-    lines = [line(list(HEADINGS)), line(["---"] * len(HEADINGS)), *(line(row.cells()) for row in rows)]
+    def grid(cells: list[list[str]]) -> list[str]:
+        return [line(cells[0]), line(["---"] * len(cells[0])), *map(line, cells[1:])]
+
+    lines = grid([list(HEADINGS), *(row.cells() for row in rows)])
+    for name, result in ((row.name, row.result) for row in rows if row.result):
+        if result.gsm8k or result.bench:
+            cells = accuracy_table(result.gsm8k) if result.gsm8k else bench_table(result.bench or [])
+            lines += ["", f"### {html.escape(name)}", "", *grid(cells)]
     return "\n".join([*lines, *(f"\n<pre>{html.escape(remark)}</pre>" for remark in _remarks(rows))]) + "\n\n"
 
 
@@ -67,7 +79,9 @@ def junit(rows: list[Row]) -> bytes:
         case = ElementTree.SubElement(suite, "testcase", name=row.name, classname=scale, time=f"{row.seconds:.1f}")
         if row.error:
             text = re.sub(r"[\x00-\x08\x0b-\x1f]", "?", row.error)  # XML cannot hold these
-            ElementTree.SubElement(case, "failure", message=text.partition("\n")[0]).text = text
+            ElementTree.SubElement(
+                case, "failure" if row.status == "failed" else "skipped", message=text.partition("\n")[0]
+            ).text = text
     return ElementTree.tostring(root, "utf-8", xml_declaration=True)
 
 

@@ -87,7 +87,7 @@ class Checkers:
     def finish(self) -> None:
         if (threshold := self.flags.ci_metric_checker_threshold) is not None:
             meaning = f"the best {self.flags.ci_metric_checker_key}"
-            self.record.above("eval_metric", self.best_eval, math.nextafter(threshold, -math.inf), meaning)
+            self.record.above("eval_metric", self.best_eval, threshold, meaning, or_equal=True)
         if not (self.rehearsal and self.grad_norms):
             return
         built_in = not self.settings.reward.custom_rm_path  # a user's reward may be constant on the miniature's sums

@@ -35,11 +35,12 @@ class CheckRecord:
         status = "reported" if bound is None else self._status(passed, enforced)
         self._store(Check(name, status, worst, bound, meaning), f"is {value:.3g}, and must be below {bound}")
 
-    def above(self, name: str, value: float, bound: float, meaning: str, enforced: bool = True) -> None:
-        check = Check(
-            name, self._status(value > bound, enforced), min(value, self._earlier(name, value)), bound, meaning
-        )
-        self._store(check, f"is {value:.3g}, and must be above {bound}")
+    def above(
+        self, name: str, value: float, bound: float, meaning: str, enforced: bool = True, or_equal: bool = False
+    ) -> None:
+        status = self._status(value > bound or (or_equal and value == bound), enforced)
+        check = Check(name, status, min(value, self._earlier(name, value)), bound, meaning)
+        self._store(check, f"is {value:.3g}, and must be {'at least' if or_equal else 'above'} {bound}")
 
     def equal(self, name: str, value: float | str, expected: float | str, meaning: str) -> None:
         check = Check(name, self._status(value == expected, True), value, expected, meaning)

@@ -21,6 +21,11 @@ class GpuModel(BaseModel, frozen=True):
     bf16_tflops: float | None = None
     device_ids: tuple[int, ...] = ()  # product names vary between drivers; PCI ids do not
 
+    @property
+    def family(self) -> str:
+        """As in the tags of SGLang's images."""
+        return {"gfx942": "mi30x", "gfx950": "mi35x"}.get(self.arch, self.name)
+
 
 GPU_MODELS = {
     name: GpuModel(name=name, platform=platform, arch=arch, memory=gib * GIB, bf16_tflops=tflops, device_ids=ids)

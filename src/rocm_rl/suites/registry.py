@@ -2,9 +2,11 @@
 
 import difflib
 import runpy
+import sys
 from pathlib import Path
 
 from rocm_rl.errors import UsageError
+from rocm_rl.suites.serving import ServingSuite
 from rocm_rl.suites.suite import Suite
 
 FOLDERS = ("tests/e2e", "tests/registered")
@@ -18,8 +20,10 @@ def checkout() -> Path:
     raise UsageError("Suites live in a checkout of rocm-rl. Run this from inside one.")
 
 
-def all_suites() -> dict[str, Suite]:
-    suites: dict[str, Suite] = {}
+def all_suites() -> dict[str, Suite | ServingSuite]:
+    suites: dict[str, Suite | ServingSuite] = {}
+    if str(checkout()) not in sys.path:  # modules import what they share from beside them
+        sys.path.insert(0, str(checkout()))
     for module in sorted(path for folder in FOLDERS for path in (checkout() / folder).rglob("test_*.py")):
         if suite := runpy.run_path(str(module)).get("SUITE"):
             if suite.name in suites:
@@ -28,7 +32,16 @@ def all_suites() -> dict[str, Suite]:
     return dict(sorted(suites.items()))
 
 
-def find_suites(names: list[str]) -> list[Suite]:
+def nightly_jobs() -> dict[str, list[ServingSuite]]:
+    """Each job's suites, accuracy first."""
+    jobs: dict[str, list[ServingSuite]] = {}
+    for suite in sorted(all_suites().values(), key=lambda suite: suite.kind):
+        if isinstance(suite, ServingSuite):
+            jobs.setdefault(suite.server.job, []).append(suite)
+    return dict(sorted(jobs.items()))
+
+
+def find_suites(names: list[str]) -> list[Suite | ServingSuite]:
     suites = all_suites()
     for name in set(names) - suites.keys():
         nearest = difflib.get_close_matches(name, suites, n=1, cutoff=0)[0]

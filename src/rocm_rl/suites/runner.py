@@ -2,18 +2,24 @@
 
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from rocm_rl.cluster.job import execute
 from rocm_rl.cluster.launches import clear_leftovers
-from rocm_rl.cluster.signals import stops_interrupt
 from rocm_rl.errors import RunError
+from rocm_rl.plan.placement import require_gpus
 from rocm_rl.report.run_folder import Result
 from rocm_rl.report.screen import Screen
+from rocm_rl.report.signals import stops_interrupt
 from rocm_rl.report.summary import Row
+from rocm_rl.rocm.catalogue import catalogue
 from rocm_rl.rocm.detect import detect_host
 from rocm_rl.rocm.host import Host, Platform, representative_targets, target_host
-from rocm_rl.suites.planning import Options, launcher_call, plan_suite
+from rocm_rl.suites.options import Options
+from rocm_rl.suites.planning import launcher_call, plan_suite
+from rocm_rl.suites.serving import ServingSuite, plan_serving, serving_options
+from rocm_rl.suites.serving_runner import run_serving
 from rocm_rl.suites.suite import Suite
 
 
@@ -63,11 +69,42 @@ def _run(suite: Suite, platform: Platform, options: Options, folder: Path, scree
     return _run_launcher(suite, ["--full"] if plan.scale == "full" else rehearsal, options, folder, screen)
 
 
-def run_suite(suite: Suite, platform: Platform, options: Options, folder: Path, screen: Screen) -> Row:
+def _serve(suite: ServingSuite, options: Options, folder: Path, screen: Screen) -> Result:
+    clear_leftovers(screen.say)
+    host, target, chosen = detect_host(), target_host(suite.server.target), serving_options(options)[0]
+    if (host.is_amd and not chosen.rehearse) or chosen.require_gpu or chosen.full:
+        require_gpus(host)
+        if not (host.gpu and target.gpu and host.gpu.arch == target.gpu.arch):
+            raise RunError(
+                f"This suite is meant for {suite.server.target} or its like, and the host has: {host.describe()}."
+            )
+    return run_serving(suite, plan_serving(suite, host, target, options), options, folder, screen)
+
+
+def run_job(suites: list[ServingSuite], options: Options, folder: Path, screen: Callable[[], Screen]) -> list[Row]:
+    """A failed accuracy suite fails the job and skips perf. A failed perf suite is shown, and blocks nothing."""
+    rows: list[Row] = []
+    for suite in suites:
+        if any(row.exit_status for row in rows):
+            rows.append(Row.skipped(suite.name, "skipped, since accuracy did not pass"))
+            continue
+        row = run_suite(suite, "rocm", options, folder / suite.name, screen())
+        if suite.kind == "perf" and row.exit_status == 1:
+            tolerated = {"status": "failed, not blocking", "exit_status": 0}
+            row = row.model_copy(update=tolerated | {"error": f"perf failed, which does not fail the job. {row.error}"})
+        rows.append(row)
+    return rows
+
+
+def run_suite(suite: Suite | ServingSuite, platform: Platform, options: Options, folder: Path, screen: Screen) -> Row:
     """A suite that cannot even start is a failed row, so that the others still run."""
     started = time.monotonic()
     screen.say(f"\n=== {suite.name}: {suite.proves}", "bold")
+    if suite.disabled_by:
+        return Row.skipped(suite.name, f"disabled by {suite.disabled_by}. {catalogue()[suite.disabled_by].cause}")
     try:
+        if isinstance(suite, ServingSuite):
+            return Row.of(suite.name, _serve(suite, options, folder.absolute(), screen))
         return Row.of(suite.name, _run(suite, platform, options, folder.absolute(), screen))
     except RunError as error:
         screen.say(f"error: {error}", "red")

@@ -67,6 +67,7 @@ class Suite:
     variants: dict[str, Variant] = field(default_factory=dict)  # by platform
     launcher: str = ""
     kind: str = "training"
+    disabled_by: str | None = None  # a fault of the catalogue
 
     def gpus_on(self, platform: str) -> int:
         return self.variants[platform].gpus if platform in self.variants else self.gpus

@@ -64,7 +64,8 @@ for module in pkgutil.walk_packages(rocm_rl.__path__, "rocm_rl."):
     if "_cpu" not in module.name:
         importlib.import_module(module.name)
 assert real == (torch.zeros, torch.Tensor.to, torch.cuda.current_device)
-assert not [name for name in sys.modules if name.startswith(("sgl_kernel", "torchvision")) or "rocm_rl.compat" in name and "_cpu" in name]
+assert not [name for name in sys.modules if name.startswith(("sgl_kernel", "torchvision"))]
+assert not [name for name in sys.modules if "rocm_rl.compat" in name and "_cpu" in name]
 assert [point.group for point in importlib.metadata.distribution("rocm-rl").entry_points] == ["console_scripts"]
 """
     subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True)

@@ -15,6 +15,11 @@ CASES = [
 ]
 
 
+CASES += [
+    (name, suite.server.target) for name, suite in all_suites().items() if suite.kind != "training" and "51" in name
+]
+
+
 @pytest.mark.parametrize(("name", "target"), CASES)
 def test_the_plan_is_as_recorded(name, target, capsys):
     with mock.patch.dict(os.environ, {"PATH": os.environ["PATH"]}, clear=True):
@@ -23,4 +28,4 @@ def test_the_plan_is_as_recorded(name, target, capsys):
     if UPDATE:
         snapshot.write_text(shown)
     assert shown == snapshot.read_text()
-    assert ("Known faults" in shown) == ("HIP_" in shown) == (target == "mi355x")
+    assert ("Known faults" in shown) == ("HIP_" in shown) == (target != "h100")

@@ -4,7 +4,8 @@ import pytest
 
 from rocm_rl.errors import UsageError
 from rocm_rl.rocm.host import target_host
-from rocm_rl.suites.planning import Options, plan_suite
+from rocm_rl.suites.options import Options
+from rocm_rl.suites.planning import plan_suite
 from rocm_rl.suites.registry import all_suites, find_suites
 from tests import jobs
 

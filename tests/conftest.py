@@ -9,6 +9,7 @@ import pytest
 from rocm_rl.report import summary
 from rocm_rl.report.run_folder import new_run_dir
 from rocm_rl.rocm.detect import detect_host
+from rocm_rl.rocm.host import GPU_MODELS
 
 FOLDER = new_run_dir("e2e")
 ROWS = []
@@ -19,12 +20,22 @@ def run_suite(monkeypatch):
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)  # written once, at the end
 
     def run(suite):
-        platform = "cuda" if detect_host().platform == "cuda" else "rocm"
+        host = detect_host()
+        if (
+            suite.kind != "training"
+            and host.is_amd
+            and host.gpu
+            and host.gpu.arch != GPU_MODELS[suite.server.target].arch
+        ):
+            pytest.skip(f"meant for {suite.server.target}")
+        platform = "cuda" if host.platform == "cuda" else "rocm"
         options = ["--platform", platform, "--run-dir", str(FOLDER), "--json"]
         done = subprocess.run(
             [sys.executable, "-m", "rocm_rl", "suite", "run", suite.name, *options], stdout=subprocess.PIPE
         )
         ROWS.append(summary.Row(**json.loads(done.stdout)[0]))
+        if ROWS[-1].status == "skipped":
+            pytest.skip(ROWS[-1].error)
         return ROWS[-1]
 
     return run

@@ -1,0 +1,29 @@
+"""rocm-rl eval gsm8k: few-shot accuracy of an SGLang server, by SGLang's own method and by a strict one."""
+
+import argparse
+from functools import partial
+
+from rocm_rl.cli.measuring import add_server_options, measure, positive
+from rocm_rl.config.hub import fetch_file
+from rocm_rl.serving.evaluation import Evaluation, evaluate
+from rocm_rl.serving.gsm8k import TEST_SET, read_questions
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("rocm-rl eval", description=__doc__)
+    parser.add_argument("task", choices=["gsm8k"])
+    add_server_options(parser)
+    parser.add_argument(
+        "--data", default=TEST_SET, help="rows of `question` and `answer` (default: the hub's test set)"
+    )
+    parser.add_argument("--num-questions", type=positive, help="the first so many rows (default: all)")
+    parser.add_argument("--num-shots", type=int, choices=range(33), default=5, metavar="N")
+    parser.add_argument("--max-new-tokens", type=positive, default=Evaluation.max_new_tokens)
+    parser.add_argument("--parallel", type=positive, default=Evaluation.parallel)
+    parser.add_argument("--threshold", type=float, default=Evaluation.threshold, help="the accuracy that passes")
+    options = parser.parse_args(argv)
+    if not 0 <= options.threshold <= 1:
+        parser.error("--threshold lies between 0 and 1")
+    questions = read_questions(fetch_file(options.data), options.num_shots, options.num_questions)
+    evaluation = Evaluation(questions, options.threshold, options.max_new_tokens, options.parallel)
+    return measure("gsm8k", options, partial(evaluate, evaluation))

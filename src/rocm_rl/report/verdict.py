@@ -1,0 +1,74 @@
+"""However a run ends, it ends with result.json, a diagnosis if it failed, and one last line."""
+
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rocm_rl.errors import RunError
+from rocm_rl.plan.model import Findings
+from rocm_rl.report import plan_text
+from rocm_rl.report.run_folder import Result, RunFolder
+from rocm_rl.report.screen import Screen
+from rocm_rl.report.signals import INTERRUPTED, stops_interrupt
+from rocm_rl.rl.checks import CheckRecord
+
+
+@dataclass
+class Outcome:
+    """Filled as the run goes, so that a failed one has it too. `facts` are fields of the result."""
+
+    checks: CheckRecord = field(default_factory=CheckRecord)
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def refuse_blocked(plan: Findings) -> None:
+    if plan.blocking:
+        raise RunError("\n".join(f"{fault.id}: {fault.cause} {fault.fix}" for fault in plan.blocking))
+
+
+def _announce(plan: Findings, folder: RunFolder, screen: Screen) -> None:
+    folder.write("plan.json", plan)
+    screen.say(plan_text.headline(plan), "bold")
+    for line in plan_text.brief(plan):
+        screen.say(line)
+    for warning in plan.warnings:
+        screen.warn(warning)
+
+
+def carry_out(
+    work: Callable[[RunFolder, Outcome], None], plan: Findings | None, run_dir: Path, screen: Screen, **facts: Any
+) -> Result:
+    """There is no `plan` for a measurement of somebody else's server."""
+    started, failure, status = time.monotonic(), None, 0
+    outcome = Outcome(facts={"scale": plan.scale if plan else "full", "dropped": plan.dropped if plan else [], **facts})
+    with RunFolder.open(run_dir) as folder, stops_interrupt():
+        if plan:
+            _announce(plan, folder, screen)
+        try:
+            work(folder, outcome)
+        except RunError as error:
+            failure, status = str(error), error.exit_status
+        except KeyboardInterrupt:
+            failure, status = "Interrupted.", INTERRUPTED
+        except Exception as error:
+            with (folder.logs / "driver.log").open("a") as log:
+                traceback.print_exc(file=log)
+            failure, status = f"{type(error).__name__}: {error}\nSee {log.name}", 1
+        result = Result(
+            status="failed" if failure else "passed",
+            exit_status=status,
+            error=failure,
+            checks=[asdict(check) for check in outcome.checks.checks.values()],
+            warnings=screen.warnings,
+            diagnosis=folder.diagnose(failure, plan.model.name if plan else "") if failure and status == 1 else None,
+            seconds=round(time.monotonic() - started, 1),
+            run_dir=str(folder.path),
+            optimizer_steps=len(folder.series("train/step")),
+            **outcome.facts,
+        )
+        folder.write("result.json", result)
+    screen.verdict(result)
+    return result

@@ -1,0 +1,1 @@
+"""Qualify a running SGLang server: GSM8K accuracy, and a batch benchmark."""
