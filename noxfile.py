@@ -48,6 +48,12 @@ def integration(session: nox.Session) -> None:
 
 
 @nox.session
+def amd_kernels(session: nox.Session) -> None:
+    """Each kernel against its plain version, and compiled for gfx942 and gfx950."""
+    run(session, "python", "-m", "pytest", "tests/kernels", *session.posargs)
+
+
+@nox.session
 def chaos(session: nox.Session) -> None:
     """Real runs that are interrupted and killed."""
     run(session, "python", "-m", "pytest", "tests/chaos", *session.posargs)

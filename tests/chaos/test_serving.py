@@ -90,6 +90,8 @@ def test_both_tools_agree_with_sglangs_own(tmp_path):
                 "--dataset-name",
                 "random-ids",
                 "--skip-warmup",
+                "--admin-api-key",
+                server._key,
             )
 
     rows = sorted(

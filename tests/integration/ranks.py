@@ -95,7 +95,7 @@ def _step(trainer, run, step, noise=False):
     weights = token_weights(samples, settings.algorithm.calculate_per_token_loss)
     for sample, weight in zip(samples, weights, strict=True):
         sample.token_weight = weight
-    return samples, _everyones(trainer.step(batches))[0]
+    return samples, _everyones(trainer.step(batches)[0])[0]
 
 
 def _run(case, run):

@@ -2,11 +2,10 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -14,7 +13,7 @@ from rocm_rl.cluster.actors import EngineActor, TrainerActor
 from rocm_rl.errors import RunError, UsageError
 from rocm_rl.plan.model import Run
 from rocm_rl.rl.batching import schedule
-from rocm_rl.rl.sample import Completion, Metrics, Sample, Sampling
+from rocm_rl.rl.sample import Completion, Metrics, Sample, Sampling, Scores
 
 SHARE = 0.4  # of a slot, so that a trainer rank and an engine fit on one
 
@@ -74,6 +73,13 @@ class Actors:
             ray.kill(actor.handle)
 
 
+def _in_order(parts: list[tuple[list[int], Scores]]) -> Scores:
+    by_index = {
+        index: score for indices, scores in parts if scores for index, score in zip(indices, scores, strict=True)
+    }
+    return [by_index[index] for index in range(len(by_index))]
+
+
 class Trainers(Actors):
     def __init__(self, run: Run, group: Any, logs: Path) -> None:
         self.settings, slots = run.settings, run.placement.trainer
@@ -85,26 +91,23 @@ class Trainers(Actors):
         self.replica_of = [rank // width % self.replicas for rank in range(len(slots))]
 
     def _deal(self, method: str, samples: list[Sample], budget: int | None, *args: Any) -> list[tuple[list[int], Any]]:
-        """The sample indices and the result of each rank that has one."""
+        """The sample indices and the result of each rank."""
         plan = schedule([len(sample.tokens) for sample in samples], self.replicas, self.settings.batching, budget)
         hands = [ray.put([[samples[index] for index in batch] for batch in batches]) for batches in plan]
         pairs = list(zip(self.actors, self.replica_of, strict=True))
         calls = {actor.handle.call.remote("trainer", method, hands[replica], *args): actor for actor, replica in pairs}
         results = zip(self.replica_of, self.finish(calls), strict=True)
-        return [
-            ([index for batch in plan[replica] for index in batch], result) for replica, result in results if result
-        ]
+        return [([index for batch in plan[replica] for index in batch], result) for replica, result in results]
 
-    def score(self, samples: list[Sample], reference: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+    def score(self, samples: list[Sample], reference: bool = False) -> Scores:
         batching = self.settings.batching
         budget = batching.ref_actor_config.get("max_tokens_per_gpu") if reference else None
-        scores: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        for indices, results in self._deal("score", samples, self._tokens(budget), reference):
-            scores.update(zip(indices, results, strict=True))
-        return [scores[index] for index in range(len(samples))]
+        return _in_order(self._deal("score", samples, self._tokens(budget), reference))
 
-    def step(self, samples: list[Sample]) -> Metrics:
-        return self._deal("step", samples, self._tokens())[0][1]
+    def step(self, samples: list[Sample]) -> tuple[Metrics, Scores]:
+        results = self._deal("step", samples, self._tokens())
+        metrics = next(metrics for _, (metrics, _) in results if metrics)
+        return metrics, _in_order([(indices, scores) for indices, (_, scores) in results])
 
     def _tokens(self, per_gpu: int | None = None) -> int:
         return (
@@ -124,7 +127,7 @@ class Engines(Actors):
 
     def generate(
         self, requests: list[tuple[list[int], Sampling]], count: int
-    ) -> Iterator[tuple[int, list[Completion]]]:
+    ) -> Generator[tuple[int, list[Completion]], None, None]:
         """A group stays on one engine, which then computes its prompt once. Whoever has room takes the next."""
         waiting = deque(enumerate(requests))
         calls: dict[Any, Actor] = {}
@@ -140,10 +143,19 @@ class Engines(Actors):
         with self._generating:
             for turn in range(max(1, self.concurrency // count) * len(self.actors)):
                 send(turn % len(self.actors))
-            for call, completions in as_finished(calls):
-                index, engine = places.pop(call)
-                send(engine)
-                yield index, completions
+            try:
+                for call, completions in as_finished(calls):
+                    index, engine = places.pop(call)
+                    send(engine)
+                    yield index, completions
+            except GeneratorExit:
+                self._abort(list(calls))
+
+    def _abort(self, running: list[Any]) -> None:
+        """Again and again, since a request may still be on its way to the engine."""
+        while running:
+            self.each("call", "abort")
+            running = ray.wait(running, num_returns=len(running), timeout=0.05)[1]
 
     def stop(self) -> None:
         """Ray must not shut down under a thread that still waits for a rollout."""

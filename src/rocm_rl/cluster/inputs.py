@@ -14,7 +14,7 @@ from rocm_rl.rl.data import Prompts, label_of, messages_of
 from rocm_rl.rl.phases import Inputs
 from rocm_rl.rl.rewards import Grader, load_function
 from rocm_rl.rl.rows import read_rows
-from rocm_rl.rl.sampler import Sampler, stop_tokens
+from rocm_rl.rl.sampler import Sampler, group_filter, stop_tokens
 from rocm_rl.trainer import store
 
 
@@ -49,6 +49,7 @@ def check_local_inputs(run: Run, run_dir: Path) -> None:
     settings = run.settings
     if settings.reward.custom_rm_path:
         load_function(settings.reward.custom_rm_path)
+    group_filter(settings.rollout.dynamic_sampling_filter_path)
     if not run.miniature and not settings.data.prompt_data.startswith(HUB):
         row = next(read_rows(Path(settings.data.prompt_data)))
         messages_of(row, settings.data.input_key)

@@ -3,15 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rocm_rl.cluster.groups import Actor, Engines, Trainers, as_finished
 from rocm_rl.cluster.inputs import Sources
 from rocm_rl.cluster.weight_checks import WeightChecks
 from rocm_rl.plan.model import Run
 from rocm_rl.report.screen import Screen
 from rocm_rl.rl.checks import CheckRecord
-from rocm_rl.rl.sample import Metrics, Sample
+from rocm_rl.rl.sample import Metrics, Sample, Scores
 
 
 class ClusterRoles:
@@ -74,11 +72,11 @@ class ClusterRoles:
             self.trainers.each("call", "trainer", "wake")
             self._trainer_asleep = False
 
-    def score(self, samples: list[Sample], reference: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+    def score(self, samples: list[Sample], reference: bool = False) -> Scores:
         return self.trainers.score(samples, reference)
 
-    def step(self, samples: list[Sample]) -> Metrics:
-        metrics = self.trainers.step(samples)
+    def step(self, samples: list[Sample]) -> tuple[Metrics, Scores]:
+        metrics, scores = self.trainers.step(samples)
         if self.steps is not None:
             self.steps.append((samples, metrics))
         if self.run.settings.layers.transformer_impl == "transformer_engine":
@@ -86,7 +84,7 @@ class ClusterRoles:
             if backend != self._attention:
                 self._attention = backend
                 self.screen.service("attention", f"Transformer Engine chose {backend}")
-        return metrics
+        return metrics, scores
 
     def save(self, iteration: int, prompts_used: int) -> None:
         facts = self.sources.manifest_facts() | {"iteration": iteration, "prompts_used": prompts_used}

@@ -33,7 +33,7 @@ def _replay(roles: "ClusterRoles") -> None:
     roles.hand_to_trainer()
     roles.trainers.each("build", settings.model_copy(update={"layers": own}), roles.sources.weights)
     for samples, theirs in roles.steps or []:
-        compare_step(roles.checks, settings.model.dtype, theirs, roles.trainers.step(samples))
+        compare_step(roles.checks, settings.model.dtype, theirs, roles.trainers.step(samples)[0])
 
 
 def hint(run: Run, error: str, trainer_logs: list[str]) -> str:

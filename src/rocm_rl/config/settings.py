@@ -41,6 +41,12 @@ class Rollout(Section):
     rollout_temperature: PositiveFloat = flag(1.0, "sampling temperature; it divides the trainer's logits too")
     rollout_top_p: Annotated[float, Field(gt=0, le=1)] = flag(1.0, "nucleus cut-off")
     rollout_top_k: int = flag(-1, "top-k cut-off; -1 for none")
+    over_sampling_batch_size: PositiveInt | None = flag(
+        None, "prompts to start at once; the first --rollout-batch-size groups are kept, and the rest aborted"
+    )
+    dynamic_sampling_filter_path: str | None = flag(
+        None, "keep only groups that pass: check_reward_nonzero_std, or your function of (args, samples)"
+    )
     rollout_seed: NonNegativeInt = flag(42, "seed for shuffling and sampling")
 
 
@@ -75,6 +81,7 @@ class Algorithm(Section):
     tis_clip: PositiveFloat = flag(2.0, "upper clamp of that ratio")
     tis_clip_low: NonNegativeFloat = flag(0.0, "lower clamp of that ratio")
     calculate_per_token_loss: bool = flag(False, "average the loss over tokens rather than over samples")
+    score_first: bool = flag(False, "always score a rollout in a pass of its own, and train on every sample")
     enable_mtp_training: bool = flag(False, "train the multi-token-prediction layer with its own loss")
     mtp_loss_scaling_factor: NonNegativeFloat = flag(0.2, "weight of that loss")
 
@@ -145,6 +152,7 @@ class Layers(Section):
         None, "add weight gradients inside the GEMM (default: where Transformer Engine and its extension exist)"
     )
     rope_fusion: bool = flag(True, "Transformer Engine's fused rotary embedding")
+    fused_kernels: bool = flag(True, "our Triton kernels and packed attention; off, their plain torch versions run")
     disable_jit_fuser: bool = flag(False, "do not compile Megatron's small fused functions")
     attention_dropout: Share = flag(0.0, "dropout on attention weights")
     hidden_dropout: Share = flag(0.0, "dropout on hidden states")
@@ -270,12 +278,31 @@ class Settings(Section):
         return self.rollout.rollout_batch_size * self.rollout.n_samples_per_prompt
 
     @property
+    def started_prompts(self) -> int:
+        return self.rollout.over_sampling_batch_size or self.rollout.rollout_batch_size
+
+    @property
     def step_samples(self) -> int:
         return self.batching.global_batch_size or self.rollout_samples
 
     @property
     def steps_per_rollout(self) -> int:
         return self.rollout_samples // self.step_samples
+
+    @property
+    def scores_first(self) -> bool:
+        """Otherwise a rollout is one step, whose own forward pass gives the old log-probs."""
+        needed = (
+            self.checks.ci_test or self.algorithm.kl_coef or self.layers.attention_dropout + self.layers.hidden_dropout
+        )
+        return bool(needed) or self.algorithm.score_first or self.steps_per_rollout > 1
+
+    @property
+    def skips_idle_samples(self) -> bool:
+        """Whether a sample whose advantage is 0 has no gradient, and no checker waits for its figures."""
+        algorithm = self.algorithm
+        other_loss = algorithm.entropy_coef or algorithm.kl_loss_coef or algorithm.enable_mtp_training
+        return not (other_loss or self.checks.ci_test or algorithm.score_first or algorithm.kl_coef)
 
     @property
     def trains_mtp_only(self) -> bool:

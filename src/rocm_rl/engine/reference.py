@@ -79,4 +79,4 @@ class ReferenceEngine:
     def _nothing(self, *args: Any) -> None:
         """It keeps no cache between requests, and never leaves its device."""
 
-    begin_update = forget_prefixes = release = resume = _nothing
+    abort = begin_update = forget_prefixes = release = resume = _nothing

@@ -42,6 +42,9 @@ class SglangEngine:
         body = {"input_ids": [prompt] * count, "sampling_params": asdict(sampling), "return_logprob": True}
         return [_completion(output["meta_info"]) for output in self.server.request("/generate", body)]
 
+    def abort(self) -> None:
+        self.server.request("/abort_request", {"abort_all": True})
+
     def begin_update(self) -> None:
         if self.sessions:
             self.server.request("/begin_weight_update", {})

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from rocm_rl.config.shape import Config
 from rocm_rl.miniature.shrink import ASSISTANT, END, PAD, SPECIAL_TOKENS, USER, VOCAB
 from rocm_rl.miniature.task import example
 
@@ -14,6 +15,15 @@ CHAT_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}" + ASSISTANT + "{% endif %}"
 )
 MARKERS = ["<think>", "</think>", "\nAnswer: \\boxed{", "Question:", "?\nAnswer:", " ####"]
+
+
+def write_processor(folder: Path, config: Config) -> None:
+    """SGLang loads one for a model with a vision tower, though it will see only text."""
+    if vision := config.get("vision_config"):
+        processor = {"processor_class": "Qwen3VLProcessor", "patch_size": vision["patch_size"]}
+        for kind, name in (("image", "Qwen2VLImageProcessor"), ("video", "Qwen3VLVideoProcessor")):
+            file = "preprocessor_config.json" if kind == "image" else "video_preprocessor_config.json"
+            (folder / file).write_text(json.dumps(processor | {f"{kind}_processor_type": name}))
 
 
 def write_tokenizer(folder: Path) -> None:

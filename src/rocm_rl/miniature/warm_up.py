@@ -19,7 +19,7 @@ from rocm_rl.config.shape import Config, shape_of
 from rocm_rl.miniature.mtp import NAMES, PlainMtp, one_tensor_per_expert
 from rocm_rl.miniature.shrink import QUESTIONS_TASK
 from rocm_rl.miniature.task import example, few_shot_text, write_prompts
-from rocm_rl.miniature.tokenizer import write_tokenizer
+from rocm_rl.miniature.tokenizer import write_processor, write_tokenizer
 
 STEPS, BATCH, RATE = 100, 8, 1.5e-3
 IGNORED = -100
@@ -85,11 +85,7 @@ def make(folder: Path) -> None:
         (folder / "configuration_mimo.py").write_text(MIMO_CONFIG)
         config["auto_map"] = {"AutoConfig": "configuration_mimo.MiMoConfig"}
         (folder / "config.json").write_text(json.dumps(config, indent=1))
-    if vision := config.get("vision_config"):
-        processor = {"processor_class": "Qwen3VLProcessor", "patch_size": vision["patch_size"]}
-        for kind, name in (("image", "Qwen2VLImageProcessor"), ("video", "Qwen3VLVideoProcessor")):
-            file = "preprocessor_config.json" if kind == "image" else "video_preprocessor_config.json"
-            (folder / file).write_text(json.dumps(processor | {f"{kind}_processor_type": name}))
+    write_processor(folder, config)
     write_prompts(folder)
     write_tokenizer(folder)
 

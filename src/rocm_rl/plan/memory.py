@@ -109,7 +109,10 @@ def job_memory(
         config,
         host.gpu.memory,
         tokens=longest_sample(settings),
-        demand=min(settings.engine.sglang_server_concurrency, max(16, settings.rollout_samples)),
+        demand=min(
+            settings.engine.sglang_server_concurrency,
+            max(16, settings.started_prompts * settings.rollout.n_samples_per_prompt),
+        ),
         size=2 if settings.model.dtype == "bf16" else 4,
         taken=taken,
         fraction=server.fraction(0) if keep_fraction else None,

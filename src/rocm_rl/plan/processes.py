@@ -44,8 +44,9 @@ NO_DNS = {"RES_OPTIONS": "attempts:0"}
 
 def shared_env(host: Host, placement: Placement) -> dict[str, str]:
     """Each actor picks its GPU out of one mask. Ray must leave it alone, or IPC and RCCL lose sight of their peers."""
-    gpu = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} if placement.devices else {"TORCHDYNAMO_DISABLE": "1"}
-    return LOOPBACK | host.mask(placement.devices) | gpu
+    gpu = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+    gpu["TRITON_CACHE_AUTOTUNING"] = "1"  # FLA tunes for minutes; keep the result beside the compiled kernels
+    return LOOPBACK | host.mask(placement.devices) | (gpu if placement.devices else {"TORCHDYNAMO_DISABLE": "1"})
 
 
 def _threads(settings: Settings, host: Host, placement: Placement, processes: int) -> dict[str, str]:

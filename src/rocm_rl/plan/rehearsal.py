@@ -105,6 +105,8 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
         "lr": RATE_WITH_EXPERTS if shape_of(miniature).experts else RATE,
         "update_weight_buffer_size": 1 << 20,  # several buckets, as at full scale
     }
+    if settings.rollout.over_sampling_batch_size:
+        small["over_sampling_batch_size"] = 2 * min(2, settings.steps_per_rollout) * step // GROUP
     if settings.batching.use_dynamic_batch_size:
         small["max_tokens_per_gpu"] = 128
     if shape_of(miniature).layers % stages:

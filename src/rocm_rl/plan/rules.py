@@ -80,6 +80,10 @@ def _check_flags(settings: Settings) -> None:
         optimizer.use_precision_aware_optimizer or optimizer.exp_avg_dtype == optimizer.exp_avg_sq_dtype == "fp32",
         "16-bit moments need --use-precision-aware-optimizer.",
     )
+    _require(
+        settings.started_prompts >= settings.rollout.rollout_batch_size,
+        "--over-sampling-batch-size cannot be below --rollout-batch-size.",
+    )
     saves = settings.checkpoints
     _require(saves.save or not (saves.save_interval or checks.ci_save_model_hash), "Saving needs --save FOLDER.")
     _require(

@@ -5,7 +5,7 @@ from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
 
 PROMPT_TOKENS = 512  # taken where --rollout-max-prompt-len does not say
-CHUNK_LOGITS = 1 << 27  # the head holds this many logits at once
+CHUNK_LOGITS = 1 << 28  # the head holds this many logits at once
 BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 
 
@@ -64,7 +64,7 @@ def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_l
     kept = in_flight * (len(layers) * hidden if recomputed else sum(saved)) * tokens * size
     in_backward = max(saved) * tokens * size * (1.5 if recomputed else 0.5)
     logits = tokens * shape.vocab / tp
-    head = 10 * logits if whole_logits else 2 * size * min(logits, CHUNK_LOGITS) + 2 * size * tokens * shape.hidden
+    head = 10 * logits if whole_logits else size * (min(logits, CHUNK_LOGITS) + table + 3 * tokens * shape.hidden)
     parts = {
         "weights": held * size,
         "gradients": held * (4 if settings.layers.accumulate_allreduce_grads_in_fp32 else size),

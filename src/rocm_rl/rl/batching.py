@@ -18,6 +18,12 @@ def deal(lengths: list[int], ranks: int, balance: bool) -> list[list[int]]:
     return hands
 
 
+def worth_training(advantages: list[float], unit: int) -> list[int]:
+    """The samples with a gradient, and as few others as make their number a multiple of `unit` above zero."""
+    order = sorted(range(len(advantages)), key=lambda index: not advantages[index])
+    return sorted(order[: max(1, -(-sum(map(bool, advantages)) // unit)) * unit])
+
+
 def pack(hand: list[int], lengths: list[int], budget: int, padded: bool) -> MicroBatches:
     """First fit, longest first. A sample over the budget goes alone."""
     batches: MicroBatches = []

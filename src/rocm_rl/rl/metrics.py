@@ -17,11 +17,12 @@ def flatten(groups: list[Group]) -> list[Sample]:
 
 
 def token_mean(samples: list[Sample], values: Callable[[Sample], np.ndarray | None], per_token: bool) -> float | None:
-    """Averaged as the loss is."""
-    arrays = [array for sample in samples if (array := values(sample)) is not None]
-    if not samples or len(arrays) < len(samples):
+    """Averaged as the loss is, over the samples that have such values."""
+    pairs = [(sample, array.sum(dtype=np.float64)) for sample in samples if (array := values(sample)) is not None]
+    if not pairs:
         return None
-    return float(np.dot(token_weights(samples, per_token), [array.sum(dtype=np.float64) for array in arrays]))
+    having, sums = map(list, zip(*pairs, strict=True))
+    return float(np.dot(token_weights(having, per_token), sums))
 
 
 def log_prob_gap(samples: list[Sample]) -> float | None:

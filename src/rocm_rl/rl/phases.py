@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from rocm_rl.config.parameters import active_parameters
+from rocm_rl.config.parameters import training_flops
 from rocm_rl.plan.model import Run
 from rocm_rl.rl.advantages import set_advantages, token_weights
+from rocm_rl.rl.batching import worth_training
 from rocm_rl.rl.checkers import Checkers
 from rocm_rl.rl.data import Prompts
 from rocm_rl.rl.metrics import eval_metrics, flatten, rollout_metrics
 from rocm_rl.rl.roles import Recorder, Roles
-from rocm_rl.rl.sample import Group, Metrics, Sample
+from rocm_rl.rl.sample import Group, Metrics, Sample, Scores
 from rocm_rl.rl.sampler import Sampler
 
 PROBE_TOKENS = 128
+MOST_WAVES = 10  # of over-sampled prompts, for one rollout
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,19 @@ class Rollout:
     seconds: float
 
 
+def _keep(samples: list[Sample], scores: Scores) -> None:
+    for sample, (log_probs, entropy) in zip(samples, scores, strict=True):
+        sample.log_probs, sample.entropy = log_probs, entropy
+
+
 class Phases:
     def __init__(self, run: Run, inputs: Inputs, roles: Roles, checkers: Checkers, recorder: Recorder) -> None:
         self.run, self.settings, self.inputs = run, run.settings, inputs
         self.roles, self.checkers, self.recorder = roles, checkers, recorder
         self._seconds: Metrics = defaultdict(float)
         self._round_started = time.monotonic()
-        self._tokens = 0
+        self._lengths: list[tuple[int, int]] = []  # of each trained sample, and of its response
+        self._positions = {inputs.first_rollout: inputs.prompts_used}  # rollout -> prompts used before it
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:
@@ -48,48 +56,69 @@ class Phases:
         yield
         self._seconds[f"perf/{name}_time"] += time.monotonic() - started
 
-    def _position(self, rollout_id: int) -> int:
-        done = rollout_id - self.inputs.first_rollout
-        return self.inputs.prompts_used + done * self.settings.rollout.rollout_batch_size
-
     def generate(self, rollout_id: int) -> Rollout:
-        """Runs beside the other phases in an asynchronous loop, so it changes nothing here."""
+        """Runs beside the other phases in an asynchronous loop. It changes nothing here but the next rollout's position."""
         started, rollout, sampler = time.monotonic(), self.settings.rollout, self.inputs.sampler
         seed = rollout.rollout_seed if self.settings.data.rollout_shuffle else None
-        prompts = self.inputs.prompts.take(self._position(rollout_id), rollout.rollout_batch_size, seed)
-        with self.recorder.progress(f"rollout {rollout_id}", len(prompts)) as advance:
-            groups = sampler.sample(
-                self.roles.engines, prompts, rollout.n_samples_per_prompt, sampler.training, advance
-            )
+        position, wave, wanted = self._positions[rollout_id], self.settings.started_prompts, rollout.rollout_batch_size
+        groups: list[Group] = []
+        with self.recorder.progress(f"rollout {rollout_id}", wanted) as advance:
+            for waves_left in reversed(range(MOST_WAVES)):
+                prompts, position = self.inputs.prompts.take(position, wave, seed), position + wave
+                asked = self.roles.engines, prompts, rollout.n_samples_per_prompt
+                if wave == wanted and not rollout.dynamic_sampling_filter_path:
+                    groups = sampler.sample(*asked, sampler.training, advance)
+                    break
+                passed, refused = sampler.sample_until(*asked, wanted - len(groups), advance)
+                if len(groups := groups + passed) == wanted:
+                    break
+                if not waves_left:
+                    self.recorder.warn(f"Too few groups of {MOST_WAVES} waves passed the filter. Refused ones fill up.")
+                    groups += refused[: wanted - len(groups)]
+        self._positions[rollout_id + 1] = position
         return Rollout(groups, time.monotonic() - started)
 
     def _score(self, samples: list[Sample]) -> None:
         with self._timed("log_probs"):
-            for sample, (log_probs, entropy) in zip(samples, self.roles.score(samples), strict=True):
-                sample.log_probs, sample.entropy = log_probs, entropy
+            _keep(samples, self.roles.score(samples))
+
+    def _trained(self, batch: list[Sample]) -> list[Sample]:
+        """Token weights are those of the whole batch, so leaving idle samples out changes no gradient."""
+        per_token, batching = self.settings.algorithm.calculate_per_token_loss, self.settings.batching
+        for sample, weight in zip(batch, token_weights(batch, per_token), strict=True):
+            sample.token_weight = weight
+        if not self.settings.skips_idle_samples:
+            return batch
+        replicas = len(self.run.placement.trainer) // self.settings.parallel.model_ranks
+        unit = replicas * (1 if batching.use_dynamic_batch_size else batching.micro_batch_size)
+        return [batch[index] for index in worth_training([sample.advantage for sample in batch], unit)]
 
     def train(self, rollout_id: int, rollout: Rollout) -> None:
-        algorithm, size = self.settings.algorithm, self.settings.step_samples
+        algorithm, size, scores_first = self.settings.algorithm, self.settings.step_samples, self.settings.scores_first
+        set_advantages(rollout.groups, algorithm)
         samples = flatten(rollout.groups)
-        batches = [samples[start : start + size] for start in range(0, len(samples), size)]
+        batches = [self._trained(samples[start : start + size]) for start in range(0, len(samples), size)]
         self._seconds["perf/rollout_time"] = rollout.seconds
-        self._tokens = sum(len(sample.tokens) for sample in samples)
+        self._lengths = [(len(sample.tokens), sample.response_length) for sample in flatten(batches)]
         with self._timed("train"), self.recorder.progress(f"training {rollout_id}", 2 * len(batches)) as advance:
             self.roles.hand_to_trainer()
             for batch in batches:  # in the very micro-batches of the steps, so that the first ratio is exactly 1
-                self._score(batch)
+                if scores_first:
+                    self._score(batch)
                 if algorithm.needs_reference:
                     with self._timed("ref_log_probs"):
                         for sample, (log_probs, _) in zip(batch, self.roles.score(batch, reference=True), strict=True):
                             sample.ref_log_probs = log_probs
                 advance()
-            set_advantages(rollout.groups, algorithm)
-            self._report_rollout(rollout_id, rollout.groups)
+            if scores_first:
+                set_advantages(rollout.groups, algorithm)  # again, now that a KL penalty can be taken off
+                self._report_rollout(rollout_id, rollout.groups)
             for batch in batches:
-                for sample, weight in zip(batch, token_weights(batch, algorithm.calculate_per_token_loss), strict=True):
-                    sample.token_weight = weight
                 with self._timed("actor_train"):
-                    metrics = self.roles.step(batch)
+                    metrics, scores = self.roles.step(batch)
+                if not scores_first:
+                    _keep(batch, scores)
+                    self._report_rollout(rollout_id, rollout.groups)
                 self.recorder.log(metrics)
                 self.checkers.step(metrics, first_of_rollout=batch is batches[0])
                 advance()
@@ -104,7 +133,7 @@ class Phases:
 
     def save(self, rollout_id: int) -> None:
         with self._timed("save"), self.recorder.progress("saving"):
-            self.roles.save(rollout_id, self._position(rollout_id + 1))
+            self.roles.save(rollout_id, self._positions[rollout_id + 1])
 
     def push(self, version: int) -> None:
         with self._timed("update_weights"), self.recorder.progress("pushing weights"):
@@ -129,16 +158,14 @@ class Phases:
     def end_round(self, rollout_id: int) -> None:
         total, training = time.monotonic() - self._round_started, self._seconds["perf/actor_train_time"]
         waiting = total - self._seconds["perf/train_time"]
-        # Matrix products alone, forward and backward, for each GPU.
-        tflops = (
-            6 * active_parameters(self.run.shape) * self._tokens / training / len(self.run.placement.trainer) / 1e12
-        )
+        tokens = sum(length for length, _ in self._lengths)
+        tflops = training_flops(self.run.shape, self._lengths) / training / len(self.run.placement.trainer) / 1e12
         metrics = {
             "perf/step": rollout_id,
             "perf/step_time": total,
             "perf/train_wait_time": waiting,
             "perf/wait_time_ratio": waiting / total,
-            "perf/actor_train_tok_per_s": self._tokens / training,
+            "perf/actor_train_tok_per_s": tokens / training,
             "perf/actor_train_tflops": tflops,
         }
         if self.run.peak_tflops:

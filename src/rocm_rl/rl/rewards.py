@@ -25,15 +25,15 @@ from rocm_rl.rocm.host import usable_cores
 SECONDS_PER_ANSWER = 5
 
 
-def load_function(path: str) -> Callable[..., Any]:
+def load_function(path: str, flag: str = "--custom-rm-path") -> Callable[..., Any]:
     module, _, name = path.rpartition(":" if ":" in path else ".")
     sys.path.append(str(Path.cwd()))
     try:
         names = runpy.run_path(module) if module.endswith(".py") else vars(importlib.import_module(module))
     except Exception as error:
-        raise UsageError(f"--custom-rm-path {path}: {type(error).__name__}: {error}") from None
+        raise UsageError(f"{flag} {path}: {type(error).__name__}: {error}") from None
     if not callable(names.get(name)):
-        raise UsageError(f"--custom-rm-path {path}: {module} has no function {name!r}.")
+        raise UsageError(f"{flag} {path}: {module} has no function {name!r}.")
     return names[name]
 
 

@@ -1,19 +1,17 @@
 """What the loop asks of the cluster and of the screen."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-import numpy as np
-
-from rocm_rl.rl.sample import Completion, Metrics, Sample, Sampling
+from rocm_rl.rl.sample import Completion, Metrics, Sample, Sampling, Scores
 
 
 class Engines(Protocol):
     def generate(
         self, requests: list[tuple[list[int], Sampling]], count: int
-    ) -> Iterator[tuple[int, list[Completion]]]:
-        """`count` completions of each prompt, with the request's index, in the order in which they finish."""
+    ) -> Generator[tuple[int, list[Completion]], None, None]:
+        """`count` completions of each prompt, with the request's index, as they finish. Closing it aborts the rest."""
 
 
 class Roles(Protocol):
@@ -23,10 +21,11 @@ class Roles(Protocol):
     def hand_to_trainer(self) -> None:
         """Colocated, move the GPUs' memory from the engines to the trainer. `push` moves it back."""
 
-    def score(self, samples: list[Sample], reference: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+    def score(self, samples: list[Sample], reference: bool = False) -> Scores:
         """Log-probs and entropy of each response."""
 
-    def step(self, samples: list[Sample]) -> Metrics: ...
+    def step(self, samples: list[Sample]) -> tuple[Metrics, Scores]:
+        """Samples that have no log-probs yet take the step's own for the old ones."""
 
     def push(self, version: int) -> list[int]:
         """Send the weights, and return the version that each engine then reports."""

@@ -7,6 +7,7 @@ import numpy as np
 
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
+Scores = list[tuple[np.ndarray, np.ndarray]]  # of each sample: its log-probs and its entropy
 
 
 @dataclass(frozen=True)

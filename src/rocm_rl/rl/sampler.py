@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import text_config
 from rocm_rl.rl.data import Prompt
-from rocm_rl.rl.rewards import Grader
+from rocm_rl.rl.rewards import Grader, load_function
 from rocm_rl.rl.roles import Engines
 from rocm_rl.rl.sample import Completion, Group, Sample, Sampling
 
@@ -24,10 +25,20 @@ def stop_tokens(model: Path, tokenizer: Any) -> tuple[int, ...]:
     return tuple(sorted(found - {None}))
 
 
+def group_filter(path: str | None) -> Callable[[Any, Group], Any]:
+    """The built-in one goes by its last name, so that its path in Miles or slime names it too."""
+    if not path:
+        return lambda args, group: True
+    if path.rpartition(".")[2] == "check_reward_nonzero_std":
+        return lambda args, group: len({sample.reward for sample in group}) > 1
+    return load_function(path, "--dynamic-sampling-filter-path")
+
+
 class Sampler:
     def __init__(self, settings: Settings, tokenizer: Any, stops: tuple[int, ...], positions: int, grader: Grader):
         self.tokenizer, self.positions, self.grader = tokenizer, positions, grader
         rollout, evaluation = settings.rollout, settings.evaluation
+        self.filter = group_filter(rollout.dynamic_sampling_filter_path)
         self.training = Sampling(
             rollout.rollout_max_response_len,
             rollout.rollout_temperature,
@@ -50,17 +61,40 @@ class Sampler:
         self, engines: Engines, prompts: list[Prompt], count: int, sampling: Sampling, advance: Callable[[], None]
     ) -> list[Group]:
         """Each group is graded while the others are still being written."""
-        rooms = [min(sampling.max_new_tokens, self.positions - len(prompt.tokens) - 2) for prompt in prompts]
-        requests = [(p.tokens, replace(sampling, max_new_tokens=room)) for p, room in zip(prompts, rooms, strict=True)]
         groups: list[Group] = [[] for _ in prompts]
         rewards = []
-        for index, completions in engines.generate(requests, count):
+        for index, completions in engines.generate(self._requests(prompts, sampling), count):
             groups[index] = [self._sample(prompts[index], completion) for completion in completions]
             rewards += [(sample, self.grader.submit(sample)) for sample in groups[index]]
             advance()
         for sample, reward in rewards:
             sample.reward = reward.result()
         return groups
+
+    def sample_until(
+        self, engines: Engines, prompts: list[Prompt], count: int, wanted: int, advance: Callable[[], None]
+    ) -> tuple[list[Group], list[Group]]:
+        """DAPO's dynamic sampling: the groups that passed the filter, and those that did not. The rest are aborted."""
+        passed: list[Group] = []
+        refused: list[Group] = []
+        with closing(engines.generate(self._requests(prompts, self.training), count)) as finished:
+            for index, completions in finished:
+                group = [self._sample(prompts[index], completion) for completion in completions]
+                for sample, reward in [(sample, self.grader.submit(sample)) for sample in group]:
+                    sample.reward = reward.result()
+                verdict = self.filter(self.grader.args, group)
+                if not getattr(verdict, "keep", verdict):  # Miles' filters return an object
+                    refused.append(group)
+                    continue
+                passed.append(group)
+                advance()
+                if len(passed) == wanted:
+                    break
+        return passed, refused
+
+    def _requests(self, prompts: list[Prompt], sampling: Sampling) -> list[tuple[list[int], Sampling]]:
+        rooms = (min(sampling.max_new_tokens, self.positions - len(prompt.tokens) - 2) for prompt in prompts)
+        return [(p.tokens, replace(sampling, max_new_tokens=room)) for p, room in zip(prompts, rooms, strict=True)]
 
     def _sample(self, prompt: Prompt, completion: Completion) -> Sample:
         stopped = completion.tokens[-1] in self.training.stop_token_ids

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-CHUNK_LOGITS = 1 << 27  # 512 MiB in fp32
+from rocm_rl.plan.trainer_memory import CHUNK_LOGITS
+from rocm_rl.trainer.kernels import fused, logits
 
 
 def plain_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -30,48 +31,44 @@ def _chunks(tokens: int, weight: Tensor) -> list[slice]:
     return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
-def _reduce(tensor: Tensor, op: Any, group: dist.ProcessGroup | None) -> Tensor:
-    if group:
-        dist.all_reduce(tensor, op, group)
-    return tensor
+def _joined(sums: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """The row sums of the whole vocabulary, from those of each rank's share."""
+    if not group:
+        return sums
+    own, total, weighted, picked = sums
+    dist.all_reduce(top := own.clone(), dist.ReduceOp.MAX, group)
+    shrink = (own - top).exp()
+    dist.all_reduce(
+        rest := torch.stack([shrink * total, shrink * (weighted + (own - top) * total), picked]), group=group
+    )
+    return torch.cat([top[None], rest])
 
 
 class _Head(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any) -> Any:
         columns = targets - (group.rank() if group else 0) * len(weight)
-        mine = (columns >= 0) & (columns < len(weight))
-        columns = columns.clamp(0, len(weight) - 1)[:, None]
-        log_probs, entropy, log_total = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
+        row_sums = logits.row_sums if fused(hidden) else logits.plain_row_sums
+        sums = hidden.new_empty(4, len(hidden), dtype=torch.float32)
         for rows in _chunks(len(hidden), weight):
-            logits = (hidden[rows] @ weight.T).float().div_(temperature)
-            top = _reduce(logits.amax(-1), dist.ReduceOp.MAX, group)
-            odds = logits.sub_(top[:, None]).exp()
-            sums = [odds.sum(-1), odds.mul_(logits).sum(-1), logits.gather(1, columns[rows])[:, 0] * mine[rows]]
-            total, weighted, picked = _reduce(torch.stack(sums), dist.ReduceOp.SUM, group)
-            log_probs[rows], entropy[rows] = picked - total.log(), total.log() - weighted / total
-            log_total[rows] = top + total.log()
-        ctx.save_for_backward(hidden, weight, columns, mine, log_total, entropy)
-        ctx.temperature = temperature
-        ctx.set_materialize_grads(False)
-        return log_probs, entropy
+            sums[:, rows] = row_sums(hidden[rows] @ weight.T, columns[rows], temperature)
+        top, total, weighted, picked = _joined(sums, group)
+        entropy = total.log() - weighted / total
+        ctx.save_for_backward(hidden, weight, columns, top + total.log(), entropy)
+        ctx.temperature, ctx.main_grad = temperature, getattr(weight, "main_grad", None)
+        return picked - top - total.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        hidden, weight, columns, mine, log_total, entropy = ctx.saved_tensors
-        d_log_probs, d_entropy = gradients
-        d_log_probs = torch.zeros_like(entropy) if d_log_probs is None else d_log_probs
-        d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        hidden, weight, columns, *of_rows = ctx.saved_tensors
+        gradient = logits.gradient if fused(hidden) else logits.plain_gradient
+        by_row, d_hidden, d_weight = torch.stack([*of_rows, *gradients], 1), torch.empty_like(hidden), ctx.main_grad
+        if ctx.needs_input_grad[1] and d_weight is None:  # under Megatron's DDP it goes straight into that buffer
+            d_weight = torch.zeros_like(weight, dtype=torch.float32)
         for rows in _chunks(len(hidden), weight):
-            every = (hidden[rows] @ weight.T).float().div_(ctx.temperature).sub_(log_total[rows, None])
-            # d log p(target) = one-hot - p, and d entropy = -p (log p + entropy).
-            factor = -d_log_probs[rows, None]
-            if d_entropy is not None:
-                factor = factor - d_entropy[rows, None] * (every + entropy[rows, None])
-            d_logits = every.exp_().mul_(factor).scatter_add_(1, columns[rows], (d_log_probs * mine)[rows, None])
-            d_logits = d_logits.div_(ctx.temperature).to(hidden.dtype)
+            d_logits = gradient(hidden[rows] @ weight.T, columns[rows], ctx.temperature, by_row[rows])
             d_hidden[rows] = d_logits @ weight
-            if d_weight is not None:
+            if ctx.needs_input_grad[1]:
                 d_weight += d_logits.T @ hidden[rows]
-        return d_hidden, None if d_weight is None else d_weight.to(weight.dtype), None, None, None
+            del d_logits
+        return d_hidden, None if d_weight is ctx.main_grad else d_weight.to(weight.dtype), None, None, None

@@ -13,14 +13,22 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+
+from rocm_rl.trainer.kernels import fused
+from rocm_rl.trainer.kernels.packed_attention import is_sound, packed_attention
+from rocm_rl.trainer.kernels.qkv import Qkv, plain_qkv
+from rocm_rl.trainer.kernels.swiglu import SwiGlu, plain_swiglu
 
 
 @dataclass
 class Packing(PackedSeqParams):
     lengths: list[int] = field(default_factory=list)  # cu_seqlens on the host, so that no layer waits for the GPU
+    positions: Tensor | None = None  # of this rank's tokens
 
 
 class Norm(nn.Module):
@@ -48,15 +56,22 @@ class Attention(nn.Module):
     ) -> Tensor:
         """[tokens, batch, heads, size] in, [tokens, batch, heads x size] out. Packed input has no batch axis."""
         packed = packed_seq_params is not None
+        if packed and self._in_one_call(q, k, v):
+            edges, longest = packed_seq_params.cu_seqlens_q, packed_seq_params.max_seqlen_q
+            return packed_attention(q, k, v, edges, longest, self.scale)
         if packed:
             q, k, v = q[:, None], k[:, None], v[:, None]
         lengths = [length // self.cp.size() for length in packed_seq_params.lengths] if packed else [len(q)]
-        fused = (
+        linear_memory = (
             sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]) if q.is_cuda else nullcontext()
         )
-        with fused, tensor_parallel.get_cuda_rng_tracker().fork() if self.dropout else nullcontext():
+        with linear_memory, tensor_parallel.get_cuda_rng_tracker().fork() if self.dropout else nullcontext():
             out = torch.cat([self._attend(*block) for block in self._blocks(q, k, v, lengths)])
         return out[:, 0] if packed else out.flatten(2)
+
+    def _in_one_call(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        simple = fused(q) and not self.dropout and self.cp.size() == 1 and k.shape == v.shape
+        return simple and is_sound(q.shape[1], k.shape[1], q.shape[2], q.dtype)
 
     def _blocks(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Runs of queries, each with the keys and values of its sequence up to its own end."""
@@ -84,6 +99,32 @@ class Attention(nn.Module):
         dropout = self.dropout if self.training else 0.0
         out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=whole, scale=self.scale)
         return out.permute(2, 0, 1, 3)
+
+
+class FusedSelfAttention(SelfAttention):
+    """For heads that are rotated whole, by halves, and have no gate. One kernel lies between projection and attention."""
+
+    def forward(
+        self, hidden_states: Tensor, rotary_pos_emb: Tensor, packed_seq_params: Any = None, **unused: Any
+    ) -> tuple[Tensor, None]:
+        mixed, _ = self.linear_qkv(hidden_states)
+        (length, batch, _), packed = mixed.shape, packed_seq_params is not None
+        mixed = mixed.view(length * batch, self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
+        positions = packed_seq_params.positions if packed else torch.arange(len(mixed), device=mixed.device) // batch
+        weights = [getattr(norm, "weight", None) for norm in (self.q_layernorm, self.k_layernorm)]
+        split = Qkv.apply if fused(mixed) else plain_qkv
+        heads = split(mixed, rotary_pos_emb.flatten(1), positions, *weights, self.config.layernorm_epsilon)  # type: ignore[call-arg]
+        heads = heads if packed else [x.unflatten(0, (length, batch)) for x in heads]
+        out = self.core_attention(*heads, None, packed_seq_params=packed_seq_params)
+        return self.linear_proj(out.reshape(length, batch, -1))
+
+
+class FusedMlp(MLP):
+    """On our linear layers or Transformer Engine's. Megatron's own fusion of SwiGLU needs Dynamo."""
+
+    def forward(self, hidden_states: Tensor, **unused: Any) -> tuple[Tensor, None]:
+        x, _ = self.linear_fc1(hidden_states)
+        return self.linear_fc2(SwiGlu.apply(x) if fused(x) else plain_swiglu(x))
 
 
 class OwnLayers(LocalSpecProvider):

@@ -39,12 +39,17 @@ class MicroBatch:
         self._lengths = lengths if layout.packed else [max(lengths)] * len(lengths)
         self._tokens = [np.asarray(sample.tokens) for sample in samples]
         self.input_ids = self.tokens_ahead(0)
-        self.positions = self._arrange([np.arange(length) for length in self._lengths], 0, 0).to(layout.device)
+        self.positions = self._sent(self._arrange([np.arange(length) for length in self._lengths], 0, 0))
         self.packing = None
         if layout.packed:
-            edges = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=layout.device)
+            edges = self._sent(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
             longest = max(lengths)
-            self.packing = Packing("thd", edges, edges, max_seqlen_q=longest, max_seqlen_kv=longest, lengths=lengths)
+            self.packing = Packing("thd", edges, edges, max_seqlen_q=longest, max_seqlen_kv=longest)
+            self.packing.lengths, self.packing.positions = lengths, self.positions[0]
+
+    def _sent(self, tensor: Tensor) -> Tensor:
+        """A blocking copy would keep the host from running ahead of the GPU."""
+        return tensor.to(self.layout.device, non_blocking=True)
 
     def _arrange(self, sequences: list[np.ndarray], ahead: int, fill: int) -> Tensor:
         """[batch, tokens]. Each sequence is shifted, padded, and cut to this rank's two chunks of it."""
@@ -57,7 +62,7 @@ class MicroBatch:
         return torch.from_numpy(np.concatenate(rows)[None] if self.layout.packed else np.stack(rows))
 
     def tokens_ahead(self, ahead: int) -> Tensor:
-        return self._arrange(self._tokens, ahead, 0).to(self.layout.device)
+        return self._sent(self._arrange(self._tokens, ahead, 0))
 
     def predictions(self, ahead: int = 1) -> Predictions:
         """`ahead` is 1 for the policy and 2 for multi-token prediction."""
@@ -69,9 +74,14 @@ class MicroBatch:
         places = self._arrange(numbered, ahead, -1).T.flatten()
         rows = (places >= 0).nonzero()[:, 0]
         targets = self._arrange(self._tokens, ahead, 0).T.flatten()
-        return Predictions(*(tensor.to(self.layout.device) for tensor in (rows, targets[rows], places[rows])))
+        return Predictions(*map(self._sent, (rows, targets[rows], places[rows])))
+
+    def in_order(self, predictions: Predictions, values: tuple[Tensor, ...]) -> Tensor:
+        """[values, response tokens], with zeros where another context-parallel rank predicts."""
+        ordered = values[0].new_zeros(len(values), sum(sample.response_length for sample in self.samples))
+        return ordered.index_copy_(1, predictions.places, torch.stack(values).detach())
 
     def per_token(self, name: str, predictions: Predictions) -> Tensor:
         """A field of the samples, be it one number or one for each response token, at the predicted tokens."""
         values = [np.broadcast_to(getattr(sample, name), sample.response_length) for sample in self.samples]
-        return torch.from_numpy(np.concatenate(values, dtype=np.float32)).to(self.layout.device)[predictions.places]
+        return self._sent(torch.from_numpy(np.concatenate(values, dtype=np.float32)))[predictions.places]

@@ -38,7 +38,7 @@ class Policy(GPTModel):
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         tied = self.share_embeddings_and_output_weights
         head = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        rows = hidden.flatten(0, 1)[predictions.rows]
+        rows = hidden.flatten(0, 1).index_select(0, predictions.rows)
         head = head.detach() if frozen_head else head
         return token_log_probs(rows, head, predictions.targets, temperature, self.pg_collection.tp)
 

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
@@ -17,7 +16,8 @@ from torch import Tensor
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.rl.loss import Targets, token_losses
-from rocm_rl.rl.sample import Metrics, Sample
+from rocm_rl.rl.sample import Metrics, Sample, Scores
+from rocm_rl.trainer import kernels
 from rocm_rl.trainer.attention_log import AttentionLog
 from rocm_rl.trainer.families import family_of
 from rocm_rl.trainer.hf_folder import HfFolder
@@ -41,6 +41,7 @@ class Trainer:
         self.rules = self.family.rules(settings.algorithm.enable_mtp_training)
         if settings.checks.plant_fault == "swapped-mtp-halves":
             self._swap_mtp_halves()
+        kernels.enabled = settings.layers.fused_kernels
         self.stored = HfFolder(weights)
         self.untrained = untrained_names(self.family, self.rules, self.stored)
         torch.manual_seed(settings.layers.seed)
@@ -108,12 +109,13 @@ class Trainer:
         )
 
     @torch.no_grad()
-    def score(self, batches: list[list[Sample]], reference: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+    def score(self, batches: list[list[Sample]], reference: bool = False) -> Scores:
         """Log-probs and entropy of each response, in order, on one rank of each data-parallel replica."""
         model = self.reference if reference else self.policy.eval()
         scores = self._run(model, batches, partial(self._score, model))
-        if not self.reports:
-            return []
+        return self._by_sample(scores, batches) if self.reports else []
+
+    def _by_sample(self, scores: list[Tensor], batches: list[list[Sample]]) -> Scores:
         flat = torch.cat(scores, 1)
         dist.all_reduce(flat, group=self.policy.pg_collection.cp)
         lengths = [sample.response_length for batch in batches for sample in batch]
@@ -122,23 +124,24 @@ class Trainer:
 
     def _score(self, model: Policy, batch: MicroBatch, hidden: Tensor, rotary: Tensor | None) -> tuple[Tensor, Tensor]:
         predictions = batch.predictions()
-        scores = torch.zeros(2, sum(sample.response_length for sample in batch.samples), device=self.device)
-        temperature = self.settings.rollout.rollout_temperature
-        scores[:, predictions.places] = torch.stack(model.log_probs(hidden, predictions, temperature))
+        scores = batch.in_order(
+            predictions, model.log_probs(hidden, predictions, self.settings.rollout.rollout_temperature)
+        )
         return scores.new_zeros(()), scores
 
-    def _loss(self, batch: MicroBatch, hidden: Tensor, rotary: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+    def _loss(self, batch: MicroBatch, hidden: Tensor, rotary: Tensor | None) -> tuple[Tensor, Any]:
         algorithm, predictions = self.settings.algorithm, batch.predictions()
         log_probs, entropy = self.policy.log_probs(hidden, predictions, self.settings.rollout.rollout_temperature)
+        scores, scored = batch.in_order(predictions, (log_probs, entropy)), batch.samples[0].log_probs is not None
         targets = Targets(
             advantages=batch.per_token("advantage", predictions),
-            old_log_probs=batch.per_token("log_probs", predictions),
+            old_log_probs=batch.per_token("log_probs", predictions) if scored else log_probs.detach(),
             rollout_log_probs=batch.per_token("rollout_log_probs", predictions),
             ref_log_probs=batch.per_token("ref_log_probs", predictions) if algorithm.use_kl_loss else None,
         )
         weights = batch.per_token("token_weight", predictions)
         sums = {name: term @ weights for name, term in token_losses(log_probs, entropy, targets, algorithm).items()}
-        loss = sums["loss"]
+        loss, sums["weight"] = sums["loss"], weights.sum()
         if algorithm.enable_mtp_training:
             # The MTP layer only drafts for the engine. Its loss must not reach the trunk, embedding or head.
             trunk = hidden if self.settings.checks.plant_fault == "undetached-mtp" else hidden.detach()
@@ -147,22 +150,27 @@ class Trainer:
             log_probs, _ = self.policy.log_probs(drafted, predictions, temperature=1.0, frozen_head=True)
             sums["mtp_loss"] = -log_probs @ batch.per_token("token_weight", predictions)
             loss = loss + algorithm.mtp_loss_scaling_factor * sums["mtp_loss"]
-        return loss, {name: value.detach() for name, value in sums.items()}
+        return loss, ({name: value.detach() for name, value in sums.items()}, scores)
 
-    def step(self, batches: list[list[Sample]]) -> Metrics:
-        """The step's metrics, on the last stage's first tensor-parallel ranks."""
+    def step(self, batches: list[list[Sample]]) -> tuple[Metrics, Scores]:
+        """The step's metrics and its forward pass's scores, on the last stage's first tensor-parallel ranks."""
         self.ddp.train()
         self.ddp.zero_grad_buffer()
-        sums = self._run(self.ddp, batches, self._loss)
+        kept = self._run(self.ddp, batches, self._loss)
         metrics = {"step": self.optimizer.steps, **(self._largest_gradients() if self.settings.trains_mtp_only else {})}
         metrics["grad_norm"], metrics["lr-pg_0"] = self.optimizer.step()
         if not self.reports:
-            return {}
+            return {}, []
+        sums, scores = map(list, zip(*kept, strict=True))
         totals = torch.stack([torch.stack(list(one.values())) for one in sums]).sum(0)
         dist.all_reduce(totals, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
         means = dict(zip(sums[0], totals.tolist(), strict=True))
+        share = means.pop("weight")  # below 1 when samples without a gradient were left out
+        means = {name: value if name in ("loss", "pg_loss") else value / share for name, value in means.items()}
         means["ess_ratio"] = means["ois"] ** 2 / means.pop("ois_square")
-        return {f"train/{name}": value for name, value in (metrics | means).items()}
+        named = {f"train/{name}": value for name, value in (metrics | means).items()}
+        peak = {"perf/trainer_peak_bytes": torch.cuda.max_memory_allocated()} if self.device.type == "cuda" else {}
+        return named | peak, self._by_sample(scores, batches)
 
     def _largest_gradients(self) -> Metrics:
         largest = torch.zeros(2, device=self.device)

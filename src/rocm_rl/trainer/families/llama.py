@@ -1,5 +1,6 @@
 """Llama: the plain decoder, of which every other family states only its differences."""
 
+from dataclasses import replace
 from typing import Any
 
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
@@ -11,6 +12,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 from rocm_rl.config.shape import ModelShape
+from rocm_rl.trainer.layers import FusedMlp, FusedSelfAttention, OwnLayers
 from rocm_rl.trainer.mapping import Rule, fused_qkv, gated_mlp, rename
 
 CAUSAL = {"attn_mask_type": AttnMaskType.causal}
@@ -42,17 +44,26 @@ class Family:
         """`backend` supplies the classes: ours or Transformer Engine's."""
         experts = config.num_moe_experts if self.shape.has_experts(index) else None
         parts = TransformerLayerSubmodules(
-            self_attention=self.attention_spec(index, backend),
+            self_attention=self._fused(self.attention_spec(index, backend), backend, config),
             self_attn_bda=get_bias_dropout_add,
             mlp=get_mlp_module_spec_for_backend(backend, experts, config.moe_grouped_gemm),
             mlp_bda=get_bias_dropout_add,
         )
+        if not experts:
+            parts.mlp.module = FusedMlp
         for norm, foldable in (("input_layernorm", self.plain_attention(index)), ("pre_mlp_layernorm", not experts)):
             if not (foldable and backend.fuse_layernorm_and_linear()):
                 setattr(parts, norm, backend.layer_norm())
                 if foldable:
                     parts.sharded_state_dict_keys_map[f"{norm}."] = FOLDED_NORMS[norm]
         return ModuleSpec(self.layer_class, submodules=parts)
+
+    def _fused(self, spec: ModuleSpec, backend: Any, config: Any) -> ModuleSpec:
+        plain_heads = self.shape.rotary_percent == 1 and not (config.rotary_interleaved or config.attention_output_gate)
+        ours = isinstance(backend, OwnLayers) and config.recompute_granularity != "selective"
+        return (
+            replace(spec, module=FusedSelfAttention) if spec.module is SelfAttention and plain_heads and ours else spec
+        )
 
     def attention_spec(self, index: int, backend: Any) -> ModuleSpec:
         qk_norm = backend.layer_norm(for_qk=True) if self.shape.traits.qk_norm else IdentityOp

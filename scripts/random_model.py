@@ -1,0 +1,62 @@
+"""A real model's shape with random weights, for measurements: `python scripts/random_model.py NAME FOLDER`.
+
+It has no end-of-text token, so every response runs to its limit. Its prompts are 128 tokens long.
+"""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from rocm_rl.config.shape import FAMILIES, Config, read_config, shape_of, text_config
+from rocm_rl.miniature.tokenizer import write_processor, write_tokenizer
+from rocm_rl.miniature.warm_up import plain_model
+
+SHARD = 1 << 30  # values
+# Published shapes that the package does not ship, as their differences from Qwen3-4B.
+SMALL = {
+    "Qwen/Qwen3-0.6B": {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16},
+    "Qwen/Qwen2.5-1.5B": {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12}
+    | {"num_key_value_heads": 2, "model_type": "qwen2", "attention_bias": True},
+}
+
+
+def config_of(name: str) -> Config:
+    config = (
+        read_config("Qwen/Qwen3-4B") | {"num_hidden_layers": 28} | SMALL[name] if name in SMALL else read_config(name)
+    )
+    text_config(config)["eos_token_id"] = None
+    return config | {"architectures": [FAMILIES[shape_of(config).family].architecture], "dtype": "bfloat16"}
+
+
+def write_model(name: str, folder: Path) -> Path:
+    if (folder / "config.json").exists():
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    config, device = config_of(name), "cuda" if torch.cuda.is_available() else "cpu"
+    with torch.device("meta"):
+        shapes = {key: value.shape for key, value in plain_model(config).named_parameters()}
+    shard, number = {}, 0
+    for key, shape in shapes.items():
+        scale = "norm" in key and "bias" not in key and not (shape_of(config).delta_net and "linear_attn" not in key)
+        shard[key] = (0.02 * torch.randn(shape, device=device) + scale).bfloat16().cpu()
+        if sum(map(torch.numel, shard.values())) > SHARD or key == next(reversed(shapes)):
+            save_file(shard, folder / f"model-{(number := number + 1):05d}.safetensors", {"format": "pt"})
+            shard = {}
+
+    write_tokenizer(folder)
+    write_processor(folder, config)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": None}))
+    rng = random.Random(0)
+    rows = ({"prompt": "".join(rng.choices("0123456789", k=128)), "label": "0"} for _ in range(512))  # a token a digit
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    return folder
+
+
+if __name__ == "__main__":
+    write_model(sys.argv[1], Path(sys.argv[2]))

@@ -1,0 +1,72 @@
+"""The head's two passes over a chunk of logits, each reading it once and making no fp32 copy.
+
+`columns` holds each row's target within this rank's share of the vocabulary. It may lie outside that share.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+BLOCK = 4096
+
+
+def plain_row_sums(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
+    """Of z = logits / temperature, by row: its maximum, the sums of e^(z - max) and of that x (z - max), z[target]."""
+    z, mine = logits.float() / temperature, (columns >= 0) & (columns < logits.shape[1])
+    top, picked = z.amax(-1), z.gather(1, (columns * mine)[:, None])[:, 0] * mine
+    odds = z.sub_(top[:, None]).exp()
+    return torch.stack([top, odds.sum(-1), odds.mul_(z).sum(-1), picked])
+
+
+def plain_gradient(logits: Tensor, columns: Tensor, temperature: float, by_row: Tensor) -> Tensor:
+    """`by_row` is [rows, 4]: the log of the total, the entropy, and the gradients of the log-prob and the entropy."""
+    log_total, entropy, d_log_prob, d_entropy = by_row[:, :, None].unbind(1)
+    every, mine = logits.float().div(temperature).sub_(log_total), (columns >= 0) & (columns < logits.shape[1])
+    # d log p(target) = one-hot - p, and d entropy = -p (log p + entropy).
+    d = (every + entropy).mul_(-d_entropy).sub_(d_log_prob).mul_(every.exp_())
+    return d.scatter_add_(1, (columns * mine)[:, None], d_log_prob * mine[:, None]).div_(temperature).to(logits.dtype)
+
+
+@triton.jit
+def _row_sums(logits, columns, out, width, inverse, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    top, total, weighted = -1e30, 0.0, 0.0
+    for start in range(0, width, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        z = tl.where(at < width, tl.load(logits + row * width + at, at < width).to(tl.float32) * inverse, -1e30)
+        higher = tl.maximum(top, tl.max(z))
+        odds, shrink = tl.exp(z - higher), tl.exp(top - higher)
+        weighted = shrink * (weighted + (top - higher) * total) + tl.sum(odds * (z - higher))
+        top, total = higher, shrink * total + tl.sum(odds)
+    column, rows = tl.load(columns + row), tl.num_programs(0)
+    picked = tl.load(logits + row * width + column, (column >= 0) & (column < width), 0).to(tl.float32) * inverse
+    tl.store(out + row, top)
+    tl.store(out + rows + row, total)
+    tl.store(out + 2 * rows + row, weighted)
+    tl.store(out + 3 * rows + row, picked)
+
+
+@triton.jit
+def _gradient(logits, columns, by_row, width, inverse, BLOCK: tl.constexpr):
+    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    log_total, entropy = tl.load(by_row + 4 * row), tl.load(by_row + 4 * row + 1)
+    d_log_prob, d_entropy = tl.load(by_row + 4 * row + 2), tl.load(by_row + 4 * row + 3)
+    every = tl.load(logits + row * width + at, at < width, 0).to(tl.float32) * inverse - log_total
+    d = tl.where(at == tl.load(columns + row), d_log_prob, 0) - tl.exp(every) * (
+        d_log_prob + d_entropy * (every + entropy)
+    )
+    tl.store(logits + row * width + at, d * inverse, at < width)
+
+
+def row_sums(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
+    out = logits.new_empty(4, len(logits), dtype=torch.float32)
+    _row_sums[(len(logits),)](logits, columns, out, logits.shape[1], 1 / temperature, BLOCK)
+    return out
+
+
+def gradient(logits: Tensor, columns: Tensor, temperature: float, by_row: Tensor) -> Tensor:
+    """Overwrites `logits`."""
+    rows, width = logits.shape
+    _gradient[rows, -(-width // BLOCK)](logits, columns, by_row, width, 1 / temperature, BLOCK)
+    return logits

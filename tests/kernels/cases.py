@@ -1,0 +1,57 @@
+"""Each Triton kernel with its plain version, as functions of (device, type, size) that return both results."""
+
+import torch
+
+from rocm_rl.trainer.kernels import logits, qkv, swiglu
+
+
+def _with_gradients(function, inputs):
+    outputs = function(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    loss = sum(
+        (out.float() * torch.arange(out.numel(), device=out.device).view(out.shape).cos()).sum() for out in outputs
+    )
+    return [*outputs, *torch.autograd.grad(loss, [x for x in inputs if getattr(x, "requires_grad", False)])]
+
+
+def _both(fused, plain, inputs, dtype):
+    """The plain version runs in fp32, on the same rounded inputs."""
+
+    def cast(kind):
+        return [
+            x.detach().to(dtype).to(kind).requires_grad_() if getattr(x, "requires_grad", False) else x for x in inputs
+        ]
+
+    return _with_gradients(fused, cast(dtype)), _with_gradients(plain, cast(torch.float32))
+
+
+def swiglu_case(device, dtype, width):
+    x = torch.randn(3, 2, 2 * width, device=device, requires_grad=True)
+    return _both(swiglu.SwiGlu.apply, swiglu.plain_swiglu, [x], dtype)
+
+
+def qkv_case(device, dtype, sizes):
+    groups, per_group, size, normed = sizes
+    mixed = torch.randn(5, groups, per_group + 2, size, device=device, requires_grad=True)
+    angles, positions = (
+        (9000 * torch.rand(7, size // 2, device=device)).repeat(1, 2),
+        torch.randint(7, (5,), device=device),
+    )
+    weights = [torch.randn(size, device=device, requires_grad=True) if normed else None for _ in range(2)]
+    return _both(qkv.Qkv.apply, qkv.plain_qkv, [mixed, angles, positions, *weights, 1e-6], dtype)
+
+
+def logits_case(device, dtype, width):
+    values, by_row = (8 * torch.randn(4, width, device=device)).to(dtype), torch.randn(4, 4, device=device)
+    columns = torch.tensor([0, width - 1, -3, width], device=device)  # the last two are another rank's
+    by_row[:, 0] = (values.float() / 0.7).logsumexp(-1)
+    pairs = (logits.row_sums, logits.gradient), (logits.plain_row_sums, logits.plain_gradient)
+    return [[*sums(values, columns, 0.7), gradient(values.clone(), columns, 0.7, by_row)] for sums, gradient in pairs]
+
+
+# The real models' sizes, and some that fill no block.
+CASES = [
+    *((swiglu_case, width) for width in (3072, 1100)),
+    *((qkv_case, sizes) for sizes in [(8, 2, 128, True), (8, 4, 128, True), (8, 4, 128, False), (3, 3, 80, True)]),
+    *((logits_case, width) for width in (151936, 389)),
+]
