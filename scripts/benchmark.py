@@ -21,14 +21,15 @@ JOB = f"""
     --custom-rm-path {HERE / "benchmark.py"}:reward --rollout-batch-size 16 --n-samples-per-prompt 8
     --rollout-max-prompt-len 128 --rollout-max-response-len 256 --num-rollout {WARM_UP + STEPS} --lr 1e-6
     --colocate --no-offload-train --no-offload-rollout --skip-self-test --sglang-mem-fraction-static 0.3
-    --use-dynamic-batch-size --max-tokens-per-gpu 6144
+    --use-dynamic-batch-size
 """
 SIDES = {
-    "untuned": "--no-fused-kernels --score-first",
-    "tuned": "--update-weight-buffer-size 2147483648 --sglang-triton-attention-num-kv-splits 1",
+    "untuned": "--no-fused-kernels --score-first --max-tokens-per-gpu 6144",
+    "tuned": "--recompute-granularity full --max-tokens-per-gpu 49152 --update-weight-buffer-size 2147483648 "
+    "--sglang-triton-attention-num-kv-splits 1",
 }
 # Responses end after 250 tokens on average, and the longest of a rollout after some 1,300.
-SKEWED = "--rollout-max-response-len 2048"
+SKEWED = "--rollout-max-response-len 2048 --num-rollout 6"
 SIDES |= {
     "skewed": f"{SIDES['tuned']} {SKEWED}",
     "over-sampled": f"{SIDES['tuned']} {SKEWED} --over-sampling-batch-size 24",

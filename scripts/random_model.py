@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from rocm_rl.config.shape import FAMILIES, Config, read_config, shape_of, text_config
+from rocm_rl.miniature.shrink import SPECIAL_TOKENS, VISION_TOKENS
 from rocm_rl.miniature.tokenizer import write_processor, write_tokenizer
 from rocm_rl.miniature.warm_up import plain_model
 
@@ -29,6 +30,9 @@ def config_of(name: str) -> Config:
         read_config("Qwen/Qwen3-4B") | {"num_hidden_layers": 28} | SMALL[name] if name in SMALL else read_config(name)
     )
     text_config(config)["eos_token_id"] = None
+    if "vision_config" in config:  # as the tokenizer numbers them
+        config |= {key: SPECIAL_TOKENS.index(token) for key, token in VISION_TOKENS.items()}
+        config["vision_config"]["deepstack_visual_indexes"] = []
     return config | {"architectures": [FAMILIES[shape_of(config).family].architecture], "dtype": "bfloat16"}
 
 

@@ -1,6 +1,7 @@
 """What runs inside Ray's workers. Heavy imports wait until the actor's environment is set."""
 
 import faulthandler
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -71,8 +72,10 @@ class TrainerActor:
         from rocm_rl.trainer.checkpoint import Checkpointer
         from rocm_rl.trainer.trainer import Trainer
 
+        gc.unfreeze()  # the self-test builds twice
         self.trainer = Trainer(settings, self.run.shape, weights, self.device)
         self.checkpointer = Checkpointer(self.trainer)
+        gc.freeze()  # a full collection over all that was imported would stall a step, and every peer with it
 
     def call(self, part: str, method: str, *args: Any) -> Any:
         return getattr(getattr(self, part), method)(*args)

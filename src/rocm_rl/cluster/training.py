@@ -1,5 +1,6 @@
 """One launch of the cluster: bring everything up, run the loop, and take everything down."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -66,6 +67,8 @@ def train(
             roles = ClusterRoles(run, sources, group, folder.logs, outcome.checks, screen, keep_steps=bool(replay))
             stack.callback(lambda: outcome.facts.update(roles.stop()))
             roles.start(scratch)
+            gc.freeze()
+            stack.callback(gc.unfreeze)
 
         if sources.first_rollout >= run.settings.rollout.num_rollout:
             screen.warn(f"The checkpoint has done all {run.settings.rollout.num_rollout} rollouts. Nothing is trained.")

@@ -63,7 +63,7 @@ class Server:
             base_url=self.url,
             headers={"Authorization": f"Bearer {self._key}"},
             timeout=None,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),  # the server drops one after 5 s
             trust_env=False,  # a proxy must never see these requests
         )
 

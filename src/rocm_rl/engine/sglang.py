@@ -37,6 +37,7 @@ class SglangEngine:
         self.sessions = has_update_sessions(plan.version)
         self.server = Server(plan.module, model, ["--random-seed", str(seed), *plan.args], scratch)
         self.server.wait_until_ready()
+        self.server.request("/freeze_gc", {})  # a full collection over all that it imported stalls decoding
 
     def generate(self, prompt: list[int], sampling: Sampling, count: int) -> list[Completion]:
         body = {"input_ids": [prompt] * count, "sampling_params": asdict(sampling), "return_logprob": True}

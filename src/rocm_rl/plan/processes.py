@@ -90,6 +90,7 @@ def _engine_defaults(settings: Settings, shape: ModelShape, placement: Placement
         defaults |= CPU_FLAGS | {"max_running_requests": 32, "disable_radix_cache": bool(shape.delta_net)}
     else:
         defaults["enable_memory_saver"] = placement.offload_engines
+        defaults["schedule_policy"] = "lpm"  # holds a group back until one of them has prefilled their prompt
     if placement.devices and small:
         defaults["max_total_tokens"] = SMALL_POOL
     return defaults
@@ -102,7 +103,9 @@ def _engine_env(settings: Settings, host: Host, placement: Placement, slots: lis
         return threads | CPU_ENV | {"SGLANG_MAMBA_CONV_DTYPE": conv_state}
     # An IPC handle names its device by the exporter's number, so the rest must be visible too.
     order = [*slots, *(slot for slot in range(placement.slots) if slot not in slots)]
-    return host.mask([placement.devices[slot] for slot in order])
+    # Responses are wanted whole, and the scheduler's small host tensors lose time to a pool of threads.
+    lean = {"SGLANG_FORCE_STREAM_INTERVAL": "128", "OMP_NUM_THREADS": "1"}
+    return lean | host.mask([placement.devices[slot] for slot in order])
 
 
 def plan_engines(

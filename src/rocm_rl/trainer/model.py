@@ -9,6 +9,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec_for_backend
 from megatron.core.transformer.enums import AttnBackend
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
@@ -16,7 +17,7 @@ from torch import Tensor
 from rocm_rl.config.settings import Settings
 from rocm_rl.trainer.families import Family
 from rocm_rl.trainer.head import token_log_probs
-from rocm_rl.trainer.layers import OwnLayers
+from rocm_rl.trainer.layers import FusedMlp, OwnLayers
 from rocm_rl.trainer.microbatch import MicroBatch, Predictions
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -142,4 +143,7 @@ def build_policy(settings: Settings, family: Family, trained: bool) -> Policy:
         rope_scaling_factor=shape.rope.get("factor", 1.0),
         mtp_block_spec=mtp_layer and get_gpt_mtp_block_spec_for_backend(config, mtp_layer, backend),
     )
+    for layer in policy.decoder.layers:
+        if type(layer.mlp) is MLP:  # not in the spec: Megatron gives its process groups only to the classes it knows
+            layer.mlp.__class__ = FusedMlp
     return policy.cuda()

@@ -46,19 +46,24 @@ class ByIpc:
         self.placement, self.link = placement, link
         # One buffer for the whole run: HIP does not reclaim memory that has been exported.
         self.buffer = torch.empty(0, dtype=torch.uint8, device=device)
+        self.layouts: dict[tuple[str, ...], tuple[list[torch.Tensor], list[Any]]] = {}  # of each bucket, in that buffer
 
     def _offer(self, bucket: Bucket) -> str:
         from sglang.srt.utils import MultiprocessingSerializer
         from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorMetadata
 
         if (size := sum(aligned(tensor.nbytes) for _, tensor in bucket)) > len(self.buffer):
-            self.buffer = self.buffer.new_empty(size)
-        metadata, start = [], 0
-        for name, tensor in bucket:
-            end = start + tensor.nbytes
-            self.buffer[start:end].view(tensor.dtype).copy_(tensor.flatten())
-            metadata.append(FlattenedTensorMetadata(name, tensor.shape, tensor.dtype, start, end, tensor.nbytes))
-            start = aligned(end)
+            self.buffer, self.layouts = self.buffer.new_empty(size), {}
+        if (names := tuple(name for name, _ in bucket)) not in self.layouts:
+            views, metadata, start = [], [], 0
+            for name, tensor in bucket:
+                end = start + tensor.nbytes
+                views.append(self.buffer[start:end].view(tensor.dtype).view(tensor.shape))
+                metadata.append(FlattenedTensorMetadata(name, tensor.shape, tensor.dtype, start, end, tensor.nbytes))
+                start = aligned(end)
+            self.layouts[names] = views, metadata
+        views, metadata = self.layouts[names]
+        torch._foreach_copy_(views, [tensor.to(self.buffer.device) for _, tensor in bucket])
         torch.cuda.synchronize()
         return MultiprocessingSerializer.serialize({"flattened_tensor": self.buffer, "metadata": metadata}, True)
 

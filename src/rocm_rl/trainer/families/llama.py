@@ -12,7 +12,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 from rocm_rl.config.shape import ModelShape
-from rocm_rl.trainer.layers import FusedMlp, FusedSelfAttention, OwnLayers
+from rocm_rl.trainer.layers import FusedSelfAttention, OwnLayers
 from rocm_rl.trainer.mapping import Rule, fused_qkv, gated_mlp, rename
 
 CAUSAL = {"attn_mask_type": AttnMaskType.causal}
@@ -49,8 +49,6 @@ class Family:
             mlp=get_mlp_module_spec_for_backend(backend, experts, config.moe_grouped_gemm),
             mlp_bda=get_bias_dropout_add,
         )
-        if not experts:
-            parts.mlp.module = FusedMlp
         for norm, foldable in (("input_layernorm", self.plain_attention(index)), ("pre_mlp_layernorm", not experts)):
             if not (foldable and backend.fuse_layernorm_and_linear()):
                 setattr(parts, norm, backend.layer_norm())
