@@ -40,7 +40,9 @@ def matmul_tflops(size: int = 8192, count: int = 300) -> float:
 def _sample(length: int, vocab: int) -> Sample:
     tokens = random.choices(range(vocab), k=length)
     completion = Completion(tokens[PROMPT:], [-1.0] * (length - PROMPT), True, 0)
-    return Sample("", "", "", tokens[:PROMPT], completion, advantage=random.gauss(0, 1), token_weight=1 / length)
+    sample = Sample("", "", "", tokens[:PROMPT], completion, advantage=random.gauss(0, 1), token_weight=1 / length)
+    sample.ref_log_probs = sample.rollout_log_probs
+    return sample
 
 
 def main() -> None:
