@@ -18,6 +18,8 @@ COMMANDS = {
     "suite": "list or run the workloads that qualify a stack",
     "eval": "GSM8K accuracy of an SGLang server",
     "bench": "latency and throughput of an SGLang server",
+    "parity": "find which of trainer and engine is off, and where",
+    "report": "one HTML page for one run, or for several side by side",
     "data": "print a prompt file's rows as they will be used",
     "grade": "print the reward of each row of responses and labels",
     "export": "write a checkpoint as a Hugging Face folder",

@@ -70,11 +70,12 @@ class TrainerActor:
 
     def build(self, settings: Settings, weights: Path) -> None:
         from rocm_rl.trainer.checkpoint import Checkpointer
+        from rocm_rl.trainer.inspector import Inspector
         from rocm_rl.trainer.trainer import Trainer
 
         gc.unfreeze()  # the self-test builds twice
         self.trainer = Trainer(settings, self.run.shape, weights, self.device)
-        self.checkpointer = Checkpointer(self.trainer)
+        self.checkpointer, self.inspector = Checkpointer(self.trainer), Inspector(self.trainer)
         gc.freeze()  # a full collection over all that was imported would stall a step, and every peer with it
 
     def call(self, part: str, method: str, *args: Any) -> Any:
@@ -104,13 +105,15 @@ class TrainerActor:
 
         With `checkpoint` the weights come from its files and not from the trainer.
         """
+        from rocm_rl.trainer import planted
         from rocm_rl.trainer.export import CheckpointReader
         from rocm_rl.trainer.weights import hf_buckets, stored_buckets
 
         trainer, limit = self.trainer, self.run.settings.resources.update_weight_buffer_size
+        withheld = planted.withheld_tensor(self.run.settings, trainer.family)
         trained = hf_buckets(CheckpointReader(checkpoint) if checkpoint else trainer.gatherer, trainer.rules, limit)
         for bucket in chain(trained, stored_buckets(trainer.stored, trainer.untrained if everything else [], limit)):
-            self.sender.send(bucket)
+            self.sender.send([(name, tensor) for name, tensor in bucket if name != withheld])
             drafts = [(name, tensor) for name, tensor in bucket if name.startswith(trainer.family.mtp_prefix())]
             if self.draft_sender and drafts:
                 self.draft_sender.send(drafts)

@@ -1,5 +1,6 @@
 """Carry a training plan out: the self-test, and each run."""
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from rocm_rl.plan.model import Plan
 from rocm_rl.report.run_folder import Result, RunFolder
 from rocm_rl.report.screen import Screen
 from rocm_rl.report.verdict import Outcome, carry_out, refuse_blocked
-from rocm_rl.rl.checks import CheckRecord
+from rocm_rl.rl.checks import CheckFailed, CheckRecord
 
 Judge = Callable[[RunFolder, CheckRecord], None]
 
@@ -26,7 +27,12 @@ def execute(plan: Plan, run_dir: Path, screen: Screen, judge: Judge | None = Non
                 screen.say(f"Run {number} of {len(plan.runs)}: {run.name}", "bold")
             if number > 1:
                 check_local_inputs(run, folder.path)
-            train(run, folder.part(run.name), screen, outcome)
+            try:
+                train(run, folder.part(run.name), screen, outcome)
+            except CheckFailed as failure:
+                if str(failure).startswith("Check log_prob"):
+                    outcome.facts["advice"] = shlex.join(["rocm-rl", "parity", *plan.command[2:]])
+                raise
         if judge:
             judge(folder, outcome.checks)
 

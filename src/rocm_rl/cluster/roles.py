@@ -110,6 +110,12 @@ class ClusterRoles:
         self._version, self._engines_released, self._trainer_asleep = version, False, offload
         return reported
 
+    def push_over_scrambled(self) -> str:
+        """For `parity`. Returns how the engines' weights then differ from those that they loaded, if they do."""
+        self.weight_checks.enforced = False
+        self.push(0)
+        return self.weight_checks.difference or ""
+
     def _send(self, version: int, everything: bool, checkpoint: Path | None = None) -> list[int]:
         self.engines.each("call", "begin_update")
         self.trainers.each("push", everything, checkpoint)

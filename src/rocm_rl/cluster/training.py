@@ -18,14 +18,14 @@ from rocm_rl.report.verdict import Outcome
 from rocm_rl.rl.checkers import Checkers
 from rocm_rl.rl.checks import CheckFailed
 from rocm_rl.rl.loop import run_loop
-from rocm_rl.rl.phases import Phases
+from rocm_rl.rl.phases import Inputs, Phases
 
 if TYPE_CHECKING:
     from rocm_rl.cluster.roles import ClusterRoles
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def environment(variables: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in variables.keys() & os.environ.keys()}
     os.environ.update(variables)
     try:
@@ -36,16 +36,13 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def train(
-    run: Run,
-    folder: RunFolder,
-    screen: Screen,
-    outcome: Outcome,
-    replay: "Callable[[ClusterRoles], None] | None" = None,
-) -> None:
-    """With `replay`, each step is kept, and it is called before the cluster goes."""
+@contextmanager
+def cluster(
+    run: Run, folder: RunFolder, screen: Screen, outcome: Outcome, keep_steps: bool = False
+) -> "Iterator[tuple[ClusterRoles, Inputs]]":
+    """Every service up, and the data read."""
     with ExitStack() as stack:
-        stack.enter_context(_environment(run.env))
+        stack.enter_context(environment(run.env))
         scratch = stack.enter_context(launches.launch())
         if run.miniature:
             with screen.progress("making the miniature"):
@@ -55,7 +52,6 @@ def train(
             stack.enter_context(exclusive(sources.save))
         stack.enter_context(screen.library_output_to(folder.logs / "driver.log"))
         grader = stack.enter_context(inputs.grader_for(run))
-        recorder = stack.enter_context(Recorder(folder, run.settings.tracking, screen))
 
         with screen.progress("starting"):
             data = inputs.read_inputs(run, sources, grader, screen)
@@ -64,13 +60,28 @@ def train(
             screen.service("ray", f"a private cluster of {run.placement.slots} slots")
             from rocm_rl.cluster.roles import ClusterRoles  # it imports Ray, which had to be prepared first
 
-            roles = ClusterRoles(run, sources, group, folder.logs, outcome.checks, screen, keep_steps=bool(replay))
+            roles = ClusterRoles(run, sources, group, folder.logs, outcome.checks, screen, keep_steps)
             stack.callback(lambda: outcome.facts.update(roles.stop()))
             roles.start(scratch)
             gc.freeze()
             stack.callback(gc.unfreeze)
 
-        if sources.first_rollout >= run.settings.rollout.num_rollout:
+        yield roles, data
+
+
+def train(
+    run: Run,
+    folder: RunFolder,
+    screen: Screen,
+    outcome: Outcome,
+    replay: "Callable[[ClusterRoles], None] | None" = None,
+) -> None:
+    """With `replay`, each step is kept, and it is called before the cluster goes."""
+    with (
+        cluster(run, folder, screen, outcome, keep_steps=bool(replay)) as (roles, data),
+        Recorder(folder, run.settings.tracking, screen) as recorder,
+    ):
+        if data.first_rollout >= run.settings.rollout.num_rollout:
             screen.warn(f"The checkpoint has done all {run.settings.rollout.num_rollout} rollouts. Nothing is trained.")
         try:
             run_loop(Phases(run, data, roles, Checkers(run, outcome.checks, screen.warn), recorder))
@@ -78,7 +89,7 @@ def train(
             roles.finish_saving()
             raise
         roles.finish_saving()
-        if grader.timeouts:
-            screen.warn(f"{grader.timeouts} answers took too long to compare, and counted as wrong.")
+        if data.sampler.grader.timeouts:
+            screen.warn(f"{data.sampler.grader.timeouts} answers took too long to compare, and counted as wrong.")
         if replay:
             replay(roles)

@@ -10,6 +10,8 @@ class WeightChecks:
     def __init__(self, run: Run, trainers: Trainers, engines: Engines, record: CheckRecord) -> None:
         self.flags, self.trainers, self.engines, self.record = run.settings.checks, trainers, engines, record
         self._watches_draft = run.engine.drafts and run.settings.algorithm.enable_mtp_training
+        self.enforced = True
+        self.difference: str | None = None  # that the first push left in an engine
         self._first_drafts: list[dict[str, str]] | None = None
 
     def loaded(self, manifest: Manifest) -> None:
@@ -23,8 +25,9 @@ class WeightChecks:
     def first_pushed(self) -> None:
         name, meaning = "weight_update_equal", "the first push, against the stored weights,"
         if self.flags.compares_weights:
-            difference = next(filter(None, self.engines.each("call", "difference_from_snapshot")), None)
-            self.record.equal(name, difference or "equal", "equal", meaning)
+            self.difference = next(filter(None, self.engines.each("call", "difference_from_snapshot")), None)
+            if self.enforced:
+                self.record.equal(name, self.difference or "equal", "equal", meaning)
         elif self.flags.ci_test:
             self.record.disabled(name, "equal", meaning)
 

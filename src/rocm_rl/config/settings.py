@@ -82,6 +82,7 @@ class Algorithm(Section):
     tis_clip_low: NonNegativeFloat = flag(0.0, "lower clamp of that ratio")
     calculate_per_token_loss: bool = flag(False, "average the loss over tokens rather than over samples")
     score_first: bool = flag(False, "always score a rollout in a pass of its own, and train on every sample")
+    use_rollout_routing_replay: bool = flag(False, "route each token to the experts that the engine chose for it")
     enable_mtp_training: bool = flag(False, "train the multi-token-prediction layer with its own loss")
     mtp_loss_scaling_factor: NonNegativeFloat = flag(0.2, "weight of that loss")
 
@@ -225,10 +226,11 @@ class Checks(Section):
     ci_check_model_hash: bool = flag(False, "compare those hashes after loading")
     ci_metric_checker_key: str | None = flag(None, "evaluation metric to gate on")
     ci_metric_checker_threshold: float | None = flag(None, "value that at least one evaluation must reach")
-    self_test: bool | None = flag(None, "first train a miniature on the job's own layout (default: on a GPU)")
-    plant_fault: Literal["skip-push", "undetached-mtp", "swapped-mtp-halves"] | None = flag(
-        None, "break the job on purpose, to see a checker fail"
+    ci_routing_threshold: NonNegativeFloat = flag(
+        0.01, "tolerated share of tokens that replay routes unlike the engine"
     )
+    self_test: bool | None = flag(None, "first train a miniature on the job's own layout (default: on a GPU)")
+    plant_fault: PlantedFault | None = flag(None, "break the job on purpose, to see a checker fail")
 
     @property
     def compares_weights(self) -> bool:

@@ -57,6 +57,11 @@ class ReferenceEngine:
         rows = zip(*(column.tolist() for column in columns), strict=True)
         return [Completion(ids[:end], values[:end], cut, self.version) for ids, values, end, cut in rows]
 
+    def prefill(self, tokens: list[int]) -> list[float]:
+        with self._turn, torch.no_grad():
+            ids = torch.tensor(tokens, device=self.model.device)
+            return self.model(ids[None, :-1]).logits[0].float().log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()
+
     def load_tensors(self, payloads: list[str], load_format: None) -> None:
         for name, tensor in pickle.loads(base64.b64decode(payloads[0])):
             if name in self.weights:  # transformers has no MTP layer
@@ -74,7 +79,8 @@ class ReferenceEngine:
             tensor.normal_()
 
     def difference_from_snapshot(self) -> str | None:
-        return next((name for name, old in self._snapshot.items() if not self.weights[name].cpu().equal(old)), None)
+        changed = (name for name, old in self._snapshot.items() if not self.weights[name].cpu().equal(old))
+        return " ".join(f"name={name}" for name in changed) or None  # as SGLang words it
 
     def _nothing(self, *args: Any) -> None:
         """It keeps no cache between requests, and never leaves its device."""

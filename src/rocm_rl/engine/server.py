@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import random
+import re
 import secrets
 import socket
 import subprocess
@@ -18,13 +20,24 @@ import httpx
 
 from rocm_rl.errors import RunError
 
+PORTS = range(7000, 10000)  # below Ray's workers' ports, and below those that the kernel hands out
 START_SECONDS = 3600  # a large model loads, compiles and captures graphs for a long time
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def claim_port() -> tuple[int, socket.socket]:
+    """A free port, and the claim that keeps our other servers off it while this one starts, which takes minutes.
+
+    A port that the kernel hands out would not do: it may hand the same one to gloo or Ray meanwhile.
+    """
+    for port in random.SystemRandom().sample(PORTS, len(PORTS)):
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0rocm-rl-port-{port}")
+            socket.create_server(("127.0.0.1", port)).close()
+            return port, claim
+        except OSError:
+            claim.close()
+    raise RunError(f"No port between {PORTS[0]} and {PORTS[-1]} is free.")
 
 
 class Server:
@@ -39,12 +52,12 @@ class Server:
         env: dict[str, str] | None = None,
         log: TextIO | None = None,
     ) -> None:
-        self._key, port = secrets.token_urlsafe(24).replace("-", "k"), free_port()
+        self._key, (port, self._claim) = secrets.token_urlsafe(24).replace("-", "k"), claim_port()
         self.url, self._log = f"http://127.0.0.1:{port}", log
         private = Path(tempfile.mkdtemp(dir=scratch))
         (private / "key.yaml").write_text(f'admin-api-key: "{self._key}"\n')  # a command line is public
         address = ["--host", "127.0.0.1", "--port", str(port), "--config", str(private / "key.yaml")]
-        address += ["--nccl-port", str(free_port())]  # unused; looking for one, SGLang would bind every interface
+        address += ["--nccl-port", str(port + 20000)]  # unused; looking for one, SGLang would bind every interface
         self.process = subprocess.Popen(
             [sys.executable, "-m", module, "--model-path", str(model), *address, *args],
             # Its ranks meet through a file. Their TCP store would listen on every interface.
@@ -71,14 +84,14 @@ class Server:
         assert self.process.stdout
         for line in self.process.stdout:
             self._tail.append(line.replace(self._key, "***").rstrip())  # SGLang logs all its arguments
+            if "error while attempting to bind" in line:  # it would go on without a port, for ever
+                self.process.kill()
             with contextlib.suppress(ValueError):  # the log has been closed
                 print(self._tail[-1], file=self._log, flush=True)
 
     def died(self, when: str) -> RunError:
         self._copier.join(2)
-        errors = [
-            line.strip() for line in list(self._tail) if "Error:" in line or "error:" in line or "Exception:" in line
-        ]
+        errors = [line.strip() for line in list(self._tail) if re.search(r"Error:|error:|Exception:|ERROR:", line)]
         real = [line for line in errors if "Ignore import error" not in line] or list(self._tail) or ["no output"]
         return RunError(f"SGLang died {when}: {real[-1][:500]}")
 

@@ -1,9 +1,12 @@
 """The rollout engine on an SGLang server."""
 
+import base64
 import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rocm_rl.config.sglang_versions import has_update_sessions
 from rocm_rl.engine.server import Server
@@ -17,7 +20,7 @@ def _version(label: str) -> int:
 
 
 def _completion(meta: dict[str, Any]) -> Completion:
-    reason = meta["finish_reason"]
+    reason, routed = meta["finish_reason"], meta.get("routed_experts")
     if reason["type"] == "abort":
         raise RunError(f"SGLang aborted a request: {reason.get('message')}")
     log_probs, tokens = zip(*(entry[:2] for entry in meta["output_token_logprobs"]), strict=True)
@@ -29,19 +32,27 @@ def _completion(meta: dict[str, Any]) -> Completion:
         verify_passes=meta.get("spec_verify_ct", 0),
         drafts_proposed=meta.get("spec_num_proposed_drafts", meta.get("spec_draft_token_num", 0)),
         drafts_accepted=meta.get("spec_num_correct_drafts", meta.get("spec_accept_token_num", 0)),
+        experts=np.frombuffer(base64.b64decode(routed), np.int32).astype(np.int16) if routed else None,
     )
 
 
 class SglangEngine:
     def __init__(self, plan: EnginePlan, model: Path, seed: int, scratch: Path) -> None:
         self.sessions = has_update_sessions(plan.version)
+        self.wanted = {"return_logprob": True, "return_routed_experts": "--enable-return-routed-experts" in plan.args}
         self.server = Server(plan.module, model, ["--random-seed", str(seed), *plan.args], scratch)
         self.server.wait_until_ready()
         self.server.request("/freeze_gc", {})  # a full collection over all that it imported stalls decoding
 
     def generate(self, prompt: list[int], sampling: Sampling, count: int) -> list[Completion]:
-        body = {"input_ids": [prompt] * count, "sampling_params": asdict(sampling), "return_logprob": True}
+        body = {"input_ids": [prompt] * count, "sampling_params": asdict(sampling), **self.wanted}
         return [_completion(output["meta_info"]) for output in self.server.request("/generate", body)]
+
+    def prefill(self, tokens: list[int]) -> list[float]:
+        """The log-prob of each token after the first, at temperature 1."""
+        body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
+        scored = self.server.request("/generate", body | {"logprob_start_len": 0})["meta_info"]["input_token_logprobs"]
+        return [float("nan") if entry[0] is None else entry[0] for entry in scored[1:]]
 
     def abort(self) -> None:
         self.server.request("/abort_request", {"abort_all": True})

@@ -1,5 +1,6 @@
 """The environment of each process, and the engines' command line."""
 
+import json
 from collections.abc import Mapping
 
 from rocm_rl.config.flags import option
@@ -85,7 +86,11 @@ def _engine_defaults(settings: Settings, shape: ModelShape, placement: Placement
         "tp_size": len(placement.engines[0]),
         "dtype": "bfloat16" if settings.model.dtype == "bf16" else "float32",
         "skip_tokenizer_init": True,  # engines take and give token ids
+        "enable_return_routed_experts": settings.algorithm.use_rollout_routing_replay,
     }
+    if settings.checks.plant_fault == "engine-rope":
+        rope = {"rope_theta": shape.rope_theta / 100}
+        defaults["json_model_override_args"] = json.dumps(rope | {"rope_parameters": shape.rope | rope})
     if not placement.devices:
         defaults |= CPU_FLAGS | {"max_running_requests": 32, "disable_radix_cache": bool(shape.delta_net)}
     else:

@@ -35,6 +35,10 @@ def _check_model(settings: Settings, shape: ModelShape) -> None:
         f"--enable-mtp-training needs a MiMo or GLM-4.7-Flash model with one MTP layer; this is {shape.family}.",
     )
     _require(
+        not settings.algorithm.use_rollout_routing_replay or (shape.experts and settings.engine.engine == "sglang"),
+        "--use-rollout-routing-replay needs a model with experts, and SGLang as the engine.",
+    )
+    _require(
         not shape.delta_net or settings.batching.qkv_format == "bshd",
         "Megatron's GatedDeltaNet cannot take packed input. Pass --qkv-format bshd.",
     )

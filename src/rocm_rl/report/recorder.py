@@ -1,12 +1,13 @@
 """Metrics to metrics.jsonl, to the screen, and on request to TensorBoard and W&B."""
 
 import importlib
+import json
 from typing import Any
 
 from rocm_rl.config.settings import Tracking
 from rocm_rl.report.run_folder import RunFolder
 from rocm_rl.report.screen import Screen
-from rocm_rl.rl.sample import Metrics
+from rocm_rl.rl.sample import Group, Metrics
 
 AXES = ("train", "rollout", "perf", "eval", "weights")
 
@@ -85,6 +86,14 @@ class Recorder:
             except Exception as error:
                 self._trackers.remove(tracker)
                 self._give_up(type(tracker), error)
+
+    def keep(self, rollout_id: int, group: Group) -> None:
+        """The best and the worst."""
+        ranked = sorted(group, key=lambda sample: -sample.reward)
+        with self.folder.samples.open("a", encoding="utf-8") as file:
+            for sample in ranked[:: max(1, len(ranked) - 1)]:
+                fields = {name: getattr(sample, name) for name in ("prompt", "response", "label", "reward")}
+                print(json.dumps({"rollout": rollout_id, **fields}), file=file)
 
     def log(self, metrics: Metrics) -> None:
         self.folder.log(metrics)

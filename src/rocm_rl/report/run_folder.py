@@ -48,6 +48,8 @@ class Result(BaseModel, frozen=True):
     weight_version: int | None = None
     samples_by_engine: list[int] = []
     attention: str | None = None  # the kernel that Transformer Engine chose
+    advice: str | None = None  # a command that looks further into the failure
+    parity: dict[str, Any] | None = None
     # Of a serving run:
     gsm8k: dict[str, Any] | None = None
     bench: list[dict[str, Any]] | None = None
@@ -80,7 +82,7 @@ def exclusive(folder: Path) -> Iterator[None]:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.logs, self.metrics = path, path / "logs", path / "metrics.jsonl"
-        self.answers = path / "answers.jsonl"
+        self.answers, self.samples = path / "answers.jsonl", path / "samples.jsonl"
 
     @classmethod
     @contextmanager

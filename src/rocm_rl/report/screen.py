@@ -94,6 +94,8 @@ class Screen:
             self.say(f"error: {result.error}", "red")
         if result.diagnosis:
             self.say(diagnosis_text(result.diagnosis))
+        if result.advice:
+            self.say(f"To find out which side is off, run:\n  {result.advice}")
         scale = "rehearsal, not a qualification" if result.scale == "rehearsal" else "full scale"
         passed = sum(check["status"] == "passed" for check in result.checks)
         facts = (

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 
 from pydantic import BaseModel
 
+from rocm_rl.report.figures import accuracy_table, bench_table
 from rocm_rl.report.run_folder import Result
-from rocm_rl.report.serving_tables import accuracy_table, bench_table
 
 HEADINGS = ("suite", "status", "scale", "platform", "engine", "steps", "checks passed", "log-prob gap", "seconds")
 NOT_A_QUALIFICATION = "A rehearsal runs a miniature. It qualifies no GPU."

@@ -63,12 +63,20 @@ def carry_out(
             error=failure,
             checks=[asdict(check) for check in outcome.checks.checks.values()],
             warnings=screen.warnings,
-            diagnosis=folder.diagnose(failure, plan.model.name if plan else "") if failure and status == 1 else None,
+            diagnosis=folder.diagnose(failure, plan.model.name if plan else "")
+            if failure and status == 1 and "parity" not in outcome.facts
+            else None,
             seconds=round(time.monotonic() - started, 1),
             run_dir=str(folder.path),
             optimizer_steps=len(folder.series("train/step")),
             **outcome.facts,
         )
         folder.write("result.json", result)
+        try:
+            from rocm_rl.report.page import write_page
+
+            write_page([folder.path], folder.path / "report.html")
+        except Exception as error:  # the verdict stands without it
+            screen.warn(f"report.html was not written: {error!r}")
     screen.verdict(result)
     return result

@@ -20,6 +20,7 @@ class Checkers:
         self.record, self.warn = record, warn
         self.settings, self.flags, self.shape = run.settings, run.settings.checks, run.shape
         self.rehearsal = run.scale == "rehearsal"
+        self.replays = run.settings.algorithm.use_rollout_routing_replay  # the reference model routes for itself
         self.mixed_groups: list[float] = []
         self.grad_norms: list[float] = []
         self.best_eval = -math.inf
@@ -48,7 +49,13 @@ class Checkers:
         on, mean = not self.flags.ci_disable_logprobs_checker, metrics["rollout/log_probs"]
         if untrained and "rollout/ref_log_probs" in metrics:
             difference = abs(mean - metrics["rollout/ref_log_probs"])
-            self.record.below("log_probs_vs_reference", difference, 1e-8, "the untrained mean log-prob's offset", on)
+            self.record.below(
+                "log_probs_vs_reference",
+                difference,
+                5e-3 if self.replays else 1e-8,
+                "the untrained mean log-prob's offset",
+                on,
+            )
         if fresh or not self.rehearsal:  # at a rehearsal's learning rate, stale samples are far off by design
             difference = abs(mean - metrics["rollout/rollout_log_probs"])
             self.record.below("log_probs_vs_engine", difference, 0.03, "the difference of mean log-probs", on)
@@ -65,7 +72,10 @@ class Checkers:
         elif first_of_rollout:
             self.record.below("ppo_kl", abs(metrics["train/ppo_kl"]), 1e-9, drift, on)
             self.record.below("pg_clipfrac", metrics["train/pg_clipfrac"], 1e-10, "the first step's clipped share", on)
-        if metrics["train/step"] == 0 and "train/kl_loss" in metrics:
+        if self.replays:
+            bound, meaning = self.flags.ci_routing_threshold, "the share of tokens routed unlike the engine"
+            self.record.below("routing_replay", metrics["train/routing_mismatch"], math.nextafter(bound, 2), meaning)
+        elif metrics["train/step"] == 0 and "train/kl_loss" in metrics:
             self.record.below("initial_kl_loss", abs(metrics["train/kl_loss"]), 1e-9, "the KL to the reference", on)
         if "train/mtp_loss" in metrics:
             self.record.below("mtp_loss", metrics["train/mtp_loss"], 1.0, "the MTP loss")

@@ -128,6 +128,7 @@ class Phases:
         metrics = rollout_metrics(groups, per_token, self.settings.tracking.log_passrate)
         staleness = rollout_id - metrics["rollout/weight_version"]
         self.recorder.log({"rollout/step": rollout_id, "rollout/staleness": staleness, **metrics})
+        self.recorder.keep(rollout_id, groups[0])
         fresh = [sample for sample in flatten(groups) if sample.completion.weight_version == rollout_id]
         self.checkers.rollout(groups, metrics, fresh, untrained=rollout_id == 0)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from rocm_rl.rl.sample import Completion, Metrics, Sample, Sampling, Scores
+from rocm_rl.rl.sample import Completion, Group, Metrics, Sample, Sampling, Scores
 
 
 class Engines(Protocol):
@@ -35,6 +35,9 @@ class Roles(Protocol):
 
 class Recorder(Protocol):
     def log(self, metrics: Metrics) -> None: ...
+
+    def keep(self, rollout_id: int, group: Group) -> None:
+        """Store a few of its responses, for the report."""
 
     def warn(self, message: str) -> None: ...
 

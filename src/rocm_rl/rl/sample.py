@@ -28,6 +28,7 @@ class Completion:
     verify_passes: int = 0  # speculative decoding
     drafts_proposed: int = 0
     drafts_accepted: int = 0
+    experts: np.ndarray | None = None  # that the engine chose: for each token but the last, by layer, flattened
 
 
 @dataclass

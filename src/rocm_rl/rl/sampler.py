@@ -38,6 +38,7 @@ class Sampler:
     def __init__(self, settings: Settings, tokenizer: Any, stops: tuple[int, ...], positions: int, grader: Grader):
         self.tokenizer, self.positions, self.grader = tokenizer, positions, grader
         rollout, evaluation = settings.rollout, settings.evaluation
+        self.greedy = settings.checks.plant_fault == "engine-greedy"
         self.filter = group_filter(rollout.dynamic_sampling_filter_path)
         self.training = Sampling(
             rollout.rollout_max_response_len,
@@ -94,6 +95,7 @@ class Sampler:
 
     def _requests(self, prompts: list[Prompt], sampling: Sampling) -> list[tuple[list[int], Sampling]]:
         rooms = (min(sampling.max_new_tokens, self.positions - len(prompt.tokens) - 2) for prompt in prompts)
+        sampling = replace(sampling, top_k=1) if self.greedy else sampling
         return [(p.tokens, replace(sampling, max_new_tokens=room)) for p, room in zip(prompts, rooms, strict=True)]
 
     def _sample(self, prompt: Prompt, completion: Completion) -> Sample:

@@ -12,9 +12,9 @@ import httpx
 
 from rocm_rl.config.shape import read_config, shape_of, shipped_shapes
 from rocm_rl.errors import RunError
+from rocm_rl.report.figures import bench_table
 from rocm_rl.report.run_folder import RunFolder
 from rocm_rl.report.screen import Screen
-from rocm_rl.report.serving_tables import bench_table
 from rocm_rl.report.summary import aligned
 from rocm_rl.report.verdict import Outcome
 from rocm_rl.serving.client import Client

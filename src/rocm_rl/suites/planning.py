@@ -14,6 +14,8 @@ from rocm_rl.suites.options import DATA_SETS, Options
 from rocm_rl.suites.registry import checkout
 from rocm_rl.suites.suite import Suite
 
+R3_THRESHOLD = "MILES_TEST_R3_THRESHOLD"
+
 
 def launcher_call(suite: Suite, options: Options, arguments: list[str]) -> tuple[list[str], dict[str, str]]:
     """The command and the environment. The launcher uses our own Python, which is already set up."""
@@ -37,6 +39,7 @@ def _launcher_flags(suite: Suite, options: Options) -> list[str]:
 def _recipe(suite: Suite, platform: str, options: Options) -> list[str]:
     variant = suite.variants[platform].flags if platform in suite.variants else ""
     words = shlex.split(" ".join([suite.flags, *(switch.flags() for switch in suite.switches), variant]))
+    words += ["--ci-routing-threshold", os.environ[R3_THRESHOLD]] if os.environ.get(R3_THRESHOLD) else []
     places = {f"{{{name}}}": options.data(name) for name in DATA_SETS}
     return ["--hf-checkpoint", options.model(suite.model), *(places.get(word, word) for word in words)]
 

@@ -1,7 +1,7 @@
 """Samples laid out for one forward pass, on this context-parallel rank."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -63,6 +63,11 @@ class MicroBatch:
 
     def tokens_ahead(self, ahead: int) -> Tensor:
         return self._sent(self._arrange(self._tokens, ahead, 0))
+
+    def token_numbers(self) -> Tensor:
+        """Into the samples' inputs laid end to end, for hidden states flattened from [tokens, batch]. -1 pads."""
+        edges = accumulate((len(tokens) - 1 for tokens in self._tokens), initial=0)
+        return self._arrange([np.arange(start, end) for start, end in pairwise(edges)], 0, -1).T.flatten()
 
     def predictions(self, ahead: int = 1) -> Predictions:
         """`ahead` is 1 for the policy and 2 for multi-token prediction."""

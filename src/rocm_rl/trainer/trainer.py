@@ -1,7 +1,6 @@
 """One rank of the trainer: scoring passes and optimizer steps through Megatron's schedules."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,15 +16,15 @@ from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.rl.loss import Targets, token_losses
 from rocm_rl.rl.sample import Metrics, Sample, Scores
-from rocm_rl.trainer import kernels
+from rocm_rl.trainer import kernels, planted
 from rocm_rl.trainer.attention_log import AttentionLog
 from rocm_rl.trainer.families import family_of
 from rocm_rl.trainer.hf_folder import HfFolder
-from rocm_rl.trainer.mapping import swap_column_halves
 from rocm_rl.trainer.microbatch import Layout, MicroBatch
 from rocm_rl.trainer.model import Policy, build_policy
 from rocm_rl.trainer.offload import Parking
 from rocm_rl.trainer.optimizer import ShardedOptimizer
+from rocm_rl.trainer.routing import Replay
 from rocm_rl.trainer.shards import Gatherer, entries_of, shards_of
 from rocm_rl.trainer.weights import load_weights, untrained_names
 
@@ -37,10 +36,9 @@ class Trainer:
     """Every method is collective."""
 
     def __init__(self, settings: Settings, shape: ModelShape, weights: Path, device: torch.device) -> None:
-        self.settings, self.device, self.family = settings, device, family_of(shape)
-        self.rules = self.family.rules(settings.algorithm.enable_mtp_training)
-        if settings.checks.plant_fault == "swapped-mtp-halves":
-            self._swap_mtp_halves()
+        self.settings, self.device, self.family = settings, device, family_of(planted.shape(settings, shape))
+        self.rules = planted.rules(settings, self.family.rules(settings.algorithm.enable_mtp_training))
+        self.temperature = planted.temperature(settings)
         kernels.enabled = settings.layers.fused_kernels
         self.stored = HfFolder(weights)
         self.untrained = untrained_names(self.family, self.rules, self.stored)
@@ -68,6 +66,7 @@ class Trainer:
         packed = settings.batching.qkv_format == "thd"
         self.layout = Layout(packed, groups.tp.size(), groups.cp.size(), groups.cp.rank(), device)
         self.reports = self.policy.post_process and groups.tp.rank() == 0
+        self.replay = Replay(self.policy, shape)
         self.parking, self.attention = Parking(device), AttentionLog()
 
     def _load(self, entries: list[Any]) -> list[Any]:
@@ -75,21 +74,13 @@ class Trainer:
         load_weights(shards, self.rules, self.stored)
         return shards
 
-    def _swap_mtp_halves(self) -> None:
-        """The planted fault. It is made on the way in and undone on the way out, as a wrong mapping would be."""
-        for index, rule in enumerate(self.rules):
-            if rule.keys[0].endswith("eh_proj.weight"):
-                self.rules[index] = replace(
-                    rule,
-                    to_megatron=lambda weight, rule=rule: swap_column_halves(*rule.to_megatron(weight)),
-                    to_hf=lambda weight, rule=rule: rule.to_hf(*swap_column_halves(weight)),
-                )
-
     def _run(self, model: Any, batches: list[list[Sample]], finish: Finish) -> list[Any]:
         """What `finish` kept of each micro-batch; nothing before the last stage."""
 
         def forward(queue: Any, model: Any) -> tuple[Tensor, Any]:
             batch = MicroBatch(next(queue), self.layout)
+            if model is not self.reference:
+                self.replay.add(batch)
             hidden, rotary = model(batch.input_ids, batch.positions, None, packed_seq_params=batch.packing)
 
             def loss(hidden: Tensor) -> tuple[Tensor, Tensor, Any]:
@@ -98,6 +89,7 @@ class Trainer:
 
             return hidden, loss
 
+        self.replay.reset()
         return get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=iter(batches),
@@ -124,14 +116,12 @@ class Trainer:
 
     def _score(self, model: Policy, batch: MicroBatch, hidden: Tensor, rotary: Tensor | None) -> tuple[Tensor, Tensor]:
         predictions = batch.predictions()
-        scores = batch.in_order(
-            predictions, model.log_probs(hidden, predictions, self.settings.rollout.rollout_temperature)
-        )
+        scores = batch.in_order(predictions, model.log_probs(hidden, predictions, self.temperature))
         return scores.new_zeros(()), scores
 
     def _loss(self, batch: MicroBatch, hidden: Tensor, rotary: Tensor | None) -> tuple[Tensor, Any]:
         algorithm, predictions = self.settings.algorithm, batch.predictions()
-        log_probs, entropy = self.policy.log_probs(hidden, predictions, self.settings.rollout.rollout_temperature)
+        log_probs, entropy = self.policy.log_probs(hidden, predictions, self.temperature)
         scores, scored = batch.in_order(predictions, (log_probs, entropy)), batch.samples[0].log_probs is not None
         targets = Targets(
             advantages=batch.per_token("advantage", predictions),
@@ -158,6 +148,8 @@ class Trainer:
         self.ddp.zero_grad_buffer()
         kept = self._run(self.ddp, batches, self._loss)
         metrics = {"step": self.optimizer.steps, **(self._largest_gradients() if self.settings.trains_mtp_only else {})}
+        if self.settings.algorithm.use_rollout_routing_replay:
+            metrics["routing_mismatch"] = self.replay.mismatch(self.device)
         metrics["grad_norm"], metrics["lr-pg_0"] = self.optimizer.step()
         if not self.reports:
             return {}, []

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from rocm_rl.cli import main
-from rocm_rl.report.serving_tables import bench_table
+from rocm_rl.report.figures import bench_table
 from rocm_rl.serving import client
 from rocm_rl.serving.bench import figures, slowdown
 

@@ -1,4 +1,4 @@
-"""A serving run's figures as rows of text, headings first."""
+"""A serving or parity run's figures as text. A table's first row is its headings."""
 
 from typing import Any
 
@@ -33,3 +33,20 @@ def accuracy_table(scores: dict[str, Any]) -> list[list[str]]:
         ["accuracy", "95% interval", "threshold", "strict accuracy", "unreadable", "answered", "errors"],
         [_cell(scores["accuracy"], 3), interval, *shares, str(scores["answered"]), str(scores["errors"])],
     ]
+
+
+def parity_lines(parity: dict[str, Any]) -> list[str]:
+    lines = [f"Mean absolute gap between trainer and engine: {parity['gap']:.1e}"]
+    for path, figures in parity["from_referee"].items():
+        name = path if path == "trainer" else f"engine {path}"
+        lines.append(
+            f"  {name:<15} {figures['gap']:.1e} from the referee; rounding explains {figures['rounding_explains']:.1e}"
+        )
+    if routing := parity["routing"]:
+        lines.append(
+            f"Routing differs for {routing['mismatch']:.2%} of tokens and layers, and for "
+            f"{routing['mismatch_with_replay']:.2%} with replay. The gap is then {routing['gap_with_replay']:.1e}: "
+            f"routing explains {routing['share_of_gap']:.0%} of it."
+        )
+    findings = ["The {side} is off, at {place}: {detail}.".format(**finding) for finding in parity["findings"]]
+    return lines + (findings or ["Neither side is off by more than rounding explains."])

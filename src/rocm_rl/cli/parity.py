@@ -1,0 +1,86 @@
+"""rocm-rl parity FLAGS: score a job's tokens in its engine, its trainer and transformers, and say who is off.
+
+It takes the flags of `rocm-rl train`, and checks the model that the job starts from. Nothing is trained or saved.
+"""
+
+import argparse
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from rocm_rl.cli.measuring import positive
+from rocm_rl.cli.plan import chosen_host, show
+from rocm_rl.cli.train import launch_options
+from rocm_rl.config import flags as flag_io
+from rocm_rl.config.hub import cache_dir, fetch_model
+from rocm_rl.config.settings import Checkpoints, Evaluation, Tracking
+from rocm_rl.miniature.cache import ensure_miniature
+from rocm_rl.plan.build import make_plan
+from rocm_rl.plan.model import Plan
+from rocm_rl.rocm.host import Host
+
+UNUSED = {
+    *Checkpoints.model_fields,
+    *Tracking.model_fields,
+    *Evaluation.model_fields,
+    "use_kl_loss",
+    "kl_loss_coef",
+    "kl_coef",
+}
+# The optimizer never steps, so its state goes where there is room.
+FIXED = {"self_test": False, "check_weight_update_equal": True, "optimizer_cpu_offload": True}
+OF_ALL_LAYERS = ("pipeline_", "decoder_last_", "sglang_speculative", "enable_mtp", "ref_load", *flag_io.MODEL_VALUES)
+
+
+def _plan(flags: flag_io.Flags, host: Host) -> Plan:
+    flags = {name: value for name, value in flags.items() if name not in UNUSED and not name.startswith("ci_")} | FIXED
+    run = (plan := make_plan(flag_io.render(flags), host)).runs[0]
+    if run.shape.experts and run.engine.kind == "sglang":
+        return make_plan(flag_io.render(flags | {"use_rollout_routing_replay": True}), host)
+    return plan
+
+
+def _cut(plan: Plan, layers: int, folder: Path, host: Host) -> Plan:
+    from rocm_rl.parity.cut import cut_model
+
+    run, model = plan.runs[0], plan.runs[0].settings.model
+    source = ensure_miniature(run.miniature) if run.miniature else fetch_model(model.ref_load or model.hf_checkpoint)
+    flags = {name: value for name, value in flag_io.parse(run.argv[2:]).items() if not name.startswith(OF_ALL_LAYERS)}
+    flags |= {"hf_checkpoint": str(cut_model(source, layers, folder)), "use_rollout_routing_replay": False}
+    dropped = [*plan.dropped, f"all layers after the first {layers}, and with them pipeline stages and drafts"]
+    return _plan(flags, host).model_copy(update={"scale": plan.scale, "dropped": dropped})
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("rocm-rl parity", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--layers", type=positive, help="cut the model down to its first so many layers")
+    parser.add_argument("--max-new-tokens", type=positive, default=512, help="limit on a response (default: 512)")
+    own, rest = parser.parse_known_args(argv)
+    options, words = launch_options(rest)
+    flags = flag_io.parse(words)
+    flags["rollout_max_response_len"] = min(
+        own.max_new_tokens, flags.get("rollout_max_response_len", own.max_new_tokens)
+    )
+    if options.dry_run:
+        return show(_plan(flags, chosen_host(options)), options.json)
+
+    from rocm_rl.cluster.launches import clear_leftovers
+    from rocm_rl.parity.job import check_parity
+    from rocm_rl.report.run_folder import new_run_dir
+    from rocm_rl.report.screen import Screen
+
+    screen = Screen(sys.stderr if options.json else sys.stdout)
+    clear_leftovers(screen.say)
+    plan = _plan(flags, host := chosen_host(options))
+    if "load" in flags:
+        screen.warn("--load is not read. To check a checkpoint, `rocm-rl export` it and give that as --hf-checkpoint.")
+    with ExitStack() as stack:
+        if own.layers:
+            cache_dir().mkdir(parents=True, exist_ok=True)
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="cut-", dir=cache_dir()))
+            plan = _cut(plan, own.layers, Path(folder), host)
+        result = check_parity(plan, options.run_dir or new_run_dir("parity"), screen)
+    if options.json:
+        print(result.model_dump_json(indent=1))
+    return result.exit_status

@@ -1,0 +1,21 @@
+"""rocm-rl report: one HTML page for one run, or for several on the same charts."""
+
+import argparse
+from pathlib import Path
+
+from rocm_rl.errors import UsageError
+from rocm_rl.report.page import write_page
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("rocm-rl report", description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument("-o", "--out", type=Path, help="default: the run's report.html; for several, ./report.html")
+    options = parser.parse_args(argv)
+    out = options.out or (options.runs[0] if len(options.runs) == 1 else Path()) / "report.html"
+    try:
+        write_page(options.runs, out)
+    except OSError as error:
+        raise UsageError(f"Cannot use {error.filename}: {error.strerror}.") from None
+    print(out.absolute())
+    return 0
