@@ -2,15 +2,14 @@
 # Build .venv. Safe to repeat: it returns at once when nothing has changed.
 #
 # Where $PYTHON (default python3) already has a GPU stack, as in a ROCm image, that stack is kept and only what is
-# missing is added. Anywhere else, .venv gets the CPU environment of scripts/lock.txt, SGLang included.
+# missing is added. Anywhere else, .venv gets the CPU environment of src/rocm_rl/lock.txt, SGLang included.
 set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV=$ROOT/.venv
 LOG=$VENV/setup.log
-TORCHVISION=0.28.0
 cd "$ROOT"
 
-wanted=$({ echo "$ROOT"; cat scripts/setup.sh scripts/lock.txt pyproject.toml; } | cksum)
+wanted=$({ echo "$ROOT"; cat scripts/setup.sh src/rocm_rl/{lock.txt,cpu_stack.py} pyproject.toml; } | cksum)
 is_ready() { [[ -x $VENV/bin/python && $(cat "$VENV/ready" 2>/dev/null) == "$wanted" ]]; }
 is_ready && exit 0
 mkdir -p "$VENV"
@@ -56,11 +55,7 @@ install_cpu_lock() {
     done
     [[ -n $python ]] || { echo "error: the CPU environment needs Python 3.11 or 3.12. Set PYTHON to one." >&2 && exit 1; }
     step "creating .venv (once; about five minutes and 3 GB)" "$python" -m venv "$VENV"
-    # With its dependencies, which differ between the CPU build and the default one. Either serves.
-    step "installing torch" pip_install -c scripts/lock.txt torch
-    step "installing Ray, Megatron-Core and SGLang" pip_install --no-deps -r scripts/lock.txt
-    # Only the engine sees this folder: see src/rocm_rl/compat/sglang_cpu.py.
-    step "installing torchvision" pip_install --no-deps --upgrade --target "$VENV/cpu-engine" "torchvision==$TORCHVISION"
+    step "installing torch, Ray, Megatron-Core and SGLang" "$VENV/bin/python" src/rocm_rl/cpu_stack.py
     step "installing rocm-rl" pip_install --no-deps --no-build-isolation --editable .
     echo "setup: compiling bytecode"
     "$VENV/bin/python" -m compileall -q -j0 -x '/(tests?|multimodal_gen|rllib)/' "$VENV/lib" "$VENV/cpu-engine" \

@@ -17,7 +17,7 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with: {python-version: "3.12"}
-      - run: pip install --constraint scripts/lock.txt packaging pydantic pyyaml
+      - run: pip install --constraint src/rocm_rl/lock.txt packaging pydantic pyyaml
       - id: list
         env:
           FILTER: ${{ inputs.job_filter }}

@@ -11,3 +11,17 @@ class UsageError(RunError):
     """The flags or an input file are wrong."""
 
     exit_status = 2
+
+
+class EngineDied(RunError):
+    """The loop survives this by starting another."""
+
+
+class RankDied(RunError):
+    """The job survives this by resuming from its last checkpoint."""
+
+
+class Terminated(RunError):
+    """SIGTERM has been obeyed."""
+
+    exit_status = 143

@@ -70,7 +70,8 @@ def test_a_server_lost_in_mid_evaluation_is_named_and_the_answers_are_kept(tmp_p
 @pytest.mark.skipif(not os.environ.get("ROCM_RL_SMOLLM"), reason="opt in with ROCM_RL_SMOLLM=1; takes ten minutes")
 def test_both_tools_agree_with_sglangs_own(tmp_path):
     def sglangs(module, *flags):
-        script = f"from rocm_rl.compat.sglang_cpu import *; allow_imports(); runpy.run_module({module!r}, run_name='__main__')"
+        script = "from rocm_rl.compat.sglang_cpu import *; allow_imports()\n"
+        script += f"runpy.run_module({module!r}, {{}}, '__main__')"
         subprocess.run([sys.executable, "-c", script, *map(str, flags)], cwd=tmp_path, check=True)
 
     data, size = jobs.public_data("data/gsm8k/test.jsonl"), ["--num-questions", 20, "--max-new-tokens", 96]

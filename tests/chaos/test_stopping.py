@@ -57,7 +57,7 @@ def training(folder, *flags):
             job.family = psutil.Process(job.pid).children(recursive=True)
             yield job
         finally:
-            job.terminate()
+            job.send_signal(signal.SIGINT)
 
 
 def alive(processes):

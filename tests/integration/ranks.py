@@ -9,7 +9,7 @@ import random
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +82,9 @@ def _step(trainer, run, step, noise=False):
     samples = recorded_rollout(
         step, None if noise else Tokenizer.from_file(f"{settings.model.hf_checkpoint}/tokenizer.json")
     )
+    for number, sample in enumerate(samples if settings.algorithm.use_rollout_routing_replay else ()):
+        draws = np.random.default_rng(number).random((len(sample.tokens) - 1, run.shape.layers, 8))
+        sample.completion = replace(sample.completion, experts=draws.argsort()[..., :2].astype(np.int16).ravel())
     replicas, replica = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
     lengths = [len(sample.tokens) for sample in samples]
     mine = schedule(lengths, replicas, settings.batching, settings.batching.max_tokens_per_gpu)[replica]

@@ -69,6 +69,19 @@ def test_matches_one_process(results, ranks, family, flags):
     assert_same_training(results(ranks)[family, flags], results(1)[family, ""])
 
 
+REPLAYED = [f"{SP} {EXPERTS} {RECOMPUTE}", f"{UNEVEN} {RECOMPUTE}", f"{CP} 2 {BSHD}", f"{EXPERTS} {DYNAMIC}"]
+
+
+def test_routing_replay_holds_under_every_layout_and_recomputation(results, tmp_path):
+    """The recorded experts are random, so a token given another's would change the loss."""
+    family, replay = "glm4_moe_lite", "--use-rollout-routing-replay --engine sglang"
+    [alone] = run_cases(tmp_path / "one", 1, cases([(family, replay)])).values()
+    assert abs(series(alone, "grad_norm") - series(results(1)[family, ""], "grad_norm")).min() > 1e-2
+    for split in run_cases(tmp_path / "two", 2, cases([(family, f"{flags} {replay}") for flags in REPLAYED])).values():
+        assert_same_training(split, alone)
+        assert not series(split, "routing_mismatch").any()
+
+
 @pytest.mark.skipif(not os.environ.get("ROCM_RL_EIGHT_RANKS"), reason="opt in with ROCM_RL_EIGHT_RANKS=1")
 def test_whole_glm47_layout_on_eight_ranks(results, tmp_path):
     mode = ("glm4_moe_lite", GLM47_LAYOUT)

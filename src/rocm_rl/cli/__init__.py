@@ -15,6 +15,7 @@ COMMANDS = {
     "doctor": "check this host; --probe runs small reproducers of known faults",
     "diagnose": "find the first real error in logs, and name its cause",
     "patch": "apply the rope fix to the installed SGLang",
+    "install-sglang": "add SGLang for the CPU to this environment",
     "suite": "list or run the workloads that qualify a stack",
     "eval": "GSM8K accuracy of an SGLang server",
     "bench": "latency and throughput of an SGLang server",
@@ -24,7 +25,7 @@ COMMANDS = {
     "grade": "print the reward of each row of responses and labels",
     "export": "write a checkpoint as a Hugging Face folder",
 }
-USAGE = "usage: rocm-rl COMMAND [--help]\n\n" + "\n".join(f"  {name:<9}{what}" for name, what in COMMANDS.items())
+USAGE = "usage: rocm-rl COMMAND [--help]\n\n" + "\n".join(f"  {name:<16}{what}" for name, what in COMMANDS.items())
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -36,7 +37,7 @@ def _dispatch(argv: list[str]) -> int:
     if argv[0] not in COMMANDS:
         nearest = difflib.get_close_matches(argv[0], COMMANDS, n=1, cutoff=0)[0]
         raise UsageError(f"Unknown command {argv[0]!r}. The nearest is {nearest}.")
-    return importlib.import_module(f"{__name__}.{argv[0]}").main(argv[1:])
+    return importlib.import_module(f"{__name__}.{argv[0].replace('-', '_')}").main(argv[1:])
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from rocm_rl.config.hub import fetch_file
-from rocm_rl.rl.data import label_of, messages_of
+from rocm_rl.rl.data import label_of, messages_of, prompt_keys
 from rocm_rl.rl.rows import read_rows
 
 
@@ -14,7 +14,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--input-key", help="field holding the prompt (default: input, else prompt)")
     parser.add_argument("--label-key", help="field holding the expected answer (default: label)")
     options = parser.parse_args(argv)
-    for row in read_rows(fetch_file(options.file)):
+    for row in read_rows(fetch_file(options.file), prompt_keys(options.input_key)):
         prompt, label = messages_of(row, options.input_key), label_of(row, options.label_key, required=False)
         print(json.dumps({"prompt": prompt, "label": label}))
     return 0

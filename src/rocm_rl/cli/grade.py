@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--response-key", default="response")
     parser.add_argument("--label-key", default="label")
     options = parser.parse_args(argv)
-    rows = read_rows(fetch_file(options.file))
+    rows = read_rows(fetch_file(options.file), (options.response_key,))
     pairs = [(row.text(options.response_key), label_of(row, options.label_key)) for row in rows]
     with Grader(Reward(rm_type=options.rm_type, reward_key=options.reward_key)) as grader:
         for reward in [grader.submit_text(*pair) for pair in pairs]:

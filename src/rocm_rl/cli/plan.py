@@ -40,7 +40,7 @@ def chosen_host(options: argparse.Namespace) -> Host:
 
 
 def show(plan: Plan | CommandPlan, as_json: bool) -> int:
-    print(plan.model_dump_json(indent=1, by_alias=True) if as_json else plan_text.in_full(plan))
+    print(plan.as_json() if as_json else plan_text.in_full(plan))
     return int(bool(plan.blocking))
 
 

@@ -45,8 +45,8 @@ def launch(argv: list[str], recipe: Sequence[str] = (), judge: Any = None) -> in
     meant_for = target_host(options.rehearse_for) if options.rehearse_for else None
     if options.dry_run:
         return show(make_plan(flags, chosen_host(options), recipe=recipe, rehearse_for=meant_for), options.json)
-    if options.target or options.stack:
-        raise UsageError("--target and --stack describe another machine, so they need --dry-run.")
+    if (options.target or options.stack) and not any(word.startswith("--ray-address") for word in flags):
+        raise UsageError("--target and --stack describe another machine, so they need --dry-run or --ray-address.")
     from rocm_rl.cluster.job import execute
     from rocm_rl.cluster.launches import clear_leftovers
     from rocm_rl.report.run_folder import new_run_dir

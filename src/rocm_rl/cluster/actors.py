@@ -10,27 +10,42 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 
+from rocm_rl.cluster.progress import report_progress
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.sglang_versions import broadcast_reaches_draft
+from rocm_rl.errors import UsageError
 from rocm_rl.plan.model import Run
 
 
-def _set_up(env: dict[str, str], log: Path) -> None:
-    os.environ.update(env)
+def _set_up(actor: Any, env: dict[str, str], log: Path) -> None:
+    os.environ.update(env)  # again: Ray rewrites the masks after the process has started
+    address = ray.util.get_node_ip_address()
+    os.environ.setdefault("SGLANG_HOST_IP", address)
+    for interface, addresses in psutil.net_if_addrs().items():
+        if address in (one.address for one in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    if not log.parent.is_dir():
+        raise UsageError(f"The node {address} cannot see {log.parent}. The run folder must be on a shared file system.")
     with log.open("a") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     sys.stdout = sys.stderr = log.open("a", buffering=1)
     faulthandler.enable()
+    report_progress(log, actor)
 
 
 class EngineActor:
     def __init__(self, run: Run, index: int, log: Path) -> None:
-        _set_up(run.env | run.engine.env[index], log)
         self.run, self.index = run, index
         self.engine: Any = None
+        _set_up(self, run.env | run.engine.env[index], log)
+
+    def position(self) -> int:
+        return getattr(self.engine, "progress", 0)
 
     def start(self, model: Path, scratch: Path, seed: int) -> None:
         if self.run.engine.kind == "sglang":
@@ -49,10 +64,13 @@ class EngineActor:
 
 class TrainerActor:
     def __init__(self, run: Run, rank: int, log: Path) -> None:
-        _set_up(run.env | run.trainer_env, log)
+        _set_up(self, run.env | run.trainer_env, log)
         self.run, self.rank = run, rank
         self.address = ray.util.get_node_ip_address()
         self.store: Any = None
+
+    def position(self) -> int:
+        return self.trainer.micro_batches if hasattr(self, "trainer") else 0
 
     def meeting_point(self) -> tuple[str, int] | None:
         """Rank 0 opens the store where the others meet it. They spend the wait on their imports."""

@@ -10,7 +10,7 @@ from rocm_rl.config.shape import read_config
 from rocm_rl.errors import UsageError
 from rocm_rl.plan.model import Run
 from rocm_rl.report.screen import Screen
-from rocm_rl.rl.data import Prompts, label_of, messages_of
+from rocm_rl.rl.data import Prompts, label_of, messages_of, prompt_keys
 from rocm_rl.rl.phases import Inputs
 from rocm_rl.rl.rewards import Grader, load_function
 from rocm_rl.rl.rows import read_rows
@@ -23,7 +23,7 @@ class Sources:
     name: str
     model: Path  # config, tokenizer, and the engines' first weights
     weights: Path  # the reference's, and the trainer's first
-    save: Path | None
+    save: Path  # without --save, only SIGTERM writes there
     checkpoint: Path | None
     manifest: store.Manifest | None
 
@@ -51,7 +51,7 @@ def check_local_inputs(run: Run, run_dir: Path) -> None:
         load_function(settings.reward.custom_rm_path)
     group_filter(settings.rollout.dynamic_sampling_filter_path)
     if not run.miniature and not settings.data.prompt_data.startswith(HUB):
-        row = next(read_rows(Path(settings.data.prompt_data)))
+        row = next(read_rows(Path(settings.data.prompt_data), prompt_keys(settings.data.input_key)))
         messages_of(row, settings.data.input_key)
         label_of(row, settings.data.label_key, required=not settings.reward.custom_rm_path)
     if checkpoint := _checkpoint(run, run_dir):
@@ -77,7 +77,8 @@ def fetch_sources(run: Run, run_dir: Path, screen: Screen) -> Sources:
     elif settings.checkpoints.load:
         screen.service("checkpoint", f"none in {folder_of(settings.checkpoints.load, run_dir)}: starting afresh")
     name = settings.model.ref_load or settings.model.hf_checkpoint
-    return Sources(name, model, weights, folder_of(settings.checkpoints.save, run_dir), checkpoint, manifest)
+    save = folder_of(settings.checkpoints.save, run_dir) or run_dir / "checkpoints"
+    return Sources(name, model, weights, save, checkpoint, manifest)
 
 
 def grader_for(run: Run) -> Grader:

@@ -1,19 +1,43 @@
 """Carry a training plan out: the self-test, and each run."""
 
 import shlex
+import time
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 
-from rocm_rl.cluster.inputs import check_local_inputs
+from rocm_rl.cluster.inputs import check_local_inputs, folder_of
 from rocm_rl.cluster.self_test import self_test
 from rocm_rl.cluster.training import train
-from rocm_rl.plan.model import Plan
+from rocm_rl.config.secrets import without
+from rocm_rl.errors import EngineDied, RankDied, RunError
+from rocm_rl.plan.model import Plan, Run
 from rocm_rl.report.run_folder import Result, RunFolder
 from rocm_rl.report.screen import Screen
 from rocm_rl.report.verdict import Outcome, carry_out, refuse_blocked
 from rocm_rl.rl.checks import CheckFailed, CheckRecord
+from rocm_rl.trainer.store import TRACKER, find
 
 Judge = Callable[[RunFolder, CheckRecord], None]
+
+
+def _train_through_deaths(run: Run, folder: RunFolder, screen: Screen, outcome: Outcome) -> None:
+    """A checkpoint that an earlier job left in --save is not this job's to resume from."""
+    saves, began = run.settings.checkpoints, time.time()
+    for restart in count(1):
+        try:
+            return train(run, folder, screen, outcome)
+        except (RankDied, EngineDied) as error:
+            save = folder_of(saves.save, folder.path)
+            if save and (save / TRACKER).exists() and (save / TRACKER).stat().st_mtime > began:
+                saves = saves.model_copy(update={"load": str(save), "ckpt_step": None})
+            elif not ((load := folder_of(saves.load, folder.path)) and find(load, saves.ckpt_step)):
+                raise
+            if restart > run.settings.restarts:
+                raise RunError(f"{error}\nNo restart is left: --max-restarts is {run.settings.restarts}.") from None
+            screen.warn(f"Resuming from the last checkpoint (restart {restart}). {error}")
+            run = run.model_copy(update={"settings": run.settings.model_copy(update={"checkpoints": saves})})
+            outcome.facts["restarts"] = restart
 
 
 def execute(plan: Plan, run_dir: Path, screen: Screen, judge: Judge | None = None) -> Result:
@@ -28,10 +52,12 @@ def execute(plan: Plan, run_dir: Path, screen: Screen, judge: Judge | None = Non
             if number > 1:
                 check_local_inputs(run, folder.path)
             try:
-                train(run, folder.part(run.name), screen, outcome)
+                _train_through_deaths(run, folder.part(run.name), screen, outcome)
             except CheckFailed as failure:
                 if str(failure).startswith("Check log_prob"):
-                    outcome.facts["advice"] = shlex.join(["rocm-rl", "parity", *plan.command[2:]])
+                    outcome.facts["advice"] = without(
+                        plan.secrets, shlex.join(["rocm-rl", "parity", *plan.command[2:]])
+                    )
                 raise
         if judge:
             judge(folder, outcome.checks)

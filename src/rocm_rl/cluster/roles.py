@@ -1,11 +1,17 @@
 """Trainer and engines together: starting them, handing memory over, and pushing weights."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rocm_rl.cluster.groups import Actor, Engines, Trainers, as_finished
+from rocm_rl.cluster.calls import Calls, Site, as_finished
+from rocm_rl.cluster.engines import Engines
 from rocm_rl.cluster.inputs import Sources
+from rocm_rl.cluster.trainers import Trainers
+from rocm_rl.cluster.watchdog import Watchdog
 from rocm_rl.cluster.weight_checks import WeightChecks
+from rocm_rl.errors import RunError
 from rocm_rl.plan.model import Run
 from rocm_rl.report.screen import Screen
 from rocm_rl.rl.checks import CheckRecord
@@ -17,19 +23,56 @@ class ClusterRoles:
         self, run: Run, sources: Sources, group: Any, logs: Path, checks: CheckRecord, screen: Screen, keep_steps: bool
     ) -> None:
         self.run, self.sources, self.checks, self.screen = run, sources, checks, screen
-        self.trainers, self.engines = Trainers(run, group, logs), Engines(run, group, logs)
+        self.site = Site(run, group, logs, Watchdog(run.settings.resources.phase_timeout))
+        self.trainers, self.engines, self.engine_restarts = Trainers(self.site), Engines(self.site), 0
         self.weight_checks = WeightChecks(run, self.trainers, self.engines, checks)
         self.steps: list[tuple[list[Sample], Metrics]] | None = [] if keep_steps else None
         self._version: int | None = None  # of the weights in the engines
         self._attention: str | None = None
         self._trainer_asleep = self._engines_released = False
 
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Loading and compiling show no progress for a long time."""
+        self.site.watchdog.seconds = self.run.settings.resources.start_timeout
+        yield
+        self.site.watchdog.seconds = self.run.settings.resources.phase_timeout
+
+    def _start_engines(self, indices: Iterable[int]) -> Calls:
+        seed = self.run.settings.rollout.rollout_seed + 1000 * self.sources.first_rollout + 100 * self.engine_restarts
+        actors = {index: self.engines.actors[index] for index in indices}
+        return {
+            actor.handle.start.remote(self.sources.model, self._scratch, seed + i): actor for i, actor in actors.items()
+        }
+
+    def _replace_dead_engines(self) -> None:
+        """Leaves every role as a push expects it."""
+        if not (dead := dict(self.engines.find_dead())):
+            return
+        if self.engine_restarts + len(dead) > self.run.settings.restarts:
+            raise RunError(
+                f"{next(iter(dead.values()))}\nNo restart is left: --max-restarts is {self.run.settings.restarts}."
+            )
+        for index, error in dead.items():
+            self.screen.warn(f"Engine {index} is started again (restart {self.engine_restarts + 1}). {error}")
+            self.engines.replace(index)
+            self.engine_restarts += 1
+        with self.starting():
+            if self.run.placement.offload_trainer:
+                self._trainer_asleep = True
+                for weights in (False, True):
+                    self.trainers.each("call", "trainer", "sleep", weights)
+            self._announce(self._start_engines(dead))
+            if self._engines_released:
+                fresh = (self.engines.actors[index] for index in dead)
+                self.engines.finish({actor.handle.call.remote("release"): actor for actor in fresh}, "release")
+            self.hand_to_trainer()
+            self.trainers.each("connect", [actor.handle for actor in self.engines.actors])
+
     def start(self, scratch: Path) -> None:
         """Engines and trainer come up side by side."""
-        settings, sources = self.run.settings, self.sources
-        seed = settings.rollout.rollout_seed + 1000 * sources.first_rollout
-        engines = enumerate(self.engines.actors)
-        starts = {actor.handle.start.remote(sources.model, scratch, seed + i): actor for i, actor in engines}
+        settings, sources, self._scratch = self.run.settings, self.sources, scratch
+        starts = self._start_engines(range(len(self.engines.actors)))
         self.trainers.each("join", *self.trainers.each("meeting_point")[0])
         if self.run.placement.transfer == "ipc":  # on shared GPUs, engines size their pools by what is free
             self._announce(starts)
@@ -47,10 +90,10 @@ class ClusterRoles:
             self.weight_checks.loaded(sources.manifest)
         self.trainers.each("connect", [actor.handle for actor in self.engines.actors])
 
-    def _announce(self, calls: dict[Any, Actor]) -> None:
+    def _announce(self, calls: Calls) -> None:
         settings, engine, places = self.run.settings, self.run.engine, self.run.placement.describe()
         layers = "Transformer Engine" if settings.layers.transformer_impl == "transformer_engine" else "own layers"
-        for call, _ in as_finished(dict(calls)):
+        for call, _ in as_finished(dict(calls), "the start"):
             if (name := calls[call].name) in places:
                 self.screen.service(name, f"{engine.kind} {engine.version} on {places[name]}")
             elif name == "trainer 0":
@@ -62,11 +105,19 @@ class ClusterRoles:
         """Returns what the result says of the roles."""
         self.trainers.stop()
         self.engines.stop()
-        return {"weight_version": self._version, "attention": self._attention, "samples_by_engine": self.engines.served}
+        served = {"samples_by_engine": self.engines.served, "engine_restarts": self.engine_restarts}
+        return {"weight_version": self._version, "attention": self._attention, **served}
+
+    def abandon_engines(self) -> None:
+        self.engines.stop()
+        self._engines_released = True
+        self.hand_to_trainer()
 
     def hand_to_trainer(self) -> None:
         if self.run.placement.offload_engines and not self._engines_released:
-            self.engines.each("call", "release")
+            dead = self.engines.find_dead()
+            living = (actor for index, actor in enumerate(self.engines.actors) if index not in dead)
+            self.engines.finish({actor.handle.call.remote("release"): actor for actor in living}, "release")
             self._engines_released = True
         if self._trainer_asleep:
             self.trainers.each("call", "trainer", "wake")
@@ -96,6 +147,7 @@ class ClusterRoles:
     def push(self, version: int) -> list[int]:
         """Colocated, a GPU holds two copies of the weights during the push, and little else."""
         offload = self.run.placement.offload_trainer
+        self._replace_dead_engines()
         if offload:
             self.trainers.each("call", "trainer", "sleep", False)
         if self._engines_released:

@@ -7,13 +7,14 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from rocm_rl.cluster import inputs, launches
-from rocm_rl.cluster.private_ray import private_ray
+from rocm_rl.cluster.ray_cluster import ray_cluster
+from rocm_rl.errors import Terminated
 from rocm_rl.miniature.cache import ensure_miniature
 from rocm_rl.plan.model import Run
 from rocm_rl.report.recorder import Recorder
 from rocm_rl.report.run_folder import RunFolder, exclusive
 from rocm_rl.report.screen import Screen
-from rocm_rl.report.signals import stops_interrupt
+from rocm_rl.report.signals import stops_interrupt, termination
 from rocm_rl.report.verdict import Outcome
 from rocm_rl.rl.checkers import Checkers
 from rocm_rl.rl.checks import CheckFailed
@@ -48,21 +49,23 @@ def cluster(
             with screen.progress("making the miniature"):
                 screen.service("miniature", str(ensure_miniature(run.miniature)))
         sources = inputs.fetch_sources(run, folder.path, screen)
-        if sources.save and sources.save != folder.path:
+        if run.settings.checkpoints.save and sources.save != folder.path:
             stack.enter_context(exclusive(sources.save))
         stack.enter_context(screen.library_output_to(folder.logs / "driver.log"))
         grader = stack.enter_context(inputs.grader_for(run))
 
         with screen.progress("starting"):
             data = inputs.read_inputs(run, sources, grader, screen)
-            group = stack.enter_context(private_ray(run.placement, scratch, folder.logs))
+            group = stack.enter_context(ray_cluster(run, scratch, folder.logs))
             stack.enter_context(stops_interrupt())  # again: Ray has installed its own handler
-            screen.service("ray", f"a private cluster of {run.placement.slots} slots")
+            address = run.settings.resources.ray_address
+            screen.service("ray", f"{run.placement.nodes} nodes of {address}" if address else "a private cluster")
             from rocm_rl.cluster.roles import ClusterRoles  # it imports Ray, which had to be prepared first
 
             roles = ClusterRoles(run, sources, group, folder.logs, outcome.checks, screen, keep_steps)
             stack.callback(lambda: outcome.facts.update(roles.stop()))
-            roles.start(scratch)
+            with roles.starting():
+                roles.start(scratch)
             gc.freeze()
             stack.callback(gc.unfreeze)
 
@@ -84,8 +87,9 @@ def train(
         if data.first_rollout >= run.settings.rollout.num_rollout:
             screen.warn(f"The checkpoint has done all {run.settings.rollout.num_rollout} rollouts. Nothing is trained.")
         try:
-            run_loop(Phases(run, data, roles, Checkers(run, outcome.checks, screen.warn), recorder))
-        except CheckFailed:  # the ranks are well, so a background save can still finish
+            with termination() as terminated:
+                run_loop(Phases(run, data, roles, Checkers(run, outcome.checks, screen.warn), recorder, terminated))
+        except (CheckFailed, Terminated):  # the ranks are well, so a background save can still finish
             roles.finish_saving()
             raise
         roles.finish_saving()

@@ -1,6 +1,7 @@
 """The checks that look at the weights themselves, in the trainer and in the engines."""
 
-from rocm_rl.cluster.groups import Engines, Trainers
+from rocm_rl.cluster.engines import Engines
+from rocm_rl.cluster.trainers import Trainers
 from rocm_rl.plan.model import Run
 from rocm_rl.rl.checks import CheckRecord
 from rocm_rl.trainer.store import Manifest

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-TIMEOUT = timedelta(minutes=30)
+TIMEOUT = timedelta(days=1)  # the driver's watchdog ends a hang, and says more about it
 
 
 def open_store(address: str) -> dist.TCPStore:

@@ -6,6 +6,20 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 MomentType = Literal["fp32", "fp16", "bf16"]
+PlantedFault = Literal[
+    "skip-push",
+    "undetached-mtp",
+    "swapped-mtp-halves",
+    "stale-tensor",
+    "engine-rope",
+    "engine-greedy",
+    "trainer-epsilon",
+    "no-temperature",
+    "swapped-gate-up",
+    "perturbed-router",
+    "hung-rank",
+    "nan-gradient",
+]
 
 
 class Section(BaseModel):
@@ -23,7 +37,9 @@ class Model(Section):
 
 
 class Data(Section):
-    prompt_data: str = flag(..., "training prompts: a JSONL file, or hf://datasets/OWNER/NAME/FILE")
+    prompt_data: str = flag(
+        ..., "prompts as JSONL, JSON, Parquet, CSV or TSV: a file, or hf://datasets/OWNER/NAME/FILE"
+    )
     input_key: str | None = flag(None, "row field holding the prompt (default: `input`, else `prompt`)")
     label_key: str | None = flag(None, "row field holding the expected answer (default: `label`)")
     apply_chat_template: bool = flag(False, "render prompts with the tokenizer's chat template")
@@ -168,8 +184,13 @@ class Layers(Section):
 
 
 class Resources(Section):
-    actor_num_nodes: Literal[1] = flag(1, "trainer nodes")
-    actor_num_gpus_per_node: PositiveInt | None = flag(None, "trainer GPUs (default: one copy of the model)")
+    ray_address: str | None = flag(None, "join this Ray cluster, HOST:PORT or auto, in place of starting a private one")
+    num_gpus_per_node: PositiveInt | None = flag(None, "GPUs of each of its nodes (default: as many as this host has)")
+    actor_num_nodes: Annotated[int, Field(ge=1, le=4096)] = flag(1, "trainer nodes")
+    actor_num_gpus_per_node: PositiveInt | None = flag(None, "trainer GPUs on each (default: one copy of the model)")
+    start_timeout: PositiveFloat = flag(3600, "seconds without progress after which a start counts as hung")
+    phase_timeout: PositiveFloat = flag(1800, "the same for every later phase, and for one reward")
+    max_restarts: NonNegativeInt | None = flag(None, "of engines, and of the trainer (default: 3; 0 with --ci-test)")
     rollout_num_gpus: PositiveInt | None = flag(None, "GPUs of all engines together (default: one engine)")
     rollout_num_gpus_per_engine: PositiveInt = flag(1, "tensor-parallel width of one engine")
     resource: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = flag({}, "JSON: role to [replicas, GPUs]")
@@ -278,6 +299,11 @@ class Settings(Section):
     @property
     def rollout_samples(self) -> int:
         return self.rollout.rollout_batch_size * self.rollout.n_samples_per_prompt
+
+    @property
+    def restarts(self) -> int:
+        """A qualification must not get over a crash."""
+        return 3 * (not self.checks.ci_test) if self.resources.max_restarts is None else self.resources.max_restarts
 
     @property
     def started_prompts(self) -> int:

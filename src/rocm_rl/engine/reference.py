@@ -85,4 +85,4 @@ class ReferenceEngine:
     def _nothing(self, *args: Any) -> None:
         """It keeps no cache between requests, and never leaves its device."""
 
-    abort = begin_update = forget_prefixes = release = resume = _nothing
+    require_alive = abort = begin_update = forget_prefixes = release = resume = _nothing

@@ -1,10 +1,12 @@
 """An SGLang server as a child process, on a free loopback port, with a key made for it."""
 
 import contextlib
+import ctypes
 import os
 import random
 import re
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -13,15 +15,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 import httpx
 
-from rocm_rl.errors import RunError
+from rocm_rl.errors import EngineDied, RunError
 
+_PRCTL, PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
 PORTS = range(7000, 10000)  # below Ray's workers' ports, and below those that the kernel hands out
-START_SECONDS = 3600  # a large model loads, compiles and captures graphs for a long time
 
 
 def claim_port() -> tuple[int, socket.socket]:
@@ -54,6 +57,7 @@ class Server:
     ) -> None:
         self._key, (port, self._claim) = secrets.token_urlsafe(24).replace("-", "k"), claim_port()
         self.url, self._log = f"http://127.0.0.1:{port}", log
+        scratch.mkdir(mode=0o700, exist_ok=True)  # on another node than the driver's
         private = Path(tempfile.mkdtemp(dir=scratch))
         (private / "key.yaml").write_text(f'admin-api-key: "{self._key}"\n')  # a command line is public
         address = ["--host", "127.0.0.1", "--port", str(port), "--config", str(private / "key.yaml")]
@@ -61,14 +65,21 @@ class Server:
         self.process = subprocess.Popen(
             [sys.executable, "-m", module, "--model-path", str(model), *address, *args],
             # Its ranks meet through a file. Their TCP store would listen on every interface.
-            env={**os.environ, **(env or {}), "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{private}/ranks"},
+            env={
+                **os.environ,
+                **(env or {}),
+                "PYTHONFAULTHANDLER": "1",
+                "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{private}/ranks",
+            },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
+            preexec_fn=partial(_PRCTL, PR_SET_PDEATHSIG, int(signal.SIGKILL)),  # it must not outlive its actor
             start_new_session=True,  # Ctrl-C is for the driver, which stops everything in order
         )
+        self.batches_logged = 0  # its scheduler logs one every few dozen steps
         self._tail: deque[str] = deque(maxlen=200)
         self._copier = threading.Thread(target=self._copy_output, daemon=True)
         self._copier.start()
@@ -84,6 +95,7 @@ class Server:
         assert self.process.stdout
         for line in self.process.stdout:
             self._tail.append(line.replace(self._key, "***").rstrip())  # SGLang logs all its arguments
+            self.batches_logged += " batch, #" in line or " batch. #" in line
             if "error while attempting to bind" in line:  # it would go on without a port, for ever
                 self.process.kill()
             with contextlib.suppress(ValueError):  # the log has been closed
@@ -93,9 +105,9 @@ class Server:
         self._copier.join(2)
         errors = [line.strip() for line in list(self._tail) if re.search(r"Error:|error:|Exception:|ERROR:", line)]
         real = [line for line in errors if "Ignore import error" not in line] or list(self._tail) or ["no output"]
-        return RunError(f"SGLang died {when}: {real[-1][:500]}")
+        return EngineDied(f"SGLang died {when}: {real[-1][:500]}")
 
-    def wait_until_ready(self, seconds: float = START_SECONDS, tell: Callable[[str], None] = lambda line: None) -> None:
+    def wait_until_ready(self, seconds: float = 3600, tell: Callable[[str], None] = lambda line: None) -> None:
         """`tell` gets the server's latest line every minute."""
         deadline, told = time.monotonic() + seconds, time.monotonic()
         while self.process.poll() is None:
@@ -119,6 +131,10 @@ class Server:
         except httpx.TransportError:
             raise self.died(f"during {path}") from None
         answer = reply.json() if "json" in reply.headers.get("content-type", "") else reply.text
+        if reply.is_server_error:  # its scheduler may just have crashed, in which case the server follows
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(10)
+                raise self.died(f"during {path}")
         if not reply.is_success or (isinstance(answer, dict) and answer.get("success") is False):
             raise RunError(f"SGLang refused {path} ({reply.status_code}): {reply.text[:1000]}")
         return answer

@@ -1,6 +1,7 @@
 """The rollout engine on an SGLang server."""
 
 import base64
+import math
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -41,7 +42,7 @@ class SglangEngine:
         self.sessions = has_update_sessions(plan.version)
         self.wanted = {"return_logprob": True, "return_routed_experts": "--enable-return-routed-experts" in plan.args}
         self.server = Server(plan.module, model, ["--random-seed", str(seed), *plan.args], scratch)
-        self.server.wait_until_ready()
+        self.server.wait_until_ready(math.inf)  # the driver's watchdog keeps the deadline
         self.server.request("/freeze_gc", {})  # a full collection over all that it imported stalls decoding
 
     def generate(self, prompt: list[int], sampling: Sampling, count: int) -> list[Completion]:
@@ -53,6 +54,14 @@ class SglangEngine:
         body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
         scored = self.server.request("/generate", body | {"logprob_start_len": 0})["meta_info"]["input_token_logprobs"]
         return [float("nan") if entry[0] is None else entry[0] for entry in scored[1:]]
+
+    @property
+    def progress(self) -> int:
+        return self.server.batches_logged
+
+    def require_alive(self) -> None:
+        if self.server.process.poll() is not None:
+            raise self.server.died("while it was idle")
 
     def abort(self) -> None:
         self.server.request("/abort_request", {"abort_all": True})

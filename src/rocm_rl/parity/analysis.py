@@ -150,7 +150,7 @@ class Analysis:
             and (chosen > best - slack).all()
             and best.sum() < -14
         ):
-            detail = f"all {len(best)} tokens are the likeliest, which sampling gives once in 10^{-best.sum() / np.log(10):.0f}"
+            detail = f"all {len(best)} tokens are the likeliest, a chance of 10^{best.sum() / np.log(10):.0f}"
             yield Finding("engine", "sampling", "greedy sampling", detail)
 
     def routing(self) -> dict[str, float] | None:

@@ -8,6 +8,7 @@ from rocm_rl.config import flags as flag_io
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.foreign import check_model_flags
 from rocm_rl.config.parameters import stored_parameters
+from rocm_rl.config.secrets import secrets_in
 from rocm_rl.config.settings import Checkpoints, Evaluation, Settings, Tracking
 from rocm_rl.config.shape import Config, ModelShape, read_config, shape_of
 from rocm_rl.errors import RunError, UsageError
@@ -75,13 +76,14 @@ def make_plan(
         flags |= rehearsal.fit_layout(flag_io.to_settings(flags), host)
         flags, miniature = rehearsal.use_miniature(flags, config)
         run, dropped = run_of(flags, miniature, scale), rehearsal.differences(job, flags)
-        found.faults += blocks.too_few_gpus(host, run.placement.slots)
+        found.faults += blocks.too_few_gpus(host, run.placement.per_node)
     if run.placement.transfer == "ipc" and not settings.resources.colocate:
         dropped.append("separate GPUs for trainer and engines: they share, and weights move by IPC")
 
     self_test = full and (bool(host.gpu) if settings.checks.self_test is None else settings.checks.self_test)
     return Plan(
         command=["rocm-rl", "train", *flag_io.render(given)],
+        secrets=secrets_in([*recipe, *argv]),
         scale=scale,
         host=host,
         model=ModelSummary(name=given["hf_checkpoint"], family=shape.family, parameters=stored_parameters(config)),
@@ -109,14 +111,14 @@ def _too_large(run: Run, job: Flags, config: Config, host: Host, keep_fraction: 
         settings = flag_io.to_settings(job | change)
         check_job(settings, run.shape)
         placement = place(settings, host)
-        if placement.slots > len(host.free_gpus) or list(blocks.job_heads(settings, run.shape)):
+        if placement.per_node > len(host.free_gpus) or list(blocks.job_heads(settings, run.shape)):
             return False
         return job_memory(
             settings, config, host, placement, keep_fraction or "sglang_mem_fraction_static" in change
         ).fits
 
     levers = blocks.job_levers(run.settings, run.memory)
-    return [*blocks.too_few_gpus(host, run.placement.slots), *blocks.does_not_fit(run.memory, levers, works)]
+    return [*blocks.too_few_gpus(host, run.placement.per_node), *blocks.does_not_fit(run.memory, levers, works)]
 
 
 def _host_defaults(given: Flags, shape: ModelShape, host: Host) -> Flags:
@@ -181,7 +183,7 @@ def _run(
     engine = processes.plan_engines(settings, shape, host, placement, memory, inherited, small)
     return Run(
         argv=["rocm-rl", "train", *flag_io.render(flags)],
-        env=workarounds | processes.shared_env(host, placement),
+        env=workarounds | processes.shared_env(settings, host, placement),
         trainer_env=processes.trainer_env(settings, host, placement, inherited),
         scale=scale,
         platform=host.platform,

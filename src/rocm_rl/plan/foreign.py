@@ -1,7 +1,5 @@
 """Plan somebody else's command: an SGLang server, or a Miles, slime or Relax job. It stays theirs, corrected."""
 
-import contextlib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 from rocm_rl.config import flags as flag_io
 from rocm_rl.config.flags import PASSTHROUGH, Flags
 from rocm_rl.config.parameters import stored_parameters
+from rocm_rl.config.secrets import secrets_in
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.shape import Config, read_config, shape_of, shipped_shapes
 from rocm_rl.errors import UsageError
@@ -56,6 +55,9 @@ def _plan(
 ) -> CommandPlan:
     return CommandPlan(
         command=[*given.program, *given.arguments],
+        secrets=secrets_in(
+            [*(f"{name}={value}" for name, value in given.own_env.items()), *given.program, *given.arguments]
+        ),
         host=host,
         model=ModelSummary(name=name, family=shape_of(config).family, parameters=stored_parameters(config)),
         runs=[run],
@@ -120,7 +122,7 @@ def plan_foreign_job(given: Given, host: Host, asynchronous: bool) -> CommandPla
         settings = flag_io.to_settings(flags)
         placement = place(settings, host)
         memory = job_memory(settings, config, host, placement, "sglang_mem_fraction_static" in flags, ours=False)
-        return memory, placement.describe(), placement.slots
+        return memory, placement.describe(), placement.per_node
 
     def works(change: Flags) -> bool:
         memory, _, gpus = memory_of(job | change)
@@ -129,13 +131,8 @@ def plan_foreign_job(given: Given, host: Host, asynchronous: bool) -> CommandPla
 
     own, passed_over = _lenient(given.arguments)
     job = ASSUMED | {"async": asynchronous} | own
-    nodes = " ".join(dict(flag_io.split(given.arguments)).get("actor_num_nodes", []))
-    if re.fullmatch(r"[1-9]\d{0,2}", nodes) and nodes != "1":  # the target then stands for each node
-        job["actor_num_gpus_per_node"] = job.get("actor_num_gpus_per_node", 8) * int(nodes)
-        count = len(host.free_gpus) * int(nodes) + job.get("rollout_num_gpus", 0)
-        host = host.model_copy(update={"free_gpus": tuple(map(str, range(count)))}) if host.gpu else host
-        with contextlib.suppress(ValueError):
-            passed_over.remove("--actor-num-nodes")
+    if job.get("actor_num_nodes", 1) > 1:  # the target then stands for each node
+        job = {"ray_address": "auto", "actor_num_gpus_per_node": 8} | job
     settings = flag_io.to_settings(job)
     config, notes = _model(settings.model.hf_checkpoint)
     shape = shape_of(config)

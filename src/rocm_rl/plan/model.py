@@ -1,9 +1,11 @@
 """The `Plan`: everything that was decided before a GPU is touched. Saved as plan.json."""
 
+from itertools import groupby
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from rocm_rl.config.secrets import without
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.rocm.catalogue import FoundFault
@@ -13,9 +15,10 @@ Scale = Literal["full", "rehearsal"]
 
 
 class Placement(BaseModel, frozen=True):
-    """Roles on slots. On a GPU host slot i is the GPU `devices[i]`; on a CPU it only counts processes."""
+    """Roles on slots, `per_node` to a node. A node's slot i is its GPU `devices[i]`; on a CPU it is one process."""
 
     devices: list[str]
+    per_node: int
     trainer: list[int]
     engines: list[list[int]]
     transfer: Literal["ipc", "broadcast"]
@@ -26,9 +29,20 @@ class Placement(BaseModel, frozen=True):
     def slots(self) -> int:
         return 1 + max(self.trainer[-1], self.engines[-1][-1])
 
+    @property
+    def nodes(self) -> int:
+        return self.node_of(self.slots - 1) + 1
+
+    def node_of(self, slot: int) -> int:
+        return slot // self.per_node
+
     def describe(self) -> dict[str, str]:
+        def on_one_node(node: int, slots: list[int]) -> str:
+            gpus = "GPU " + ",".join(self.devices[slot % self.per_node] for slot in slots if self.devices)
+            return f"node {node} " * (self.nodes > 1) + (gpus if self.devices else f"{len(slots)} x CPU")
+
         def where(slots: list[int]) -> str:
-            return "GPU " + ",".join(self.devices[slot] for slot in slots) if self.devices else f"{len(slots)} x CPU"
+            return "; ".join(on_one_node(node, list(own)) for node, own in groupby(slots, self.node_of))
 
         return {"trainer": where(self.trainer)} | {f"engine {i}": where(s) for i, s in enumerate(self.engines)}
 
@@ -95,6 +109,11 @@ class Findings(BaseModel, frozen=True):
     warnings: list[str]
     notes: list[str]
     dropped: list[str] = Field(default=[], description="what a rehearsal leaves out or shrinks")
+
+    secrets: list[str] = Field(default=[], exclude=True, repr=False)
+
+    def as_json(self) -> str:
+        return without(self.secrets, self.model_dump_json(indent=1, by_alias=True))
 
     @property
     def blocking(self) -> list[FoundFault]:

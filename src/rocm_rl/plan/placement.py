@@ -28,9 +28,11 @@ def gpu_counts(settings: Settings) -> tuple[int, int]:
     if unknown := sorted(resources.resource.keys() - set(ROLES)):
         raise UsageError(f"--resource names {unknown[0]!r}. The roles are {', '.join(ROLES)}.")
     width = resources.rollout_num_gpus_per_engine
-    trainer = _count(settings, "actor", "--actor-num-gpus-per-node", resources.actor_num_gpus_per_node)
+    nodes, each = resources.actor_num_nodes, resources.actor_num_gpus_per_node
+    trainer = _count(settings, "actor", "--actor-num-gpus-per-node", each and each * nodes)
     experts = parallel.expert_model_parallel_size * parallel.expert_split * parallel.pipeline_model_parallel_size
     trainer = trainer or max(parallel.model_ranks, experts, width if resources.colocate else 1)
+    trainer = -(-trainer // nodes) * nodes
     rollout = _count(settings, "rollout", "--rollout-num-gpus", resources.rollout_num_gpus)
     rollout = rollout or (trainer if resources.colocate else width)
     if rollout % width:
@@ -58,21 +60,37 @@ def devices_for(host: Host, count: int) -> list[str]:
     return [*host.free_gpus, *"?" * count][:count]
 
 
+def _engine_slots(trainer: list[int], shared: bool, per_node: int, width: int, count: int) -> list[list[int]]:
+    """On the trainer's slots if `shared`, else on the first that it leaves. An engine never spans two nodes."""
+    engines: list[list[int]] = []
+    taken = set(trainer)
+    for node in range(trainer[-1] // per_node + 1 + count * (not shared)):
+        usable = [slot for slot in range(node * per_node, (node + 1) * per_node) if (slot in taken) == shared]
+        engines += [usable[start : start + width] for start in range(0, len(usable) - width + 1, width)]
+    if len(engines) < count:
+        raise UsageError(f"The trainer's GPUs on each node hold {len(engines)} engines of {width} GPUs, not {count}.")
+    return engines[:count]
+
+
 def place(settings: Settings, host: Host, crowd: bool = False) -> Placement:
     """`crowd` lets roles that should have separate GPUs share them, as a rehearsal on a small host must."""
     resources = settings.resources
     trainer, rollout = gpu_counts(settings)
     on_gpu = host.platform != "cpu"
     shared = resources.colocate or (crowd and on_gpu and trainer + rollout > len(host.free_gpus))
-    first, width = 0 if shared else trainer, resources.rollout_num_gpus_per_engine
-    slots = max(trainer, first + rollout)
+    each, width = trainer // resources.actor_num_nodes, resources.rollout_num_gpus_per_engine
+    per_node = max(trainer, rollout) if shared else trainer + rollout
+    if resources.ray_address:
+        per_node = max(each, width, resources.num_gpus_per_node or len(host.free_gpus) or per_node)
+    ranks = [node * per_node + gpu for node in range(resources.actor_num_nodes) for gpu in range(each)]
     can_release = not on_gpu or (settings.engine.engine == "sglang" and "torch_memory_saver" in host.stack)
     if resources.colocate and resources.offload_rollout and not can_release:
         raise UsageError("--offload-rollout needs SGLang and the package torch_memory_saver.")
     return Placement(
-        devices=devices_for(host, slots),
-        trainer=list(range(trainer)),
-        engines=[list(range(start, start + width)) for start in range(first, first + rollout, width)],
+        devices=devices_for(host, per_node),
+        per_node=per_node,
+        trainer=ranks,
+        engines=_engine_slots(ranks, shared, per_node, width, rollout // width),
         transfer="ipc" if shared else "broadcast",
         offload_trainer=resources.colocate and resources.offload_train is not False,
         offload_engines=resources.colocate and resources.offload_rollout is not False and can_release,

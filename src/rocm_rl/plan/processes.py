@@ -43,15 +43,16 @@ LOOPBACK = {
 NO_DNS = {"RES_OPTIONS": "attempts:0"}
 
 
-def shared_env(host: Host, placement: Placement) -> dict[str, str]:
+def shared_env(settings: Settings, host: Host, placement: Placement) -> dict[str, str]:
     """Each actor picks its GPU out of one mask. Ray must leave it alone, or IPC and RCCL lose sight of their peers."""
     gpu = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
     gpu["TRITON_CACHE_AUTOTUNING"] = "1"  # FLA tunes for minutes; keep the result beside the compiled kernels
-    return LOOPBACK | host.mask(placement.devices) | (gpu if placement.devices else {"TORCHDYNAMO_DISABLE": "1"})
+    network = {} if settings.resources.ray_address else LOOPBACK  # else each actor finds its node's interface
+    return network | host.mask(placement.devices) | (gpu if placement.devices else {"TORCHDYNAMO_DISABLE": "1"})
 
 
 def _threads(settings: Settings, host: Host, placement: Placement, processes: int) -> dict[str, str]:
-    at_once = placement.slots if settings.loop.asynchronous else processes
+    at_once = min(placement.per_node, placement.slots if settings.loop.asynchronous else processes)
     return {"OMP_NUM_THREADS": str(max(1, min(16, host.cores // at_once)))}
 
 
@@ -107,7 +108,7 @@ def _engine_env(settings: Settings, host: Host, placement: Placement, slots: lis
         threads = _threads(settings, host, placement, len(placement.engines) * len(slots))
         return threads | CPU_ENV | {"SGLANG_MAMBA_CONV_DTYPE": conv_state}
     # An IPC handle names its device by the exporter's number, so the rest must be visible too.
-    order = [*slots, *(slot for slot in range(placement.slots) if slot not in slots)]
+    order = list(dict.fromkeys([*(slot % placement.per_node for slot in slots), *range(placement.per_node)]))
     # Responses are wanted whole, and the scheduler's small host tensors lose time to a pool of threads.
     lean = {"SGLANG_FORCE_STREAM_INTERVAL": "128", "OMP_NUM_THREADS": "1"}
     return lean | host.mask([placement.devices[slot] for slot in order])

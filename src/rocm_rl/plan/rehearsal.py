@@ -55,6 +55,7 @@ def fit_layout(settings: Settings, host: Host) -> Flags:
     narrow = gcd(width, ranks) if host.gpu else 1
     engines = min(rollout // width, ranks // narrow, 2 if host.gpu or host.cores >= 4 else 1)
     return layout | {
+        "actor_num_nodes": 1,
         "actor_num_gpus_per_node": ranks,
         "rollout_num_gpus": engines * narrow,
         "rollout_num_gpus_per_engine": narrow,

@@ -88,6 +88,10 @@ def _check_flags(settings: Settings) -> None:
         settings.started_prompts >= settings.rollout.rollout_batch_size,
         "--over-sampling-batch-size cannot be below --rollout-batch-size.",
     )
+    _require(
+        settings.resources.ray_address or settings.resources.actor_num_nodes == 1,
+        "--actor-num-nodes above 1 needs a Ray cluster to join: give --ray-address.",
+    )
     saves = settings.checkpoints
     _require(saves.save or not (saves.save_interval or checks.ci_save_model_hash), "Saving needs --save FOLDER.")
     _require(

@@ -2,6 +2,7 @@
 
 import shlex
 
+from rocm_rl.config.secrets import HIDDEN, without
 from rocm_rl.plan.model import Command, CommandPlan, Findings, Memory, Plan, Run
 from rocm_rl.rocm.catalogue import FoundFault
 from rocm_rl.rocm.host import GIB
@@ -98,4 +99,5 @@ def in_full(plan: Plan | CommandPlan) -> str:
         *section("Known faults", fault_lines(sorted(plan.faults, key=lambda fault: fault.action == "blocking"))),
         *section("Warnings", plan.warnings),
     ]
-    return "\n".join(lines + ["", "BLOCKED: this cannot run as it is."] * bool(plan.blocking))
+    lines += ["", f"Keys and tokens are shown as {HIDDEN}."] * bool(plan.secrets)
+    return without(plan.secrets, "\n".join(lines + ["", "BLOCKED: this cannot run as it is."] * bool(plan.blocking)))

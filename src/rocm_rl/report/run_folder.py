@@ -45,6 +45,8 @@ class Result(BaseModel, frozen=True):
     seconds: float
     run_dir: str
     optimizer_steps: int = 0
+    restarts: int = 0  # of the whole cluster, from a checkpoint
+    engine_restarts: int = 0
     weight_version: int | None = None
     samples_by_engine: list[int] = []
     attention: str | None = None  # the kernel that Transformer Engine chose
@@ -107,9 +109,9 @@ class RunFolder:
         part.logs.mkdir(exist_ok=True)
         return part
 
-    def write(self, name: str, content: BaseModel) -> None:
+    def write(self, name: str, text: str) -> None:
         draft = self.path / f".{name}.new"
-        draft.write_text(content.model_dump_json(indent=1, by_alias=True) + "\n", encoding="utf-8")
+        draft.write_text(text + "\n", encoding="utf-8")
         draft.replace(self.path / name)
 
     def log(self, metrics: dict[str, float]) -> None:

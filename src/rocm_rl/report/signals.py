@@ -1,7 +1,7 @@
-"""Ctrl-C, SIGTERM and a closed terminal all end a run the same orderly way."""
+"""Ctrl-C, SIGTERM and a closed terminal all end a run the same orderly way. While it trains, SIGTERM saves first."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,17 @@ def _handle(handler: Any) -> None:
 def _interrupt(*unused: object) -> None:
     _handle(lambda *unused: None)  # a second Ctrl-C must not cut the clean-up short
     raise KeyboardInterrupt
+
+
+@contextmanager
+def termination() -> Iterator[Callable[[], bool]]:
+    """Within, SIGTERM is only noted. Yields what asks whether one has come."""
+    noted: list[int] = []
+    before = signal.signal(signal.SIGTERM, lambda number, frame: noted.append(number))
+    try:
+        yield lambda: bool(noted)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager

@@ -30,7 +30,7 @@ def refuse_blocked(plan: Findings) -> None:
 
 
 def _announce(plan: Findings, folder: RunFolder, screen: Screen) -> None:
-    folder.write("plan.json", plan)
+    folder.write("plan.json", plan.as_json())
     screen.say(plan_text.headline(plan), "bold")
     for line in plan_text.brief(plan):
         screen.say(line)
@@ -71,12 +71,13 @@ def carry_out(
             optimizer_steps=len(folder.series("train/step")),
             **outcome.facts,
         )
-        folder.write("result.json", result)
         try:
             from rocm_rl.report.page import write_page
 
+            folder.write("result.json", result.model_dump_json(indent=1))
+
             write_page([folder.path], folder.path / "report.html")
-        except Exception as error:  # the verdict stands without it
-            screen.warn(f"report.html was not written: {error!r}")
+        except Exception as error:  # as on a full disk. The verdict stands
+            screen.warn(f"result.json or report.html was not written: {error!r}")
     screen.verdict(result)
     return result

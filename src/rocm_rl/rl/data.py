@@ -1,6 +1,9 @@
 """Prompts: rows turned into tokens, and the order in which they are used."""
 
+import contextlib
+import json
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,7 +12,7 @@ from typing import Any
 
 from rocm_rl.config.settings import Data
 from rocm_rl.errors import UsageError
-from rocm_rl.rl.rows import Row, read_rows
+from rocm_rl.rl.rows import Row, read_rows, reread_row
 from rocm_rl.rl.sample import Messages
 
 
@@ -21,8 +24,15 @@ class Prompt:
     tokens: list[int]
 
 
+def prompt_keys(input_key: str | None) -> tuple[str, ...]:
+    return (input_key,) if input_key else ("input", "prompt")
+
+
 def messages_of(row: Row, input_key: str | None) -> Messages:
-    value = row.get(input_key) if input_key else row.get("input", "prompt")
+    value = row.get(*prompt_keys(input_key))
+    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(?i:role|content)"\s*:', value):  # a table's cell holds text
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
     messages = [{"role": "user", "content": value}] if isinstance(value, str) else value
     if not isinstance(messages, list) or not messages or not all(isinstance(one, dict) for one in messages):
         raise row.error("the prompt must be text, or a list of messages")
@@ -55,22 +65,24 @@ class Prompts:
         self.too_long = 0
         self._places: list[tuple[int, int]] = []
         kept: list[Prompt] = []
-        for row in read_rows(path):
+        streams = data.use_streaming_dataset
+        for row in read_rows(path, prompt_keys(data.input_key)):
+            streams = streams and row.offset is not None  # only plain JSONL can be read again from the middle
             prompt = self._prompt(row)
             if len(prompt.tokens) > max_tokens:
                 self.too_long += 1
                 continue
-            self._places.append((row.offset, row.line))
-            if not data.use_streaming_dataset:
+            self._places.append((row.offset or 0, row.line))
+            if not streams:
                 kept.append(prompt)
         if not self._places:
             raise UsageError(f"All {self.too_long} prompts of {path} have more than {max_tokens} tokens.")
 
         @lru_cache(data.streaming_buffer_size)
         def reread(index: int) -> Prompt:
-            return self._prompt(next(read_rows(path, *self._places[index])))
+            return self._prompt(reread_row(path, *self._places[index]))
 
-        self._get: Callable[[int], Prompt] = reread if data.use_streaming_dataset else kept.__getitem__
+        self._get: Callable[[int], Prompt] = reread if streams else kept.__getitem__
 
     def _prompt(self, row: Row) -> Prompt:
         messages = messages_of(row, self.data.input_key)

@@ -2,11 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from rocm_rl.config.parameters import training_flops
+from rocm_rl.errors import EngineDied, Terminated
 from rocm_rl.plan.model import Run
 from rocm_rl.rl.advantages import set_advantages, token_weights
 from rocm_rl.rl.batching import worth_training
@@ -17,6 +19,7 @@ from rocm_rl.rl.roles import Recorder, Roles
 from rocm_rl.rl.sample import Group, Metrics, Sample, Scores
 from rocm_rl.rl.sampler import Sampler
 
+T = TypeVar("T")
 PROBE_TOKENS = 128
 MOST_WAVES = 10  # of over-sampled prompts, for one rollout
 
@@ -42,7 +45,17 @@ def _keep(samples: list[Sample], scores: Scores) -> None:
 
 
 class Phases:
-    def __init__(self, run: Run, inputs: Inputs, roles: Roles, checkers: Checkers, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        run: Run,
+        inputs: Inputs,
+        roles: Roles,
+        checkers: Checkers,
+        recorder: Recorder,
+        terminated: Callable[[], bool],
+    ) -> None:
+        self.terminated = terminated
+        self.trained = self._saved = inputs.first_rollout  # rounds
         self.run, self.settings, self.inputs = run, run.settings, inputs
         self.roles, self.checkers, self.recorder = roles, checkers, recorder
         self._seconds: Metrics = defaultdict(float)
@@ -57,7 +70,7 @@ class Phases:
         self._seconds[f"perf/{name}_time"] += time.monotonic() - started
 
     def generate(self, rollout_id: int) -> Rollout:
-        """Runs beside the other phases in an asynchronous loop. It changes nothing here but the next rollout's position."""
+        """Runs beside the other phases in an asynchronous loop. It changes only the next rollout's position."""
         started, rollout, sampler = time.monotonic(), self.settings.rollout, self.inputs.sampler
         seed = rollout.rollout_seed if self.settings.data.rollout_shuffle else None
         position, wave, wanted = self._positions[rollout_id], self.settings.started_prompts, rollout.rollout_batch_size
@@ -123,6 +136,25 @@ class Phases:
                 self.checkers.step(metrics, first_of_rollout=batch is batches[0])
                 advance()
 
+        self.trained = rollout_id + 1
+
+    def surviving(self, work: Callable[[], T]) -> T:
+        """For work on the engines. When the last of them dies, a push replaces them, and it goes on."""
+        while True:
+            try:
+                return work()
+            except EngineDied:
+                self.push(self.trained)
+
+    def obey_termination(self) -> None:
+        if not self.terminated():
+            return
+        if self._saved < self.trained:
+            self.roles.abandon_engines()
+            self.save(self.trained - 1)
+        saved = f"Iteration {self.trained - 1} is saved; --load resumes it." if self.trained else "Nothing was trained."
+        raise Terminated(f"Stopped by SIGTERM. {saved}")
+
     def _report_rollout(self, rollout_id: int, groups: list[Group]) -> None:
         per_token = self.settings.algorithm.calculate_per_token_loss
         metrics = rollout_metrics(groups, per_token, self.settings.tracking.log_passrate)
@@ -135,6 +167,7 @@ class Phases:
     def save(self, rollout_id: int) -> None:
         with self._timed("save"), self.recorder.progress("saving"):
             self.roles.save(rollout_id, self._positions[rollout_id + 1])
+        self._saved = rollout_id + 1
 
     def push(self, version: int) -> None:
         with self._timed("update_weights"), self.recorder.progress("pushing weights"):

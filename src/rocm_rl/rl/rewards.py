@@ -9,12 +9,12 @@ import runpy
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from concurrent.futures import TimeoutError as TimedOut
 from pathlib import Path
 from typing import Any
 
-from pebble import ProcessExpired, ProcessPool
+from pebble import ProcessExpired, ProcessPool, ThreadPool
 
 from rocm_rl.config.settings import Reward
 from rocm_rl.errors import RunError, UsageError
@@ -44,7 +44,7 @@ class Grader:
         self.settings, self.args = settings, args
         self.function = load_function(settings.custom_rm_path) if settings.custom_rm_path else None
         self.timeouts = 0
-        self._threads = ThreadPoolExecutor(32)
+        self._threads = ThreadPool(32)  # pebble's threads do not keep a process alive whose reward function hangs
         self._pool: Any = None
         self._tasks: set[Future[bool]] = set()
         self._lock = threading.Lock()
@@ -53,7 +53,7 @@ class Grader:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.stop()
         if self._pool:
             for task in list(self._tasks):
                 task.cancel()
@@ -62,11 +62,11 @@ class Grader:
 
     def submit(self, sample: Sample) -> "Future[float]":
         if self.function:
-            return self._threads.submit(self._custom, self.function, sample)
+            return self._threads.schedule(self._custom, (self.function, sample))
         return self.submit_text(sample.response, sample.label)
 
     def submit_text(self, response: str, label: str) -> "Future[float]":
-        return self._threads.submit(self._built_in, response, label)
+        return self._threads.schedule(self._built_in, (response, label))
 
     def _built_in(self, response: str, label: str) -> float:
         if self.settings.rm_type == "dapo":

@@ -28,7 +28,10 @@ class Roles(Protocol):
         """Samples that have no log-probs yet take the step's own for the old ones."""
 
     def push(self, version: int) -> list[int]:
-        """Send the weights, and return the version that each engine then reports."""
+        """Replace any dead engine, send the weights, and return the version that each engine then reports."""
+
+    def abandon_engines(self) -> None:
+        """End them in mid-rollout, and wake the trainer."""
 
     def save(self, iteration: int, prompts_used: int) -> None: ...
 

@@ -1,13 +1,15 @@
-"""Rows of a JSONL file, with errors that name the file, the line and the cause."""
+"""Rows of a user's file in any format, with errors that name the file, the line and the cause."""
 
-import codecs
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rocm_rl.errors import UsageError
+from rocm_rl.rl.formats import at_line, json_line, records
+
+DEEPEST = 32  # lists and objects within one another
 
 
 @dataclass(frozen=True)
@@ -15,10 +17,10 @@ class Row:
     fields: dict[str, Any]
     path: Path
     line: int
-    offset: int
+    offset: int | None = None  # in bytes, where the format allows reading on from there
 
     def error(self, cause: str) -> UsageError:
-        return _error(self.path, self.line, cause)
+        return at_line(self.path, self.line, cause)
 
     def find(self, *keys: str) -> str | None:
         """The first of `keys` that the row has, as the row spells it."""
@@ -31,7 +33,10 @@ class Row:
         return None
 
     def get(self, *keys: str) -> Any:
-        if (key := self.find(*keys)) is None:
+        key, (outer, _, inner) = self.find(*keys), keys[0].partition(".")
+        if key is None and inner and isinstance(nested := self.fields.get(outer), dict):  # reward_model.ground_truth
+            return replace(self, fields=nested).get(inner)
+        if key is None:
             raise self.error(f"no field {' or '.join(map(repr, keys))}; it has {', '.join(map(repr, self.fields))}")
         return self.fields[key]
 
@@ -43,37 +48,31 @@ class Row:
         return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _error(path: Path, line: int, cause: str) -> UsageError:
-    return UsageError(f"{path}, line {line}: {cause}.")
-
-
-def _decode(raw: bytes, path: Path, line: int) -> dict[str, Any]:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise _error(path, line, "the file is UTF-16; save it as UTF-8")
-    try:
-        fields = json.loads(raw.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise _error(path, line, f"byte {error.start + 1} is not UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise _error(path, line, f"not one JSON object on one line ({getattr(error, 'msg', error)})") from None
+def _row(fields: Any, path: Path, line: int, offset: int | None) -> Row:
     if not isinstance(fields, dict):
-        raise _error(path, line, f"expected a JSON object, found a {type(fields).__name__}")
-    return fields
+        raise at_line(path, line, f"expected a JSON object, found a {type(fields).__name__}")
+    level: list[Any] = [fields]
+    for _ in range(DEEPEST):
+        inside = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+        if not (level := [item for item in inside if isinstance(item, dict | list)]):
+            return Row(fields, path, line, offset)
+    raise at_line(path, line, f"the row nests more than {DEEPEST} levels deep")
 
 
-def read_rows(path: Path, offset: int = 0, first_line: int = 1) -> Iterator[Row]:
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+def read_rows(path: Path, keys: tuple[str, ...] = ()) -> Iterator[Row]:
+    """A table's header is the first line that holds one of `keys`."""
     found = False
-    with file:
-        if offset:
-            file.seek(offset)
-        for line, raw in enumerate(file, first_line):
-            if raw.removeprefix(codecs.BOM_UTF8).strip():
-                found = True
-                yield Row(_decode(raw, path, line), path, line, offset)
-            offset += len(raw)
+    try:
+        for fields, line, offset in records(path, keys):
+            found = True
+            yield _row(fields, path, line, offset)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
     if not found:
         raise UsageError(f"{path} has no rows.")
+
+
+def reread_row(path: Path, offset: int, line: int) -> Row:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return _row(json_line(file.readline().decode("utf-8-sig"), path, line), path, line, offset)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import text_config
+from rocm_rl.errors import RunError
 from rocm_rl.rl.data import Prompt
 from rocm_rl.rl.rewards import Grader, load_function
 from rocm_rl.rl.roles import Engines
@@ -38,6 +40,7 @@ class Sampler:
     def __init__(self, settings: Settings, tokenizer: Any, stops: tuple[int, ...], positions: int, grader: Grader):
         self.tokenizer, self.positions, self.grader = tokenizer, positions, grader
         rollout, evaluation = settings.rollout, settings.evaluation
+        self.seconds = settings.resources.phase_timeout
         self.greedy = settings.checks.plant_fault == "engine-greedy"
         self.filter = group_filter(rollout.dynamic_sampling_filter_path)
         self.training = Sampling(
@@ -68,8 +71,7 @@ class Sampler:
             groups[index] = [self._sample(prompts[index], completion) for completion in completions]
             rewards += [(sample, self.grader.submit(sample)) for sample in groups[index]]
             advance()
-        for sample, reward in rewards:
-            sample.reward = reward.result()
+        self._collect(rewards)
         return groups
 
     def sample_until(
@@ -81,8 +83,7 @@ class Sampler:
         with closing(engines.generate(self._requests(prompts, self.training), count)) as finished:
             for index, completions in finished:
                 group = [self._sample(prompts[index], completion) for completion in completions]
-                for sample, reward in [(sample, self.grader.submit(sample)) for sample in group]:
-                    sample.reward = reward.result()
+                self._collect([(sample, self.grader.submit(sample)) for sample in group])
                 verdict = self.filter(self.grader.args, group)
                 if not getattr(verdict, "keep", verdict):  # Miles' filters return an object
                     refused.append(group)
@@ -92,6 +93,14 @@ class Sampler:
                 if len(passed) == wanted:
                     break
         return passed, refused
+
+    def _collect(self, rewards: "list[tuple[Sample, Future[float]]]") -> None:
+        for sample, reward in rewards:
+            if not wait([reward], self.seconds).done:
+                raise RunError(
+                    f"The reward function did not return within {self.seconds:.0f} s, for {sample.response[:80]!r}."
+                )
+            sample.reward = reward.result()
 
     def _requests(self, prompts: list[Prompt], sampling: Sampling) -> list[tuple[list[int], Sampling]]:
         rooms = (min(sampling.max_new_tokens, self.positions - len(prompt.tokens) - 2) for prompt in prompts)

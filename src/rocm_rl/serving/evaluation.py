@@ -28,7 +28,8 @@ def _describe(scores: dict[str, Any]) -> str:
         low, high = scores[f"{prefix}interval"]
         return f"{scores[f'{prefix}accuracy']:.3f} (95%: {low:.3f} to {high:.3f}, of {scores[f'{prefix}answered']})"
 
-    return f"accuracy {share('')}; strict {share('strict_')}; unreadable {scores['invalid'] or 0:.1%}; errors {scores['errors']}"
+    others = f"unreadable {scores['invalid'] or 0:.1%}; errors {scores['errors']}"
+    return f"accuracy {share('')}; strict {share('strict_')}; {others}"
 
 
 def evaluate(

@@ -45,7 +45,7 @@ def read_strict(text: str) -> str | None:
 
 def read_questions(path: Path, shots: int, count: int | None) -> list[Question]:
     rows = []
-    for row in read_rows(path):
+    for row in read_rows(path, ("question",)):
         rows.append((f"Question: {row.text('question')}\nAnswer:", row.text("answer")))
         if read_default(rows[-1][1]) is None:
             raise row.error("the answer holds no number")

@@ -1,5 +1,6 @@
 """Run one suite into its own folder."""
 
+import signal
 import subprocess
 import time
 from collections.abc import Callable
@@ -30,7 +31,7 @@ def _plan_for_the_real_machines(
     folder.mkdir(parents=True, exist_ok=True)
     for name in targets:
         plan = plan_suite(suite, target_host(name), target_host(name), Options(options.model_dir, options.data_dir))
-        (folder / f"plan-{name}.json").write_text(plan.model_dump_json(indent=1, by_alias=True))
+        (folder / f"plan-{name}.json").write_text(plan.as_json())
         if plan.blocking:
             raise RunError(f"Its plan for {name} is blocked by {plan.blocking[0].id}. {plan.blocking[0].fix}")
         applied = [fault.id for fault in plan.faults if fault.action == "applied"]
@@ -46,7 +47,7 @@ def _run_launcher(suite: Suite, arguments: list[str], options: Options, folder: 
         try:
             output = job.communicate()[0]
         except KeyboardInterrupt:
-            job.terminate()
+            job.send_signal(signal.SIGINT)
             output = job.communicate()[0]
     if not output:
         raise RunError(f"{suite.launcher} ended with status {job.returncode} before its run began.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -13,9 +14,11 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.api import CheckpointException
 
 from rocm_rl.compat.megatron_save import plan_save
 from rocm_rl.compat.torch_groups import TIMEOUT
+from rocm_rl.errors import RunError
 from rocm_rl.trainer import store
 from rocm_rl.trainer.optimizer import HostState
 from rocm_rl.trainer.shards import METADATA, Gatherer, in_buckets, shards_of
@@ -88,7 +91,7 @@ class Checkpointer:
     def save(self, folder: Path, facts: dict[str, Any]) -> None:
         """`facts` are the manifest's fields that only the driver knows."""
         self.wait()
-        draft = store.draft_folder(folder, facts["iteration"])
+        self._draft = draft = store.draft_folder(folder, facts["iteration"])
         if dist.get_rank() == 0:
             store.start_draft(folder, facts["iteration"])
         dist.barrier(self._group)
@@ -123,8 +126,17 @@ class Checkpointer:
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        try:
+            if writing:
+                writing.result()
+        except (OSError, CheckpointException) as error:  # the latter is no Exception, and would end the process
+            shutil.rmtree(self._draft, ignore_errors=True)
+            reason = str(error).strip().rpartition("\n")[2]
+            cause = re.search(r"\[Errno \d+\][^\n]*", str(error))
+            raise RunError(
+                f"Saving to {self._draft.parent} failed: {cause[0] if cause else reason}. "
+                "Is the disk full? Earlier checkpoints are whole."
+            ) from None
 
     def load(self, checkpoint: Path) -> None:
         trainer, manifest = self.trainer, store.read_manifest(checkpoint)

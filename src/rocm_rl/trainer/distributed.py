@@ -1,6 +1,7 @@
 """Join the trainer's ranks, and set Megatron up for the job's layout."""
 
 import importlib
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -23,7 +24,10 @@ def join(run: Run, rank: int, store: dist.Store) -> torch.device:
     device, backend = torch.device("cpu"), "gloo"
     if run.placement.devices:
         # With both backends, objects travel over gloo. RCCL has deadlocked in all_gather_object.
-        device, backend = torch.device("cuda", run.placement.trainer[rank]), "cpu:gloo,cuda:nccl"
+        device, backend = (
+            torch.device("cuda", run.placement.trainer[rank] % run.placement.per_node),
+            "cpu:gloo,cuda:nccl",
+        )
         torch.cuda.set_device(device)
         if run.shape.delta_net:
             fla_0_6.install()
@@ -46,4 +50,5 @@ def arrange(parallel: Parallel) -> None:
         context_parallel_size=parallel.context_parallel_size,
         expert_model_parallel_size=parallel.expert_model_parallel_size,
         expert_tensor_parallel_size=parallel.expert_split,
+        distributed_timeout_minutes=TIMEOUT // timedelta(minutes=1),
     )

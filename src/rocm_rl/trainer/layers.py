@@ -102,7 +102,7 @@ class Attention(nn.Module):
 
 
 class FusedSelfAttention(SelfAttention):
-    """For heads that are rotated whole, by halves, and have no gate. One kernel lies between projection and attention."""
+    """For ungated heads that are rotated whole, by halves. One kernel lies between projection and attention."""
 
     def forward(
         self, hidden_states: Tensor, rotary_pos_emb: Tensor, packed_seq_params: Any = None, **unused: Any

@@ -1,11 +1,14 @@
 """The trainer's share of `--plant-fault`. Each function returns what it is given unless its fault is planted."""
 
+import threading
 from dataclasses import replace
 
 import torch
+import torch.distributed as dist
 
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
+from rocm_rl.rl.sample import Sample
 from rocm_rl.trainer.families import Family
 from rocm_rl.trainer.mapping import Rule, swap_column_halves
 
@@ -26,6 +29,15 @@ def withheld_tensor(settings: Settings, family: Family) -> str | None:
         if settings.checks.plant_fault == "stale-tensor"
         else None
     )
+
+
+def before_step(settings: Settings, step: int, batches: list[list[Sample]]) -> None:
+    """At the second step, on the last rank."""
+    if step == 1 and dist.get_rank() == dist.get_world_size() - 1:
+        if settings.checks.plant_fault == "hung-rank":
+            threading.Event().wait()
+        if settings.checks.plant_fault == "nan-gradient":
+            batches[0][0].advantage = float("nan")
 
 
 def _halves_swapped(rule: Rule) -> Rule:

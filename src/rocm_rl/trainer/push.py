@@ -3,6 +3,7 @@
 import base64
 import pickle
 from collections.abc import Callable
+from itertools import count
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +14,7 @@ from rocm_rl.plan.model import Placement
 from rocm_rl.trainer.shards import aligned
 from rocm_rl.trainer.weights import Bucket
 
-GROUP = "rocm_rl_weights"
+GROUPS = (f"rocm_rl_weights_{number}" for number in count())  # another is formed when an engine has been replaced
 
 
 class EngineLink(Protocol):
@@ -68,12 +69,13 @@ class ByIpc:
         return MultiprocessingSerializer.serialize({"flattened_tensor": self.buffer, "metadata": metadata}, True)
 
     def send(self, bucket: Bucket) -> None:
-        rank, offers = dist.get_rank(), [""] * dist.get_world_size()
-        shared = any(rank in slots for slots in self.placement.engines)
+        own, offers = self.placement.trainer[dist.get_rank()], [""] * dist.get_world_size()
+        shared = any(own in slots for slots in self.placement.engines)
         dist.all_gather_object(offers, self._offer(bucket) if shared else "")
+        by_slot = dict(zip(self.placement.trainer, offers, strict=True))
         for index, slots in enumerate(self.placement.engines):
-            if slots[0] == rank:
-                self.link(index, "load_tensors", [offers[slot] for slot in slots], "flattened_bucket")()
+            if slots[0] == own:
+                self.link(index, "load_tensors", [by_slot[slot] for slot in slots], "flattened_bucket")()
         dist.all_reduce(torch.zeros(1))  # no rank may refill its buffer while an engine still reads it
 
 
@@ -85,12 +87,12 @@ class ByBroadcast:
         if dist.get_rank() != 0:
             return
         backend, width = "nccl" if placement.devices else "gloo", len(placement.engines[0])
-        size, self.store = 1 + width * len(self.engines), torch_groups.open_store(address)
+        size, self.store, self.name = 1 + width * len(self.engines), torch_groups.open_store(address), next(GROUPS)
         where = {"master_address": address, "master_port": self.store.port, "world_size": size, "backend": backend}
         waits = [
-            link(i, "join_group", where | {"group_name": GROUP, "rank_offset": 1 + i * width}) for i in self.engines
+            link(i, "join_group", where | {"group_name": self.name, "rank_offset": 1 + i * width}) for i in self.engines
         ]
-        self.group = torch_groups.lead_side_group(self.store, GROUP, backend, size)
+        self.group = torch_groups.lead_side_group(self.store, self.name, backend, size)
         for wait in waits:
             wait()
 
@@ -98,7 +100,7 @@ class ByBroadcast:
         if dist.get_rank() != 0:
             return
         request = {
-            "group_name": GROUP,
+            "group_name": self.name,
             "names": [name for name, _ in bucket],
             "dtypes": [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],
             "shapes": [list(tensor.shape) for _, tensor in bucket],

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from rocm_rl.config.shape import ModelShape, shape_of
 from rocm_rl.errors import RunError, UsageError
+from rocm_rl.trainer import pickles
 
 TRACKER, MANIFEST = "latest_checkpointed_iteration.txt", "manifest.json"
 VERSION = 1
@@ -132,6 +133,7 @@ def verify(checkpoint: Path) -> Manifest:
 
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(check, manifest.files))
+    pickles.refuse_foreign_code(checkpoint)
     return manifest
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
+from rocm_rl.errors import RunError
 from rocm_rl.rl.loss import Targets, token_losses
 from rocm_rl.rl.sample import Metrics, Sample, Scores
 from rocm_rl.trainer import kernels, planted
@@ -66,6 +67,7 @@ class Trainer:
         packed = settings.batching.qkv_format == "thd"
         self.layout = Layout(packed, groups.tp.size(), groups.cp.size(), groups.cp.rank(), device)
         self.reports = self.policy.post_process and groups.tp.rank() == 0
+        self.micro_batches = 0  # so far, for the watchdog
         self.replay = Replay(self.policy, shape)
         self.parking, self.attention = Parking(device), AttentionLog()
 
@@ -78,7 +80,7 @@ class Trainer:
         """What `finish` kept of each micro-batch; nothing before the last stage."""
 
         def forward(queue: Any, model: Any) -> tuple[Tensor, Any]:
-            batch = MicroBatch(next(queue), self.layout)
+            batch, self.micro_batches = MicroBatch(next(queue), self.layout), self.micro_batches + 1
             if model is not self.reference:
                 self.replay.add(batch)
             hidden, rotary = model(batch.input_ids, batch.positions, None, packed_seq_params=batch.packing)
@@ -146,7 +148,11 @@ class Trainer:
         """The step's metrics and its forward pass's scores, on the last stage's first tensor-parallel ranks."""
         self.ddp.train()
         self.ddp.zero_grad_buffer()
+        planted.before_step(self.settings, self.optimizer.steps, batches)
         kept = self._run(self.ddp, batches, self._loss)
+        dist.all_reduce(loss := sum((sums["loss"] for sums, _ in kept), torch.zeros((), device=self.device)))
+        if not loss.isfinite():
+            raise RunError(f"The loss is {loss.item()} at step {self.optimizer.steps}. The weights were not changed.")
         metrics = {"step": self.optimizer.steps, **(self._largest_gradients() if self.settings.trains_mtp_only else {})}
         if self.settings.algorithm.use_rollout_routing_replay:
             metrics["routing_mismatch"] = self.replay.mismatch(self.device)

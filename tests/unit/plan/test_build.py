@@ -114,3 +114,14 @@ def test_a_converted_reference_gives_way_to_the_original(tmp_path):
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("release")
     plan = jobs.plan(f"--ref-load {tmp_path}")
     assert plan.runs[0].settings.model.ref_load is None and "converted copy" in plan.notes[0]
+
+
+def test_roles_are_laid_over_nodes_and_no_engine_spans_two():
+    nodes = "--ray-address auto --actor-num-nodes 2 --rollout-num-gpus-per-engine 4 --actor-num-gpus-per-node"
+    run = jobs.plan(f"{nodes} 4 --rollout-num-gpus 12", "mi300x").runs[0]
+    assert run.placement.trainer == [0, 1, 2, 3, 8, 9, 10, 11] and run.placement.nodes == 3
+    assert [engine[0] for engine in run.placement.engines] == [4, 12, 16]
+    assert run.engine.env[1]["HIP_VISIBLE_DEVICES"] == "4,5,6,7,0,1,2,3" and "GLOO_SOCKET_IFNAME" not in run.env
+    assert len(jobs.plan(f"{nodes} 8 --colocate", "mi300x").runs[0].placement.engines) == 4
+    with pytest.raises(UsageError, match="--ray-address"):
+        jobs.plan("--actor-num-nodes 2", "mi300x")

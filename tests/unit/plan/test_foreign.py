@@ -108,3 +108,8 @@ def test_a_blocked_plan_exits_1_with_its_json_and_planning_imports_no_torch():
     assert [fault["fix"] for fault in json.loads(done.stdout)["faults"] if fault["action"] == "blocking"] == [
         "These do: 1, 2, 4, 8."
     ]
+
+
+def test_keys_and_tokens_are_in_no_plan():
+    plan = planned(f"HF_TOKEN=first-secret {MILES} {jobs.QWEN3} --wandb-key second-secret --input-key prompt")
+    assert "secret" not in in_full(plan) + plan.as_json() and "--input-key prompt" in in_full(plan)

@@ -39,7 +39,10 @@ class FakePhases:
         assert not self.busy
         self.events.append(f"eval{rollout_id}")
 
-    start_round = end_round = finish = lambda *args: None
+    def surviving(self, work):
+        return work()
+
+    start_round = end_round = finish = obey_termination = lambda *args: None
 
 
 def ran(*args, **options):

@@ -1,8 +1,12 @@
+import os
+import pickle
+
 import pytest
+import torch
 
 from rocm_rl.config.shape import read_config, shape_of
 from rocm_rl.errors import RunError, UsageError
-from rocm_rl.trainer import store
+from rocm_rl.trainer import pickles, store
 from tests import jobs
 
 
@@ -67,3 +71,16 @@ def test_another_models_checkpoint_is_refused(tmp_path):
     save(tmp_path, 1)
     with pytest.raises(UsageError, match="its family is qwen3, not mimo"):
         store.require_same_model(store.find(tmp_path), shape_of(read_config(jobs.MIMO)))
+
+
+@pytest.mark.parametrize("name", [".metadata", "common.pt"])
+def test_a_checkpoint_with_pickled_code_is_refused_without_running_it(tmp_path, name):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    with (tmp_path / name).open("wb") as file:
+        (pickle.dump if name == ".metadata" else torch.save)(Payload(), file)
+    with pytest.raises(RunError, match=r"it would call posix\.mkdir"):
+        pickles.refuse_foreign_code(tmp_path)
+    assert not (tmp_path / "ran").exists()

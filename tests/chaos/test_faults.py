@@ -1,0 +1,105 @@
+"""Each fault, planted in a real run."""
+
+import json
+import resource
+import signal
+import time
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+from rocm_rl.trainer import store
+from tests import jobs
+from tests.chaos.running import JOB, QUICK, running
+
+SAVING = "--save {run_dir}/saved --save-interval 1"
+TWO_RANKS = "--tensor-model-parallel-size 2"
+
+
+def test_a_hung_rank_is_named_soon_after_its_deadline(tmp_path):
+    with running(tmp_path, f"{QUICK} {TWO_RANKS} --plant-fault hung-rank --phase-timeout 8") as job:
+        job.until('"train/step": 0')
+        began = time.monotonic()
+        error = job.finish(1).result["error"]
+    assert "during step: trainer 1 is missing from a collective" in error and time.monotonic() - began < 8 + 30
+    stacks = (tmp_path / "logs/stacks.log").read_text().split("=== ")[1:]
+    assert ["before_step" in stack for stack in stacks] == [False, True, False]
+    assert all("most recent call first" in stack for stack in stacks)
+
+
+@pytest.mark.parametrize("loop", ["--async", pytest.param("--colocate", marks=pytest.mark.slow)])
+def test_a_dead_engine_is_replaced_and_every_prompt_is_trained_once(tmp_path, loop):
+    with running(tmp_path, f"{loop} --num-rollout 6 --no-rollout-shuffle {SAVING}") as job:
+        job.until('"weights/step": 2')
+        job.actor("engine-0").children()[0].kill()
+        run = job.finish()
+    assert (run.result["engine_restarts"], run.result["restarts"]) == (1, 0)
+    assert run.series("rollout/step") == list(range(6)) and run.result["samples_by_engine"] == [7 * 16]  # and the probe
+    assert store.verify(store.find(tmp_path / "saved")).prompts_used == 6 * 2
+    assert run.checks["log_prob_gap_after_push"]["status"] == "passed"
+
+
+def test_a_dead_rank_resumes_from_the_last_checkpoint_a_bounded_number_of_times(tmp_path):
+    with running(tmp_path, f"{QUICK} {TWO_RANKS} {SAVING} --num-rollout 500 --max-restarts 1") as job:
+        job.until('"weights/step": 2')
+        job.actor("trainer-1").kill()
+        job.until('"weights/step": 6')
+        job.actor("trainer-0").kill()
+        run = job.finish(1)
+    assert run.result["restarts"] == 1 and "No restart is left" in run.result["error"]
+    steps = run.series("train/step")
+    assert sorted(set(steps)) == list(range(max(steps) + 1)) and steps.count(0) == 1
+
+
+def test_sigterm_saves_and_a_second_job_cannot_write_the_folder(tmp_path):
+    with running(tmp_path, f"{QUICK} --colocate --num-rollout 1000") as job:
+        job.until('"train/step": 1')
+        second = jobs.cli("train", *JOB.split(), "--run-dir", tmp_path)
+        job.process.send_signal(signal.SIGTERM)
+        run = job.finish(143)
+    assert second.returncode == 1 and "Another job is writing" in second.stderr
+    assert store.verify(store.find(tmp_path / "checkpoints")).iteration == run.series("train/step")[-1]
+
+
+def test_a_non_finite_loss_never_reaches_the_weights(tmp_path):
+    with running(tmp_path, f"{QUICK} {SAVING} --plant-fault nan-gradient") as job:
+        run = job.finish(1)
+    assert "The loss is nan at step 1. The weights were not changed." in run.result["error"]
+    assert jobs.cli("export", tmp_path / "saved", tmp_path / "out").returncode == 0
+    assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "out/model-00001.safetensors").values())
+
+
+def test_a_disk_that_fills_during_a_save_leaves_the_earlier_checkpoint_whole(tmp_path):
+    with running(tmp_path, f"{QUICK} {SAVING} --num-rollout 500 --max-actor-ckpt-to-keep 1") as job:
+        job.until('"weights/step": 2')
+        job.actor("trainer-0").rlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        run = job.finish(1)
+    assert "Is the disk full?" in run.result["error"] and not list((tmp_path / "saved").glob("*.partial"))
+    assert store.verify(store.find(tmp_path / "saved")).iteration == run.series("train/step")[-1] - 1
+
+
+def test_a_secret_is_in_no_file_of_the_run(tmp_path):
+    variables = json.dumps({"HF_TOKEN": "hf_planted_secret"})
+    with running(tmp_path, f"{QUICK} --num-rollout 2 --plant-fault skip-push --train-env-vars '{variables}'") as job:
+        assert job.finish(1).result["advice"].startswith("rocm-rl parity --hf-checkpoint")
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"planted_secret" in file.read_bytes()]
+
+
+@pytest.mark.slow
+def test_200_steps_hold_memory_threads_and_files_level(tmp_path):
+    def held():
+        driver = psutil.Process(job.process.pid)
+        family = [driver, *driver.children(recursive=True)]
+        return [
+            sum(one) for one in zip(*((p.memory_info().rss, p.num_threads(), p.num_fds()) for p in family), strict=True)
+        ]
+
+    with running(tmp_path, f"--async --num-rollout 200 --save {tmp_path}/saved --save-interval 20") as job:
+        job.until('"train/step": 50')
+        early = held()
+        job.until('"train/step": 197')
+        late = held()
+        job.finish()
+    print("bytes, threads, files:", early, late)
+    assert late[0] < 1.05 * early[0] and late[1] <= early[1] + 8 and late[2] <= early[2] + 8
