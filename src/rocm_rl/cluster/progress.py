@@ -23,7 +23,9 @@ def _collectives() -> dict[str, int]:
     c10d, counts = sys.modules.get("torch.distributed.distributed_c10d"), {}
     with contextlib.suppress(AttributeError, RuntimeError):  # torch is being imported, or a group is being made
         for group, ranks in list(c10d._world.pg_group_ranks.items() if c10d else ()):
-            with contextlib.suppress(RuntimeError):  # not every backend counts
+            with contextlib.suppress(
+                AttributeError, RuntimeError
+            ):  # a group of other ranks, or one that does not count
                 counts[f"{group.group_name} of {sorted(ranks)}"] = group._get_sequence_number_for_group()
     return counts
 

@@ -178,7 +178,7 @@ def _run(
 ) -> Run:
     flags = {name: value for name, value in flags.items() if name != "scale"}
     settings, shape, small = flag_io.to_settings(flags), shape_of(config), scale == "rehearsal"
-    placement = place(settings, host, crowd=small)
+    placement = place(settings, host, crowd=small and not settings.resources.ray_address)
     memory = job_memory(settings, config, host, placement, keep_fraction)
     engine = processes.plan_engines(settings, shape, host, placement, memory, inherited, small)
     return Run(

@@ -18,7 +18,7 @@ STYLE: Any = {
     },
     **{"axes.spines.top": False, "axes.spines.right": False, "axes.titlelocation": "left", "axes.titleweight": "bold"},
 }
-Lines = dict[str, list[tuple[float, float | None]]]
+Lines = dict[str, list[tuple[int, Any]]]
 
 
 def _svg(title: str, size: tuple[float, float], draw: Callable[[Any], None]) -> str:

@@ -104,7 +104,7 @@ def _table(lines: Iterator[Line], keys: tuple[str, ...], path: Path) -> Iterator
         (part, number, None)
         for number, part in enumerate((one for text, _, _ in lines for one in io.StringIO(text, None)), 1)
     )
-    head = list(islice(lines, TITLE_LINES + 1))
+    head: list[Line] = list(islice(lines, TITLE_LINES + 1))
     place, mark = _header(head, keys, path)
     reader, line = (
         csv.reader((text for text, _, _ in chain(head[place:], lines)), delimiter=mark, strict=True),
@@ -149,7 +149,8 @@ def _spans_lines(start: str) -> bool:
 
 
 def records(path: Path, keys: tuple[str, ...]) -> Iterator[Record]:
-    with path.open("rb", buffering=1 << 16) as stored:
+    stored: Any = path.open("rb", buffering=1 << 16)
+    with stored:
         magic = stored.peek(4)[:4]
         if magic == b"PAR1":
             yield from _parquet(path)
@@ -157,7 +158,7 @@ def records(path: Path, keys: tuple[str, ...]) -> Iterator[Record]:
         if magic == b"PK\x03\x04":
             raise UsageError(f"{path} is a zip archive or a spreadsheet. Save its table as CSV.")
         try:
-            file = io.BufferedReader(gzip.GzipFile(fileobj=stored), 1 << 16) if magic[:2] == b"\x1f\x8b" else stored  # type: ignore[type-var]
+            file = io.BufferedReader(gzip.GzipFile(fileobj=stored), 1 << 16) if magic[:2] == b"\x1f\x8b" else stored
             start = file.peek(1 << 16).replace(b"\0", b"").decode(errors="ignore").lstrip("\ufeff \t\r\n")
             lines = _lines(file, path, seekable=file is stored and path.is_file(), whole=_spans_lines(start))
             if _spans_lines(start):

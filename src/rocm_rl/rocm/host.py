@@ -28,14 +28,14 @@ class GpuModel(BaseModel, frozen=True):
 
 
 GPU_MODELS = {
-    name: GpuModel(name=name, platform=platform, arch=arch, memory=gib * GIB, bf16_tflops=tflops, device_ids=ids)
+    name: GpuModel(name=name, platform=platform, arch=arch, memory=int(gib * GIB), bf16_tflops=tflops, device_ids=ids)
     for name, platform, arch, gib, tflops, ids in [
         ("mi300x", "rocm", "gfx942", 192, 1307.4, (0x74A1, 0x74B5)),
         ("mi325x", "rocm", "gfx942", 256, 1307.4, (0x74A5,)),
         ("mi350x", "rocm", "gfx950", 288, 2307.0, (0x75A0,)),
         ("mi355x", "rocm", "gfx950", 288, 2516.6, (0x75A3,)),
-        ("h100", "cuda", "sm90", 79, 989.4, ()),
-        ("h200", "cuda", "sm90", 140, 989.4, ()),
+        ("h100", "cuda", "sm90", 79.65, 989.4, ()),
+        ("h200", "cuda", "sm90", 140.4, 989.4, ()),
     ]
 }
 # What a named target is taken to have installed.

@@ -112,8 +112,8 @@ class FusedSelfAttention(SelfAttention):
         mixed = mixed.view(length * batch, self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
         positions = packed_seq_params.positions if packed else torch.arange(len(mixed), device=mixed.device) // batch
         weights = [getattr(norm, "weight", None) for norm in (self.q_layernorm, self.k_layernorm)]
-        split = Qkv.apply if fused(mixed) else plain_qkv
-        heads = split(mixed, rotary_pos_emb.flatten(1), positions, *weights, self.config.layernorm_epsilon)  # type: ignore[call-arg]
+        split: Any = Qkv.apply if fused(mixed) else plain_qkv
+        heads = split(mixed, rotary_pos_emb.flatten(1), positions, *weights, self.config.layernorm_epsilon)
         heads = heads if packed else [x.unflatten(0, (length, batch)) for x in heads]
         out = self.core_attention(*heads, None, packed_seq_params=packed_seq_params)
         return self.linear_proj(out.reshape(length, batch, -1))

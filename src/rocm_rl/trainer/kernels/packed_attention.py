@@ -12,7 +12,7 @@ def plain_packed_attention(q: Tensor, k: Tensor, v: Tensor, edges: Tensor, scale
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     sequences = zip(*(x.transpose(0, 1).split(edges.diff().tolist(), 1) for x in (q, k, v)), strict=True)
     return torch.cat(
-        [F.scaled_dot_product_attention(*one, is_causal=True, scale=scale) for one in sequences], 1
+        [F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale) for q, k, v in sequences], 1
     ).transpose(0, 1)
 
 
@@ -30,7 +30,10 @@ def is_sound(heads: int, groups: int, size: int, dtype: torch.dtype) -> bool:
     with torch.enable_grad():
         try:
             q, k, v = (x.to(dtype) for x in inputs)
-            outs = packed_attention(q, k, v, edges, 163, None).float(), plain_packed_attention(*inputs, edges=edges)  # type: ignore[misc]
+            outs = (
+                packed_attention(q, k, v, edges, 163, None).float(),
+                plain_packed_attention(inputs[0], inputs[1], inputs[2], edges),
+            )
             ours, plain = ([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in outs)
         except RuntimeError:
             return False
