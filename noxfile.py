@@ -55,8 +55,14 @@ def amd_kernels(session: nox.Session) -> None:
 
 @nox.session
 def chaos(session: nox.Session) -> None:
-    """Real runs that are interrupted and killed."""
+    """Real runs that hang, are killed, fill their disk, or span two nodes."""
     run(session, "python", "-m", "pytest", "tests/chaos", *session.posargs)
+
+
+@nox.session
+def explain(session: nox.Session) -> None:
+    """Parity, the nightly gate, eval and bench, against real servers with planted faults."""
+    run(session, "python", "-m", "pytest", "tests/explain", *session.posargs)
 
 
 @nox.session

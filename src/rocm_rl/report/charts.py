@@ -6,7 +6,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 STYLE: Any = {
     **{
@@ -37,6 +37,8 @@ def line_chart(title: str, axis: str, lines: Lines, log: bool = False, bound: fl
             axes.axhline(bound, color="#b3261e", linestyle="--", linewidth=1)
         if log and any(value for points in lines.values() for _, value in points):
             axes.set_yscale("log")
+            axes.yaxis.set_major_formatter(LogFormatter())  # the default one writes mathtext, which is off
+            axes.yaxis.set_minor_formatter(LogFormatter())
         if len(lines) > 1:
             axes.legend(fontsize=8)
         axes.set_xlabel(axis)
