@@ -3,6 +3,7 @@
 Only a CPU plan names this module. SGLang's scheduler, caches, sampler and model code run as they are.
 """
 
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -44,6 +45,14 @@ def _absorbed_mla() -> None:
     handler.AttentionBackendRegistry.register("torch_native", lambda attention, batch: handler.AttnForwardMethod.MLA)
 
 
+def _unpinned_expert_record() -> None:
+    """SGLang 1.0.1 registers its record of routed experts with the CUDA driver."""
+    with contextlib.suppress(ImportError):
+        from sglang.srt.mem_cache.pool_host import common
+
+        common._cuda_host_register = lambda *args, **kwargs: None
+
+
 def _import_less(architecture: str) -> None:
     """SGLang imports each of its two hundred models to find one. Skip the files that do not define ours."""
     folder = Path(importlib.import_module("sglang").__path__[0]) / "srt/models"
@@ -68,6 +77,8 @@ def main() -> None:
     _import_less(config["architectures"][0])
     if "kv_lora_rank" in config:
         _absorbed_mla()
+    if "--enable-return-routed-experts" in sys.argv:
+        _unpinned_expert_record()
     _fork_workers()
     runpy.run_module("sglang.launch_server", run_name="__main__")
 
