@@ -9,7 +9,7 @@ from pathlib import Path
 from rocm_rl.config.hub import cache_dir
 from rocm_rl.config.shape import FAMILIES, Config, shape_of, text_config
 
-RECIPE = 1  # raise it when the task or the warm-up changes, so that cached miniatures are made again
+RECIPE = 2  # raise it when the task or the warm-up changes, so that cached miniatures are made again
 VOCAB = 384
 QUESTIONS_TASK = {"miniature_task": "questions"}  # in a config: learn to answer few-shot questions, always rightly
 END, PAD, USER, ASSISTANT = "<|end|>", "<|pad|>", "<|user|>", "<|assistant|>"

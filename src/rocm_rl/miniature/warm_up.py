@@ -98,6 +98,8 @@ def make(folder: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     _train(model, mtp, tokenizer, questions=QUESTIONS_TASK.items() <= config.items())
 
+    for parameter in (*model.parameters(), *(mtp.parameters() if mtp else ())):
+        parameter.data = parameter.data.bfloat16().float()  # as published: loading them in bf16 loses nothing
     weights = one_tensor_per_expert(model.state_dict()) | (mtp.published() if mtp else {})
     if mtp and shape.family == "glm4_moe_lite":
         weights[f"{mtp.prefix}embed_tokens.weight"] = weights["model.embed_tokens.weight"]
