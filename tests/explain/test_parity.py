@@ -42,5 +42,5 @@ def test_a_sound_fp32_job_has_no_finding(tmp_path):
 
 
 def test_a_sound_bf16_job_has_none_and_replay_ends_its_routing_mismatches(tmp_path):
-    found = parity(tmp_path, jobs.GLM47, "--bf16")
-    assert found["findings"] == [] and found["routing"]["mismatch_with_replay"] == 0
+    found = parity(tmp_path, jobs.GLM47, "--bf16 --rollout-temperature 6")  # only varied text meets near ties
+    assert found["findings"] == [] and found["routing"]["mismatch"] > found["routing"]["mismatch_with_replay"] == 0

@@ -4,7 +4,6 @@ import json
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import jinja2
@@ -120,7 +119,7 @@ def write_page(folders: list[Path], out: Path) -> None:
         for i, (f, name) in enumerate(zip(folders, names, strict=True))
     ]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(number=_number, median=median, diagnosis=diagnosis_text)
+    environment.filters.update(number=_number, diagnosis=diagnosis_text)
     template = environment.from_string(Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8"))
     small = [*_training_charts(runs), *_serving_charts(runs)]
     page = template.render(runs=runs, charts=small, wide_charts=list(_wide_charts(runs)), figures=figures)

@@ -72,9 +72,8 @@ def carry_out(
             **outcome.facts,
         )
         try:
-            from rocm_rl.report.page import write_page
-
             folder.write("result.json", result.model_dump_json(indent=1))
+            from rocm_rl.report.page import write_page  # matplotlib takes a second to import
 
             write_page([folder.path], folder.path / "report.html")
         except Exception as error:  # as on a full disk. The verdict stands

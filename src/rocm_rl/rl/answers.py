@@ -6,6 +6,7 @@ import resource
 
 LONGEST_ANSWER = 1000
 WORKER_MEMORY = 4 << 30
+LOOKALIKES = {0x2212: "-"} | {0xFF10 + digit: str(digit) for digit in range(10)}  # the minus sign; full-width digits
 
 
 def last_boxed(text: str) -> str | None:
@@ -30,7 +31,7 @@ def expected_answer(label: str) -> str:
 
 
 def normalise(answer: str) -> str:
-    answer = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r"\1", answer)
+    answer = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r"\1", answer.translate(LOOKALIKES))
     answer = re.sub(r"\\(?:left|right)(?![a-zA-Z])|\\[!,;: ]|\\?\$", "", answer)
     answer = re.sub(r"\\[dt]frac", r"\\frac", answer).replace("{,}", ",")
     answer = re.sub(r"(?<!\d)\s+|\s+(?!\d)", "", answer).removesuffix(".")  # "1 2" is not 12

@@ -15,6 +15,8 @@ from rocm_rl.errors import UsageError
 from rocm_rl.rl.rows import Row, read_rows, reread_row
 from rocm_rl.rl.sample import Messages
 
+ROLES = ("system", "developer", "user", "assistant", "tool", "observation")
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -41,7 +43,10 @@ def messages_of(row: Row, input_key: str | None) -> Messages:
         raise row.error("each message needs a `role` and a `content`, both text")
     if not any(message["content"].strip() for message in messages):
         raise row.error("the prompt is empty")
-    return messages
+    roles = [message.pop("role").strip().lower() for message in messages]
+    if unknown := [role for role in roles if role not in ROLES]:  # a chat template may drop such a message silently
+        raise row.error(f"the role {unknown[0]!r} is none of {', '.join(ROLES)}")
+    return [{"role": role, **message} for role, message in zip(roles, messages, strict=True)]
 
 
 def label_of(row: Row, label_key: str | None, required: bool = True) -> str:

@@ -106,10 +106,8 @@ def _table(lines: Iterator[Line], keys: tuple[str, ...], path: Path) -> Iterator
     )
     head: list[Line] = list(islice(lines, TITLE_LINES + 1))
     place, mark = _header(head, keys, path)
-    reader, line = (
-        csv.reader((text for text, _, _ in chain(head[place:], lines)), delimiter=mark, strict=True),
-        place + 1,
-    )
+    texts, line = (text for text, _, _ in chain(head[place:], lines)), place + 1
+    reader = csv.reader(texts, delimiter=mark, skipinitialspace=f"{mark} " in head[place][0], strict=True)
     try:
         names = [name.strip().strip('"') for name in next(reader)]
         if repeated := [name for name in names if name and names.count(name) > 1]:

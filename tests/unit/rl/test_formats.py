@@ -50,6 +50,8 @@ SAME = {
     "semicolons under a title": "\ufeffSums; part 1\r\n\r\n"
     + table(names=("Prompt ", "LABEL"), delimiter=";")
     + ";\r\n",
+    "a space after each comma": 'prompt, label\n"Is ""1, 2; 3"" é?\nSay.", 7\n[a] =1+1\t<b>, "-12"\n',
+    "a role in capitals": json.dumps(MESSAGES).replace('"user"', '"User"'),
     "tsv in UTF-16": table(delimiter="\t").encode("utf-16"),
 }
 
@@ -69,6 +71,7 @@ BAD = {
     "line 1: the row is longer than 4 MiB": json.dumps({"prompt": "x" * LONGEST_ROW}),
     "line 1: the row nests more than 32": '{"a":' * 40 + "1" + "}" * 40,
     "line 1: the row nests too deep": '{"a":' * 100_000,
+    "line 1: the role 'human' is none of": json.dumps(MESSAGES[0]).replace('"user"', '"human"'),
     "damaged Parquet": parquet(ROWS)[:-9],
 }
 
