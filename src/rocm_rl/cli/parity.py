@@ -4,6 +4,7 @@ It takes the flags of `rocm-rl train`, and checks the model that the job starts 
 """
 
 import argparse
+import json
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -15,7 +16,9 @@ from rocm_rl.cli.train import launch_options
 from rocm_rl.config import flags as flag_io
 from rocm_rl.config.hub import cache_dir, fetch_model
 from rocm_rl.config.settings import Checkpoints, Evaluation, Tracking
+from rocm_rl.config.shape import read_config
 from rocm_rl.miniature.cache import ensure_miniature
+from rocm_rl.parity.cut import cut_config, cut_weights
 from rocm_rl.plan.build import make_plan
 from rocm_rl.plan.model import Plan
 from rocm_rl.rocm.host import Host
@@ -41,13 +44,16 @@ def _plan(flags: flag_io.Flags, host: Host) -> Plan:
     return plan
 
 
-def _cut(plan: Plan, layers: int, folder: Path, host: Host) -> Plan:
-    from rocm_rl.parity.cut import cut_model
-
+def _cut(plan: Plan, layers: int, folder: Path, host: Host, dry_run: bool) -> Plan:
     run, model = plan.runs[0], plan.runs[0].settings.model
-    source = ensure_miniature(run.miniature) if run.miniature else fetch_model(model.ref_load or model.hf_checkpoint)
+    name = model.ref_load or model.hf_checkpoint
+    cut_config(config := run.miniature or read_config(name), layers)  # a wrong count is refused before any download
+    if not dry_run:
+        cut_weights(source := ensure_miniature(config) if run.miniature else fetch_model(name), layers, folder)
+        config = read_config(str(source))  # a shipped shape holds only what planning needs
+    (folder / "config.json").write_text(json.dumps(cut_config(config, layers), indent=1))
     flags = {name: value for name, value in flag_io.parse(run.argv[2:]).items() if not name.startswith(OF_ALL_LAYERS)}
-    flags |= {"hf_checkpoint": str(cut_model(source, layers, folder)), "use_rollout_routing_replay": False}
+    flags |= {"hf_checkpoint": str(folder), "use_rollout_routing_replay": False}
     dropped = [*plan.dropped, f"all layers after the first {layers}, and with them pipeline stages and drafts"]
     return _plan(flags, host).model_copy(update={"scale": plan.scale, "dropped": dropped})
 
@@ -62,8 +68,6 @@ def main(argv: list[str]) -> int:
     flags["rollout_max_response_len"] = min(
         own.max_new_tokens, flags.get("rollout_max_response_len", own.max_new_tokens)
     )
-    if options.dry_run:
-        return show(_plan(flags, chosen_host(options)), options.json)
 
     from rocm_rl.cluster.launches import clear_leftovers
     from rocm_rl.parity.job import check_parity
@@ -71,7 +75,8 @@ def main(argv: list[str]) -> int:
     from rocm_rl.report.screen import Screen
 
     screen = Screen(sys.stderr if options.json else sys.stdout)
-    clear_leftovers(screen.say)
+    if not options.dry_run:
+        clear_leftovers(screen.say)
     plan = _plan(flags, host := chosen_host(options))
     if "load" in flags:
         screen.warn("--load is not read. To check a checkpoint, `rocm-rl export` it and give that as --hf-checkpoint.")
@@ -79,7 +84,9 @@ def main(argv: list[str]) -> int:
         if own.layers:
             cache_dir().mkdir(parents=True, exist_ok=True)
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="cut-", dir=cache_dir()))
-            plan = _cut(plan, own.layers, Path(folder), host)
+            plan = _cut(plan, own.layers, Path(folder), host, options.dry_run)
+        if options.dry_run:
+            return show(plan, options.json)
         result = check_parity(plan, options.run_dir or new_run_dir("parity"), screen)
     if options.json:
         print(result.model_dump_json(indent=1))

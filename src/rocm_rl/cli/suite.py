@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocm_rl.config import flags as flag_io
-from rocm_rl.errors import UsageError
+from rocm_rl.errors import Terminated, UsageError
 from rocm_rl.rocm.detect import detect_host
 from rocm_rl.rocm.host import GPU_MODELS
 from rocm_rl.suites.options import Options
@@ -83,7 +83,7 @@ def _run(options: argparse.Namespace, names: list[str], flags: list[str]) -> int
     rows: list[Row] = []
     for batch in batches:
         rows += batch
-        if any(row.exit_status == INTERRUPTED for row in batch):
+        if any(row.exit_status in (INTERRUPTED, Terminated.exit_status) for row in batch):
             break
     summary.publish(rows, folder)
     print(f"\n{summary.table(rows)}\nResults and junit.xml: {folder}", file=stream)

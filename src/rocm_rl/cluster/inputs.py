@@ -31,6 +31,12 @@ class Sources:
     def first_rollout(self) -> int:
         return self.manifest.iteration + 1 if self.manifest else 0
 
+    @property
+    def save_is_taken(self) -> bool:
+        """By the checkpoints of a job that this one does not continue."""
+        resumes = self.checkpoint and self.checkpoint.parent.resolve() == self.save.resolve()
+        return bool(store.iterations(self.save)) and not resumes
+
     def manifest_facts(self) -> dict[str, Any]:
         return {"config": read_config(str(self.model)), "source": str(self.weights), "source_name": self.name}
 
@@ -50,8 +56,11 @@ def check_local_inputs(run: Run, run_dir: Path) -> None:
     if settings.reward.custom_rm_path:
         load_function(settings.reward.custom_rm_path)
     group_filter(settings.rollout.dynamic_sampling_filter_path)
-    if not run.miniature and not settings.data.prompt_data.startswith(HUB):
-        row = next(read_rows(Path(settings.data.prompt_data), prompt_keys(settings.data.input_key)))
+    evaluated = settings.evaluation.eval_prompt_data[1::2] if settings.evaluation.eval_interval else []
+    for name in (settings.data.prompt_data, *evaluated):
+        if run.miniature or name.startswith(HUB):
+            continue
+        row = next(read_rows(Path(name), prompt_keys(settings.data.input_key)))
         messages_of(row, settings.data.input_key)
         label_of(row, settings.data.label_key, required=not settings.reward.custom_rm_path)
     if checkpoint := _checkpoint(run, run_dir):
@@ -78,7 +87,10 @@ def fetch_sources(run: Run, run_dir: Path, screen: Screen) -> Sources:
         screen.service("checkpoint", f"none in {folder_of(settings.checkpoints.load, run_dir)}: starting afresh")
     name = settings.model.ref_load or settings.model.hf_checkpoint
     save = folder_of(settings.checkpoints.save, run_dir) or run_dir / "checkpoints"
-    return Sources(name, model, weights, save, checkpoint, manifest)
+    sources = Sources(name, model, weights, save, checkpoint, manifest)
+    if settings.checkpoints.save and sources.save_is_taken and not settings.checkpoints.overwrite_checkpoints:
+        screen.warn(f"{save} holds checkpoints, which --load would resume. The first save moves them to its earlier/.")
+    return sources
 
 
 def grader_for(run: Run) -> Grader:

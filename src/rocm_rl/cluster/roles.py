@@ -29,6 +29,7 @@ class ClusterRoles:
         self.steps: list[tuple[list[Sample], Metrics]] | None = [] if keep_steps else None
         self._version: int | None = None  # of the weights in the engines
         self._attention: str | None = None
+        self._shelve = sources.save_is_taken and not run.settings.checkpoints.overwrite_checkpoints
         self._trainer_asleep = self._engines_released = False
 
     @contextmanager
@@ -139,7 +140,8 @@ class ClusterRoles:
 
     def save(self, iteration: int, prompts_used: int) -> None:
         facts = self.sources.manifest_facts() | {"iteration": iteration, "prompts_used": prompts_used}
-        self.trainers.each("call", "checkpointer", "save", self.sources.save, facts)
+        self.trainers.each("call", "checkpointer", "save", self.sources.save, facts, self._shelve)
+        self._shelve = False
 
     def finish_saving(self) -> None:
         self.trainers.each("call", "checkpointer", "wait")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rocm_rl.cluster.training import train
-from rocm_rl.errors import RunError
+from rocm_rl.errors import RunError, Terminated
 from rocm_rl.plan.model import Run
 from rocm_rl.report.run_folder import RunFolder
 from rocm_rl.report.screen import Screen
@@ -49,6 +49,8 @@ def self_test(run: Run, parent: RunFolder, screen: Screen, record: CheckRecord) 
     with RunFolder.open(parent.path / "self-test") as folder:
         try:
             train(run, folder, screen, outcome, _replay)
+        except Terminated:
+            raise Terminated("Stopped by SIGTERM during the self-test. Nothing was trained.") from None
         except RunError as error:
             logs = [log.read_text(errors="replace") for log in folder.logs.glob("trainer-*.log")]
             raise RunError(f"The self-test failed. {error}{hint(run, str(error), logs)}") from None

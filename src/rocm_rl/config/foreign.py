@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from math import isclose
 from typing import Any
 
-from rocm_rl.config.shape import ModelShape
+from rocm_rl.config.shape import FAMILIES, ModelShape
 from rocm_rl.errors import UsageError
 
 # None of these touches numerics, memory or placement.
@@ -17,7 +17,10 @@ WITHOUT_EFFECT = {
     "use_clearml": "metrics go to metrics.jsonl, TensorBoard and W&B",
     "use_metrics_service": "the driver writes every metric",
     "use_persistent_ckpt_worker": "background saves always use one long-lived thread",
+    "use_distributed_optimizer": "the optimizer is always distributed",
 }
+# Flags that we lack, where the nearest name would mislead.
+INSTEAD = {"num_steps_per_rollout": "Give --global-batch-size: a rollout's samples over its steps."}
 
 # Megatron's description of the model. config.json is the only source; a number that contradicts it is an error.
 MODEL_VALUES: dict[str, Callable[[ModelShape], Any]] = {
@@ -46,15 +49,37 @@ MODEL_VALUES: dict[str, Callable[[ModelShape], Any]] = {
     "moe_aux_loss_coeff": lambda shape: 0,
     "moe_router_bias_update_rate": lambda shape: 0,
 }
-MODEL_SWITCHES = {
-    *("spec", "group_query_attention", "make_vocab_size_divisible_by", "max_position_embeddings", "swiglu"),
-    *("disable_bias_linear", "add_qkv_bias", "normalization", "apply_layernorm_1p", "qk_layernorm"),
-    *("attention_output_gate", "use_gated_attention", "untie_embeddings_and_output_weights"),
-    *("position_embedding_type", "use_rotary_position_embeddings", "no_position_embedding", "rotary_interleaved"),
-    *("post_self_attn_layernorm", "post_mlp_layernorm", "multi_latent_attention", "moe_layer_freq"),
-    *("moe_router_score_function", "moe_router_pre_softmax", "moe_router_enable_expert_bias"),
-    *("moe_router_load_balancing_type", "moe_router_dtype"),
+# So is a feature that the model lacks, or another choice than every family here makes.
+FEATURES: dict[str, Callable[[ModelShape], Any]] = {
+    "add_qkv_bias": lambda shape: shape.qkv_bias or shape.latent,  # Megatron's latent attention ignores it
+    "apply_layernorm_1p": lambda shape: shape.delta_net,
+    "qk_layernorm": lambda shape: shape.traits.qk_norm or shape.latent,
+    "attention_output_gate": lambda shape: shape.traits.output_gate,
+    "use_gated_attention": lambda shape: shape.traits.output_gate,
+    "untie_embeddings_and_output_weights": lambda shape: not shape.tied,
+    "rotary_interleaved": lambda shape: shape.traits.interleaved_rope or shape.latent,
+    "post_self_attn_layernorm": lambda shape: shape.traits.sandwich_norms,
+    "post_mlp_layernorm": lambda shape: shape.traits.sandwich_norms,
+    "multi_latent_attention": lambda shape: shape.latent,
 }
+CHOICES = {
+    "normalization": "RMSNorm",
+    "position_embedding_type": "rope",
+    "moe_router_score_function": "sigmoid",
+    "moe_router_dtype": "fp32",
+}
+MODEL_SWITCHES = {
+    *FEATURES,
+    *CHOICES,
+    *("spec", "group_query_attention", "make_vocab_size_divisible_by", "max_position_embeddings", "swiglu"),
+    *("disable_bias_linear", "use_rotary_position_embeddings", "no_position_embedding", "moe_layer_freq"),
+    *("moe_router_pre_softmax", "moe_router_enable_expert_bias", "moe_router_load_balancing_type"),
+}
+
+
+def _contradiction(name: str, words: list[str], model_has: str) -> UsageError:
+    given = " ".join(["--" + name.replace("_", "-"), *words])
+    return UsageError(f"{given} contradicts the model, which has {model_has}. Drop the flag.")
 
 
 def check_model_flags(flags: Mapping[str, list[str]], shape: ModelShape) -> None:
@@ -67,5 +92,9 @@ def check_model_flags(flags: Mapping[str, list[str]], shape: ModelShape) -> None
         except ValueError:
             agrees = False
         if not agrees:
-            flag = "--" + name.replace("_", "-")
-            raise UsageError(f"{flag} {given} contradicts the model, which has {expected:g}. Drop the flag.")
+            raise _contradiction(name, flags[name], f"{expected:g}")
+    for name, words in flags.items() if shape.family in FAMILIES else ():
+        if name in FEATURES and not FEATURES[name](shape):
+            raise _contradiction(name, words, "no such feature")
+        if name in CHOICES and words != [CHOICES[name]]:
+            raise _contradiction(name, words, CHOICES[name])

@@ -6,6 +6,7 @@ from pathlib import Path
 from rocm_rl.errors import UsageError
 
 HUB = "hf://"
+SIDE_FILES = (".json", ".txt", ".jinja", ".model", ".py")  # what a model's folder holds beside its weights
 
 
 def cache_dir() -> Path:
@@ -35,7 +36,7 @@ def fetch_model(name: str) -> Path:
         return Path(name).absolute()
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", "*.py"]
+    wanted = [f"*{suffix}" for suffix in (".safetensors", *SIDE_FILES)]
     try:
         return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except Exception as error:

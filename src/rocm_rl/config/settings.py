@@ -233,6 +233,7 @@ class Checkpoints(Section):
     load: str | None = flag(None, "checkpoint folder to resume from; a missing or empty one starts afresh")
     save_interval: PositiveInt | None = flag(None, "rounds between saves; the last round always saves")
     ckpt_step: NonNegativeInt | None = flag(None, "iteration to load instead of the latest")
+    overwrite_checkpoints: bool = flag(False, "write over another job's checkpoints, in place of moving them aside")
     async_save: bool = flag(False, "write checkpoints in the background")
     max_actor_ckpt_to_keep: PositiveInt | None = flag(None, "newest checkpoints to keep")
 

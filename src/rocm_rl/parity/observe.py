@@ -60,7 +60,8 @@ def observe(roles: ClusterRoles, inputs: Inputs) -> Observed:
         sampler.sample(roles.engines, inputs.prompts.take(0, groups), GROUP, sampler.training, lambda: None)
     )
     engine = roles.engines.actors[0]
-    prefill = [np.array(engine.result(engine.handle.call.remote("prefill", sample.tokens))) for sample in samples]
+    calls = ({engine.handle.call.remote("prefill", sample.tokens): engine} for sample in samples)  # one at a time
+    prefill = [np.array(roles.engines.finish(call, "prefill")[0]) for call in calls]
     roles.hand_to_trainer()
     traced = _whole(max(samples, key=lambda sample: len(sample.tokens)), TRACED_TOKENS)
     observed = Observed(

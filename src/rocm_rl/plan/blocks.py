@@ -12,6 +12,7 @@ from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import UsageError
 from rocm_rl.plan.model import Memory
 from rocm_rl.plan.placement import gpu_counts
+from rocm_rl.plan.rules import check_split
 from rocm_rl.rocm.catalogue import FoundFault, found_fault
 from rocm_rl.rocm.host import GIB, Host
 
@@ -33,10 +34,20 @@ def engine_heads(server: ServerFlags, shape: ModelShape) -> Iterator[FoundFault]
 
 def job_heads(settings: Settings, shape: ModelShape, ours: bool = True) -> Iterator[FoundFault]:
     sizes = {"attention heads": shape.heads, "KV heads": shape.kv_heads, "MLP width": shape.ffn}
-    sizes |= {"vocabulary": shape.vocab} if ours else {}  # the others pad it
+    if ours:  # the others pad the vocabulary, and let ranks share a KV head
+        sizes["vocabulary"] = shape.vocab
+    elif settings.parallel.tensor_model_parallel_size % shape.kv_heads == 0:
+        del sizes["KV heads"]
     sizes |= {"GatedDeltaNet key heads": shape.delta_net.linear_num_key_heads} if shape.delta_net else {}
     yield from _undivided("TP", settings.parallel.tensor_model_parallel_size, sizes, shape.heads)
     yield from engine_heads(ServerFlags.of_job(settings), shape)
+
+
+def layout(settings: Settings, shape: ModelShape, stages: bool) -> Iterator[FoundFault]:
+    try:
+        check_split(settings, shape, stages)
+    except UsageError as error:
+        yield found_fault("layout-not-divisible", "blocking", cause=str(error))
 
 
 def too_few_gpus(host: Host, needed: int) -> Iterator[FoundFault]:

@@ -11,11 +11,11 @@ from rocm_rl.config.secrets import secrets_in
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.shape import Config, read_config, shape_of, shipped_shapes
 from rocm_rl.errors import UsageError
-from rocm_rl.plan import blocks
+from rocm_rl.plan import blocks, ray_job
 from rocm_rl.plan.facts import server_facts, training_facts
 from rocm_rl.plan.memory import job_memory, server_memory
 from rocm_rl.plan.model import Command, CommandPlan, Memory, ModelSummary
-from rocm_rl.plan.placement import devices_for, place
+from rocm_rl.plan.placement import SHARED_ROLES, devices_for, place
 from rocm_rl.plan.workarounds import Job, Workarounds, find_workarounds
 from rocm_rl.rocm.host import Host
 
@@ -44,9 +44,17 @@ def _model(name: str) -> tuple[Config, list[str]]:
     return read_config(name), []
 
 
+def _masked(host: Host, given: Given) -> Host:
+    """A mask that is written before the command leaves it only those GPUs."""
+    masks = (given.own_env[name] for name in (host.mask_variable, "CUDA_VISIBLE_DEVICES") if name in given.own_env)
+    named = next(masks, "").split(",")
+    kept = tuple(gpu for gpu in named if gpu in host.free_gpus)
+    return host.model_copy(update={"free_gpus": kept}) if kept else host
+
+
 def _corrected(given: Given, changes: Flags, found: Workarounds, roles: dict[str, str], memory: Memory) -> Command:
     """A flag that was given always stands, so corrections only ever follow it."""
-    argv = [*given.program, *given.arguments, *flag_io.render(changes)]
+    argv = [*ray_job.with_variables(given.program, found.env), *given.arguments, *flag_io.render(changes)]
     return Command(argv=argv, env=given.own_env | found.env, unset=found.unset, roles=roles, memory=memory)
 
 
@@ -85,7 +93,8 @@ def plan_server(given: Given, host: Host) -> CommandPlan:
             and memory_with(change).fits
         )
 
-    server = ServerFlags(dict(flag_io.split(given.arguments)))
+    named = ["--model-path"] * any(not word.startswith("-") for word in given.arguments[:1])  # sglang serve MODEL
+    server, host = ServerFlags(dict(flag_io.split(named + given.arguments))), _masked(host, given)
     if not server.text("model_path"):
         raise UsageError("The command has no --model-path.")
     config, notes = _model(server.text("model_path"))
@@ -96,10 +105,11 @@ def plan_server(given: Given, host: Host) -> CommandPlan:
 
     found = find_workarounds(Job(own, own, given.env, given.own_env, facts, False, given.skipped), host)
     memory = memory_with({})
-    found.faults += [*blocks.engine_heads(server, shape), *blocks.too_few_gpus(host, server.gpus)]
+    first = int(base) if (base := server.text("base_gpu_id")).isdecimal() else 0
+    found.faults += [*blocks.engine_heads(server, shape), *blocks.too_few_gpus(host, first + server.gpus)]
     found.faults += blocks.does_not_fit(memory, blocks.server_levers(server, memory), works, prefix="--")
     changes = {name: values for name, values in unprefixed(found.flags).items() if name not in server}
-    roles = {"server": "GPU " + ",".join(devices_for(host, server.gpus)) if host.gpu else "CPU"}
+    roles = {"server": "GPU " + ",".join(devices_for(host, first + server.gpus)[first:]) if host.gpu else "CPU"}
     run = _corrected(given, changes, found, roles, memory)
     return _plan(given, host, server.text("model_path"), config, found, run, notes)
 
@@ -122,14 +132,16 @@ def plan_foreign_job(given: Given, host: Host, asynchronous: bool) -> CommandPla
         settings = flag_io.to_settings(flags)
         placement = place(settings, host)
         memory = job_memory(settings, config, host, placement, "sglang_mem_fraction_static" in flags, ours=False)
-        return memory, placement.describe(), placement.per_node
+        roles = settings.resources.resource  # in Relax each has GPUs of its own
+        apart = sum(roles[role][0] * roles[role][1] for role in SHARED_ROLES if role in roles)
+        return memory, placement.describe(), placement.per_node + apart * (not settings.resources.colocate)
 
     def works(change: Flags) -> bool:
         memory, _, gpus = memory_of(job | change)
         undivided = list(blocks.job_heads(flag_io.to_settings(job | change), shape, ours=False))
         return memory.fits and gpus <= len(host.free_gpus) and not undivided
 
-    own, passed_over = _lenient(given.arguments)
+    (own, passed_over), host = _lenient(given.arguments), _masked(host, given)
     job = ASSUMED | {"async": asynchronous} | own
     if job.get("actor_num_nodes", 1) > 1:  # the target then stands for each node
         job = {"ray_address": "auto", "actor_num_gpus_per_node": 8} | job
@@ -142,12 +154,15 @@ def plan_foreign_job(given: Given, host: Host, asynchronous: bool) -> CommandPla
         return training_facts(flags, shape, env)
 
     skipped = given.skipped + settings.scale.skip_workaround
-    found = find_workarounds(Job(job, own, given.env, trainer_env | given.own_env, facts, False, skipped), host)
+    own_env = trainer_env | given.own_env | ray_job.variables(given.program)
+    found = find_workarounds(Job(job, own, given.env, own_env, facts, False, skipped), host)
     job |= found.flags
     memory, roles, gpus = memory_of(job)
     found.faults += [*blocks.job_heads(settings, shape, ours=False), *blocks.too_few_gpus(host, gpus)]
+    found.faults += blocks.layout(settings, shape, stages=not any("pipeline" in flag for flag in passed_over))
     found.faults += blocks.does_not_fit(memory, blocks.job_levers(settings, memory), works)
     notes += [f"Passed over: {' '.join(passed_over)}."] if passed_over else []
-    notes += ["Ray's workers need these variables too: set them before `ray start`."] if found.env else []
+    if found.env and not ray_job.is_submitted(given.program):
+        notes.append("Ray's workers need these variables too: set them before `ray start`.")
     run = _corrected(given, {name: job[name] for name in found.flags if name not in own}, found, roles, memory)
     return _plan(given, host, settings.model.hf_checkpoint, config, found, run, notes)

@@ -1,6 +1,7 @@
 """Which role runs where."""
 
 from rocm_rl.config.settings import Settings
+from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import RunError, UsageError
 from rocm_rl.plan.model import Placement
 from rocm_rl.rocm.host import Host
@@ -40,6 +41,14 @@ def gpu_counts(settings: Settings) -> tuple[int, int]:
     if resources.colocate and rollout > trainer:
         raise UsageError(f"--colocate puts engines on the trainer's {trainer} GPUs; {rollout} were asked for.")
     return trainer, rollout
+
+
+def pipeline_stages(settings: Settings, shape: ModelShape) -> list[range]:
+    """The layers of each."""
+    count = settings.parallel.pipeline_model_parallel_size
+    last = shape.layers - (settings.parallel.decoder_last_pipeline_num_layers or shape.layers // count)
+    edges = [last * stage // max(1, count - 1) for stage in range(count)]
+    return [range(start, end) for start, end in zip(edges, [*edges[1:], shape.layers], strict=True)]
 
 
 def require_gpus(host: Host) -> None:

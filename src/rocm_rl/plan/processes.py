@@ -23,15 +23,9 @@ CPU_FLAGS = {
     "sleep_on_idle": True,  # else its scheduler spins on a core that the trainer needs
     "max_total_tokens": SMALL_POOL,
 }
-OWNED = {  # SGLang flag: what sets it
-    "model_path": "--hf-checkpoint",
-    "tp_size": "--rollout-num-gpus-per-engine",
-    "host": "the launcher",
-    "port": "the launcher",
-    "base_gpu_id": "the launcher",
-    "api_key": "the launcher",
-    "admin_api_key": "the launcher",
-}
+# SGLang flag: what sets it
+SET_AT_LAUNCH = dict.fromkeys(("host", "port", "base_gpu_id", "api_key", "admin_api_key"), "the launcher")
+OWNED = SET_AT_LAUNCH | {"model_path": "--hf-checkpoint", "tp_size": "--rollout-num-gpus-per-engine"}
 LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -41,6 +35,11 @@ LOOPBACK = {
 
 # torch's rendezvous asks DNS for the name of 127.0.0.1, and waits for the answer. With no attempts, glibc does not ask.
 NO_DNS = {"RES_OPTIONS": "attempts:0"}
+
+
+def refuse_owned(server: ServerFlags, owners: dict[str, str]) -> None:
+    if owned := sorted(server.keys() & owners.keys()):
+        raise UsageError(f"{option(f'sglang_{owned[0]}')} cannot be passed through: {owners[owned[0]]} sets it.")
 
 
 def shared_env(settings: Settings, host: Host, placement: Placement) -> dict[str, str]:
@@ -66,7 +65,8 @@ def trainer_env(settings: Settings, host: Host, placement: Placement, inherited:
     env = NO_DNS | _threads(settings, host, placement, len(placement.trainer))
     if placement.devices:
         env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron orders its overlapped collectives by this
-        env |= _exportable(inherited) if placement.transfer == "ipc" else {}
+        as_in_sglang = {"NCCL_CUMEM_ENABLE": inherited.get("NCCL_CUMEM_ENABLE", "0")}  # a group's members must agree
+        env |= _exportable(inherited) if placement.transfer == "ipc" else as_in_sglang
     return env | {name: str(value) for name, value in settings.layers.train_env_vars.items()}
 
 
@@ -130,8 +130,12 @@ def plan_engines(
     pinning = {"SGLANG_SET_CPU_AFFINITY": "0"} if "SGLANG_SET_CPU_AFFINITY" in inherited else {}
     common = dns | pinning | _exportable(inherited)
     env = [common | _engine_env(settings, host, placement, slots) for slots in placement.engines]
-    if owned := sorted(ServerFlags(given).keys() & OWNED.keys()):
-        raise UsageError(f"{option(f'sglang_{owned[0]}')} cannot be passed through: {OWNED[owned[0]]} sets it.")
+    refuse_owned(ServerFlags(given), OWNED)
+    if (server := ServerFlags.of_job(settings)).gpus != server.tp:
+        raise UsageError(
+            "An engine is one copy of the model on one node, so SGLang's --dp-size, --pp-size and --nnodes cannot be "
+            "passed through. --rollout-num-gpus sets the number of engines."
+        )
     if settings.engine.engine == "transformers":
         return EnginePlan(kind="transformers", version=host.stack["transformers"], module="", args=[], env=env)
     defaults = _engine_defaults(settings, shape, placement, small)

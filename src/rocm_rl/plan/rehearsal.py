@@ -116,8 +116,11 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
         small["eval_prompt_data"] = [word for name in names for word in (name, str(folder / EVAL_FILE))]
     replaced = {
         *("ref_load", "input_key", "label_key", "decoder_last_pipeline_num_layers", "rollout_max_prompt_len"),
-        *("eval_max_response_len", "eval_prompt_prefix", *flag_io.MODEL_VALUES),
+        *("eval_max_response_len", "eval_prompt_prefix", "recompute_num_layers", *flag_io.MODEL_VALUES),
+        *("sglang_context_length", "sglang_tokenizer_path", "sglang_json_model_override_args"),
     }
+    if "sglang_speculative_draft_model_path" in flags:  # that draft is the real model's
+        replaced |= {name for name in flags if name.startswith("sglang_speculative")}
     return {name: value for name, value in flags.items() if name not in replaced} | small, miniature
 
 

@@ -1,9 +1,11 @@
 """Refuse, before anything starts, a job that cannot run or cannot be right."""
 
+from math import gcd
+
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import FAMILIES, ModelShape
 from rocm_rl.errors import UsageError
-from rocm_rl.plan.placement import gpu_counts
+from rocm_rl.plan.placement import gpu_counts, pipeline_stages
 
 
 def _require(condition: object, message: str) -> None:
@@ -23,6 +25,7 @@ def _divisors(number: int) -> list[int]:
 def check_job(settings: Settings, shape: ModelShape) -> None:
     _check_model(settings, shape)
     _check_flags(settings)
+    check_split(settings, shape)
     _check_layout(settings, shape)
     _check_batch(settings)
 
@@ -100,7 +103,8 @@ def _check_flags(settings: Settings) -> None:
     )
 
 
-def _check_layout(settings: Settings, shape: ModelShape) -> None:
+def check_split(settings: Settings, shape: ModelShape, stages: bool = True) -> None:
+    """What Megatron itself needs of a layout, and so every framework."""
     parallel, gpus = settings.parallel, gpu_counts(settings)[0]
     tp, pp, cp = (
         parallel.tensor_model_parallel_size,
@@ -116,7 +120,8 @@ def _check_layout(settings: Settings, shape: ModelShape) -> None:
     lasts = [n for n in range(1, shape.layers) if pp > 1 and (shape.layers - n) % (pp - 1) == 0]
     nearest = sorted(sorted(lasts, key=lambda n: abs(n - shape.layers / pp))[:3])
     hint = f" --decoder-last-pipeline-num-layers can be {_choices(nearest)}." if nearest else ""
-    _require(last in lasts if last else shape.layers % pp == 0, f"{shape.layers} layers do not fill {pp} stages.{hint}")
+    filled = last in lasts if last else shape.layers % pp == 0
+    _require(filled or not stages, f"{shape.layers} layers do not fill {pp} stages.{hint}")
 
     ep = parallel.expert_model_parallel_size
     _require(shape.experts or ep == 1, "--expert-model-parallel-size needs a model with experts.")
@@ -124,6 +129,17 @@ def _check_layout(settings: Settings, shape: ModelShape) -> None:
         count, ranks = shape.experts.n_routed_experts, ep * parallel.expert_split * pp
         _require(count % ep == 0, f"EP {ep} does not divide {count} experts. These do: {_choices(_divisors(count))}.")
         _require(gpus % ranks == 0, f"EP x expert TP x PP takes a multiple of {ranks} trainer GPUs, not {gpus}.")
+
+
+def _check_layout(settings: Settings, shape: ModelShape) -> None:
+    parallel, layers = settings.parallel, settings.layers
+    tp, cp = parallel.tensor_model_parallel_size, parallel.context_parallel_size
+    if layers.recompute_granularity == "full" and layers.recompute_method == "uniform":
+        counts = _divisors(gcd(*map(len, pipeline_stages(settings, shape))))
+        _require(
+            layers.recompute_num_layers in counts,
+            f"--recompute-num-layers must divide each stage's layers. These do: {_choices(counts)}.",
+        )
     # Both of these would run, with a right first loss and wrong gradients.
     _require(
         tp == 1 or parallel.sequence_parallel or not (shape.latent or shape.experts),

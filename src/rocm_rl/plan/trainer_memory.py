@@ -3,6 +3,7 @@
 from rocm_rl.config.parameters import expert_parameters, layer_parameters
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
+from rocm_rl.plan.placement import pipeline_stages
 
 PROMPT_TOKENS = 512  # taken where --rollout-max-prompt-len does not say
 CHUNK_LOGITS = 1 << 28  # the head holds this many logits at once
@@ -19,13 +20,6 @@ def _tokens(settings: Settings, replicas: int) -> float:
     if not batching.use_dynamic_batch_size:
         return batching.micro_batch_size * longest
     return max(longest, min(batching.max_tokens_per_gpu or 0, longest * settings.step_samples / replicas))
-
-
-def _stages(settings: Settings, shape: ModelShape) -> list[range]:
-    count = settings.parallel.pipeline_model_parallel_size
-    last = shape.layers - (settings.parallel.decoder_last_pipeline_num_layers or shape.layers // count)
-    edges = [last * stage // max(1, count - 1) for stage in range(count)]
-    return [range(start, end) for start, end in zip(edges, [*edges[1:], shape.layers], strict=True)]
 
 
 def _saved_by_layer(shape: ModelShape, layer: int, tp: int, whole: float) -> float:
@@ -46,7 +40,7 @@ def _saved_by_layer(shape: ModelShape, layer: int, tp: int, whole: float) -> flo
 
 
 def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_logits: bool) -> dict[str, int]:
-    parallel, optimizer, stages = settings.parallel, settings.optimizer, _stages(settings, shape)
+    parallel, optimizer, stages = settings.parallel, settings.optimizer, pipeline_stages(settings, shape)
     tp, size, last = parallel.tensor_model_parallel_size, BYTES[settings.model.dtype], index == len(stages) - 1
     layers = [*stages[index], *[shape.layers] * (last and settings.algorithm.enable_mtp_training)]
     table = shape.vocab * shape.hidden / tp

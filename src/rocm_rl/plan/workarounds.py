@@ -72,7 +72,7 @@ def find_workarounds(job: Job, host: Host) -> Workarounds:
     for fault in catalogue().values():
         if not fault.applies(facts):
             continue
-        action = "advised" if fault.id in job.skipped else (not job.ours and fault.elsewhere) or fault.action
+        action = "advised" if fault.id in job.skipped else fault.action_for(facts)
         if job.ours and fault.ours:
             found.avoided[fault.id] = fault.ours
         elif action == "applied":

@@ -5,6 +5,7 @@ from typing import Any
 BENCH = {
     "batch_size": "batch size",
     "input_len": "input len",
+    "output_len": "output len",
     "latency": "latency (s)",
     "input_throughput": "input throughput (tok/s)",
     "output_throughput": "output throughput (tok/s)",
@@ -14,6 +15,12 @@ BENCH = {
 
 def _cell(value: float | None, digits: int = 2) -> str:
     return "n/a" if value is None else str(value) if isinstance(value, int) else f"{value:.{digits}f}"
+
+
+def server_line(server: dict[str, Any]) -> str:
+    facts = {"TP": server["tp_size"], "SGLang": server["sglang"], "at": server["address"]}
+    known = [f"{name} {value}" for name, value in facts.items() if value]
+    return ", ".join([f"{server['model'] or 'A model'} on {server['gpu']}", *known])
 
 
 def bench_table(rows: list[dict[str, Any]]) -> list[list[str]]:

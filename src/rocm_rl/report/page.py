@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from rocm_rl.errors import UsageError
 from rocm_rl.report import charts, figures
 from rocm_rl.report.diagnosis_text import diagnosis_text
-from rocm_rl.report.run_folder import Result
+from rocm_rl.report.run_folder import Result, stored_rows
 from rocm_rl.rocm.host import GIB
 
 SERIES = {  # title: metric
@@ -30,14 +30,6 @@ PHASES = {
 SHOWN_SAMPLES = 6
 
 
-def _rows(path: Path) -> Iterator[dict[str, Any]]:
-    for line in path.open(encoding="utf-8", errors="replace") if path.is_file() else ():
-        try:
-            yield dict(json.loads(line))
-        except (ValueError, TypeError):  # a run was killed while it wrote
-            continue
-
-
 class RunView:
     """A folder read back. One whose run was killed, or still runs, has no result."""
 
@@ -52,12 +44,17 @@ class RunView:
             raise UsageError(
                 f"{folder} holds a damaged result.json or plan.json: {str(error).splitlines()[0]}"
             ) from None
-        self.name, self.rows = name, list(_rows(folder / "metrics.jsonl"))
-        answers = sorted(_rows(folder / "answers.jsonl"), key=lambda row: row.get("correct", False))
-        self.samples = answers[:SHOWN_SAMPLES] or list(deque(_rows(folder / "samples.jsonl"), SHOWN_SAMPLES))
+        self.name, self.rows = name, list(stored_rows(folder / "metrics.jsonl"))
+        answers = sorted(stored_rows(folder / "answers.jsonl"), key=lambda row: row.get("correct", False))
+        self.samples = answers[:SHOWN_SAMPLES] or list(deque(stored_rows(folder / "samples.jsonl"), SHOWN_SAMPLES))
 
     def values(self, metric: str) -> list[Any]:
         return [row[metric] for row in self.rows if metric in row]
+
+    def points(self, metric: str) -> list[tuple[int, Any]]:
+        """By step or rollout. Of one that was redone after a restart, the last counts."""
+        rows, axis = (row for row in self.rows if metric in row), f"{metric.partition('/')[0]}/step"
+        return sorted({row.get(axis, number): row[metric] for number, row in enumerate(rows)}.items())
 
     def seconds(self) -> dict[str, float]:
         """Of the mean round. Generation that ran beside training counts only while it was waited for."""
@@ -80,7 +77,7 @@ class RunView:
 
 def _training_charts(runs: list[RunView]) -> Iterator[str]:
     for title, metric in SERIES.items():
-        if lines := {run.name: list(enumerate(run.values(metric))) for run in runs if run.values(metric)}:
+        if lines := {run.name: run.points(metric) for run in runs if run.values(metric)}:
             yield charts.line_chart(title, "step" if "train/" in metric else "rollout", lines, log="gap" in title)
 
 

@@ -5,7 +5,7 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
@@ -53,9 +53,19 @@ class Result(BaseModel, frozen=True):
     advice: str | None = None  # a command that looks further into the failure
     parity: dict[str, Any] | None = None
     # Of a serving run:
+    server: dict[str, Any] | None = None  # its model, GPU, version and settings
     gsm8k: dict[str, Any] | None = None
     bench: list[dict[str, Any]] | None = None
     history: list[dict[str, Any]] = []
+
+
+def stored_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Of a JSONL file of ours. A kill or a full disk may have cut a line short."""
+    if path.is_file():
+        with path.open(encoding="utf-8", errors="replace") as file:
+            for line in file:
+                with suppress(ValueError, TypeError):
+                    yield dict(json.loads(line))
 
 
 def new_run_dir(name: str) -> Path:
@@ -119,13 +129,16 @@ class RunFolder:
             finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
             print(json.dumps(finite), file=file)
 
+    def note(self, log: str, text: str) -> None:
+        """For a run that is ending, perhaps because its disk is full."""
+        with suppress(OSError), (self.logs / log).open("a", encoding="utf-8", errors="replace") as file:
+            print(text, file=file)
+
     def diagnose(self, failure: str, model: str) -> Diagnosis:
         """The failure joins the logs. The log that it points to is read first."""
-        with (self.logs / "verdict.log").open("a", encoding="utf-8", errors="replace") as log:
-            print(f"{model}\nerror: {failure}", file=log)
+        self.note("verdict.log", f"{model}\nerror: {failure}")
         logs = [log for folder in (self.logs, self.path / "self-test") for log in sorted(folder.rglob("*.log"))]
         return diagnose(sorted(logs, key=lambda log: (str(log) not in failure, log.name != "verdict.log")))
 
     def series(self, metric: str) -> list[float]:
-        rows = map(json.loads, self.metrics.read_text(encoding="utf-8").splitlines())
-        return [row[metric] for row in rows if metric in row]
+        return [row[metric] for row in stored_rows(self.metrics) if metric in row]

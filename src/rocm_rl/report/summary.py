@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from pydantic import BaseModel
 
-from rocm_rl.report.figures import accuracy_table, bench_table
+from rocm_rl.report.figures import accuracy_table, bench_table, server_line
 from rocm_rl.report.run_folder import Result
 
 HEADINGS = ("suite", "status", "scale", "platform", "engine", "steps", "checks passed", "log-prob gap", "seconds")
@@ -66,7 +66,8 @@ def markdown(rows: list[Row]) -> str:
     for name, result in ((row.name, row.result) for row in rows if row.result):
         if result.gsm8k or result.bench:
             cells = accuracy_table(result.gsm8k) if result.gsm8k else bench_table(result.bench or [])
-            lines += ["", f"### {html.escape(name)}", "", *grid(cells)]
+            served = f"<p>{html.escape(server_line(result.server))}</p>" if result.server else ""
+            lines += ["", f"### {html.escape(name)}", "", served, "", *grid(cells)]
     return "\n".join([*lines, *(f"\n<pre>{html.escape(remark)}</pre>" for remark in _remarks(rows))]) + "\n\n"
 
 

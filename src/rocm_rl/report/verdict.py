@@ -45,30 +45,28 @@ def carry_out(
     started, failure, status = time.monotonic(), None, 0
     outcome = Outcome(facts={"scale": plan.scale if plan else "full", "dropped": plan.dropped if plan else [], **facts})
     with RunFolder.open(run_dir) as folder, stops_interrupt():
-        if plan:
-            _announce(plan, folder, screen)
         try:
+            if plan:
+                _announce(plan, folder, screen)
             work(folder, outcome)
         except RunError as error:
             failure, status = str(error), error.exit_status
         except KeyboardInterrupt:
             failure, status = "Interrupted.", INTERRUPTED
         except Exception as error:
-            with (folder.logs / "driver.log").open("a") as log:
-                traceback.print_exc(file=log)
-            failure, status = f"{type(error).__name__}: {error}\nSee {log.name}", 1
+            folder.note("driver.log", traceback.format_exc())
+            failure, status = f"{type(error).__name__}: {error}\nSee {folder.logs / 'driver.log'}", 1
+        diagnosed = status == 1 and "parity" not in outcome.facts  # parity is its own diagnosis
         result = Result(
             status="failed" if failure else "passed",
             exit_status=status,
             error=failure,
             checks=[asdict(check) for check in outcome.checks.checks.values()],
             warnings=screen.warnings,
-            diagnosis=folder.diagnose(failure, plan.model.name if plan else "")
-            if failure and status == 1 and "parity" not in outcome.facts
-            else None,
+            diagnosis=folder.diagnose(failure, plan.model.name if plan else "") if failure and diagnosed else None,
             seconds=round(time.monotonic() - started, 1),
             run_dir=str(folder.path),
-            optimizer_steps=len(folder.series("train/step")),
+            optimizer_steps=len(set(folder.series("train/step"))),
             **outcome.facts,
         )
         try:

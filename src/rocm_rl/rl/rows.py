@@ -1,8 +1,10 @@
 """Rows of a user's file in any format, with errors that name the file, the line and the cause."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +45,11 @@ class Row:
     def text(self, *keys: str) -> str:
         """A field that is text or a number. Spreadsheets turn 7 into 7.0; that is undone."""
         value = self.get(*keys)
-        if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
-            raise self.error(f"{keys[0]!r} must be text or a number, not {json.dumps(value)[:40]}")
-        return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+        if isinstance(value, float | Decimal) and math.isfinite(value):
+            return f"{Decimal(str(value)).normalize():f}"  # never as 5e-05, which a grader reads as 5 x e - 5
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            raise self.error(f"{keys[0]!r} must be text or a number, not {json.dumps(value, default=str)[:40]}")
+        return str(value)
 
 
 def _row(fields: Any, path: Path, line: int, offset: int | None) -> Row:

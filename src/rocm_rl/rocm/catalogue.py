@@ -29,7 +29,7 @@ class Fault(BaseModel, frozen=True, extra="forbid"):
     fix: str
     when: list[dict[str, Any]] = []  # any one of these, each with all of its tests
     action: Action = "advised"
-    elsewhere: Action | None = None  # the action for other frameworks' commands, where it differs
+    advised_when: list[dict[str, Any]] = []  # cases in which the workaround would do harm
     ours: str | None = None  # how rocm-rl's own runs avoid it by design
     flags: list[str] = []
     env: dict[str, str] = {}  # a value of $NAME is that fact's
@@ -42,7 +42,10 @@ class Fault(BaseModel, frozen=True, extra="forbid"):
     cleared_by: str | None = None  # the signature is harmless if this follows it
 
     def applies(self, facts: Facts) -> bool:
-        return any(all(holds(facts.get(name), test) for name, test in case.items()) for case in self.when)
+        return _any_case(self.when, facts)
+
+    def action_for(self, facts: Facts) -> Action:
+        return "advised" if _any_case(self.advised_when, facts) else self.action
 
 
 class FoundFault(BaseModel, frozen=True):
@@ -83,6 +86,10 @@ def holds(value: Any, test: Any) -> bool:
     if bounds := re.findall(r"([<>]=?)([\d.]+)", str(test)):
         return all(COMPARISONS[sign](_numbers(value), _numbers(bound)) for sign, bound in bounds)
     return str(value) == str(test)
+
+
+def _any_case(cases: list[dict[str, Any]], facts: Facts) -> bool:
+    return any(all(holds(facts.get(name), test) for name, test in case.items()) for case in cases)
 
 
 @cache

@@ -35,6 +35,7 @@ ERROR = (
 HARMLESS = re.compile(
     r"Ignor(e|ing)|\w*Warning:|[Rr]etry(ing)?\b|[Ff]all(ing)? ?back|metrics (exporter )?agent|Exception ignored"
     r"|^(raise|except|File|return|assert|class)\b|Traceback \(most|hit an exception|\bINFO\b|(?<!NCCL )\bWARNING\b"
+    r"|pip's dependency resolver|[Rr]ollout( sample)?: [\[(]|\\boxed\{|<\|im_start\|>|</?think>"  # a model's own words
 )
 # What other processes say once one has failed. Such a line is the first error only where there is no other.
 FOLLOW_ON = re.compile(
@@ -59,6 +60,7 @@ class Scan:
     seen: dict[str, Line] = field(default_factory=dict)  # by expression
     error: Line | None = None
     follow_on: Line | None = None
+    survived: Line | None = None  # an error before a server came up, or a job passed
     cut_short: bool = False
 
 
@@ -130,17 +132,22 @@ def _is_harmless(text: str) -> bool:
 
 
 def _first_error(block: bytes, first_line: int, scan: Scan) -> None:
-    recovered = _last(block, RECOVERED)
-    scan.follow_on = None if recovered >= 0 else scan.follow_on
-    for match in _automaton(frozenset([ERROR])).finditer(block):
+    for match in () if scan.error else _automaton(frozenset([ERROR])).finditer(block):
         text, _ = _around(block, match.start())
         if _is_harmless(text):
             continue
         if not FOLLOW_ON.search(text):
             scan.error = Line(first_line + block.count(b"\n", 0, match.start()), text)
             return
-        if not scan.follow_on and match.start() > recovered:
-            scan.follow_on = Line(first_line + block.count(b"\n", 0, match.start()), text)
+        scan.follow_on = scan.follow_on or Line(first_line + block.count(b"\n", 0, match.start()), text)
+
+
+def _errors(block: bytes, first_line: int, scan: Scan) -> None:
+    if (recovered := _last(block, RECOVERED)) >= 0:
+        _first_error(block[:recovered], first_line, scan)
+        scan.survived, scan.error, scan.follow_on = scan.error or scan.survived, None, None
+        block, first_line = block[recovered:], first_line + block.count(b"\n", 0, recovered)
+    _first_error(block, first_line, scan)
 
 
 def scan_log(path: Path, expressions: Iterable[str], waits: dict[str, str]) -> Scan:
@@ -148,12 +155,13 @@ def scan_log(path: Path, expressions: Iterable[str], waits: dict[str, str]) -> S
     scan, wanted, first_line = Scan(str(path)), {*expressions, CHAINED} - waits.keys(), 1
     for block in _blocks(path, scan):
         _first_sightings(block, first_line, wanted, scan)
-        if not scan.error:
-            _first_error(block, first_line, scan)
+        _errors(block, first_line, scan)
         for message, relief in waits.items():
             if (at := _last(block, message)) >= 0:
                 scan.seen[message] = Line(first_line + block.count(b"\n", 0, at), _around(block, at - 1)[0])
             if message in scan.seen and _automaton(frozenset([relief])).search(block, max(0, at)):
                 del scan.seen[message]
         first_line += block.count(b"\n")
+    if scan.follow_on:  # one engine may have died while another came up
+        scan.error = scan.error or scan.survived
     return scan

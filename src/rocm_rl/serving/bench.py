@@ -12,7 +12,7 @@ import httpx
 
 from rocm_rl.config.shape import read_config, shape_of, shipped_shapes
 from rocm_rl.errors import RunError
-from rocm_rl.report.figures import bench_table
+from rocm_rl.report.figures import bench_table, server_line
 from rocm_rl.report.run_folder import RunFolder
 from rocm_rl.report.screen import Screen
 from rocm_rl.report.summary import aligned
@@ -45,6 +45,7 @@ async def time_batch(client: Client, prompts: list[list[int]], output_len: int) 
                 await reply.aread()
                 raise client.refusal(reply)
             async for line in reply.aiter_lines():
+                client.moved = time.monotonic()
                 if not line.startswith("data: {"):
                     continue
                 if "error" in (chunk := json.loads(line[6:])):
@@ -105,8 +106,9 @@ def benchmark(
     outcome.facts["bench"] = rows
 
     async def measure() -> None:
-        await history.identify(client)
-        tokens, earlier = range(_vocabulary(bench, history.model, screen)), history.earlier()
+        outcome.facts["server"] = await history.identify(client)
+        history.settings["vocabulary"] = size = _vocabulary(bench, history.model, screen)
+        tokens, earlier = range(size), history.earlier()
         for batch, input_len, output_len in cases:
             timings = []
             for length in (min(16, output_len), *[output_len] * bench.repeats):  # the first warms this batch size up
@@ -121,7 +123,7 @@ def benchmark(
     with screen.progress("benchmark", len(cases) * (1 + bench.repeats)) as advance:
         client.run(measure)
     outcome.facts["history"] = history.add({"rows": rows})
-    screen.say(f"{history.settings['model']} on {history.settings['gpu']}\n{aligned(bench_table(rows))}")
+    screen.say(f"{server_line(outcome.facts['server'])}\n{aligned(bench_table(rows))}")
     for row in rows:
         if row["slower"]:
             screen.warn(

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -12,6 +13,8 @@ from rocm_rl.errors import RunError, UsageError
 T = TypeVar("T")
 KEY_VARIABLE = "SGLANG_API_KEY"
 WAITS = (0.5, 1, 2)  # before each further attempt
+TIMEOUT = 3600
+GATEWAY_ERRORS = (502, 503, 504)  # a proxy answers, and the server behind it does not
 PATIENCE, STRIKES = 6, 3  # seconds for a sign of life, and how many may be missed in a row
 
 
@@ -24,7 +27,8 @@ class ServerGone(RunError):
 
 
 class Client:
-    def __init__(self, base_url: str) -> None:
+    def __init__(self, base_url: str, timeout: float = TIMEOUT) -> None:
+        self.timeout, self.moved = timeout, time.monotonic()  # when a response or a part of one last came
         try:
             self.url = httpx.URL(base_url if "://" in base_url else f"http://{base_url}")
         except httpx.InvalidURL as error:
@@ -35,7 +39,7 @@ class Client:
         self.name = str(self.url.copy_with(userinfo=b""))
 
     def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """A response may take hours, so requests have no deadline. The server must show that it lives instead."""
+        """A request may queue for long, so none has a deadline. The server must live, and finish something."""
 
         async def watched() -> T:
             key = os.environ.get(KEY_VARIABLE)
@@ -60,10 +64,9 @@ class Client:
 
     async def _answers(self) -> bool:
         try:
-            await self.http.get("/model_info", timeout=PATIENCE)
+            return (await self.http.get("/model_info", timeout=PATIENCE)).status_code not in GATEWAY_ERRORS
         except httpx.TransportError:
             return False
-        return True
 
     def _gone(self) -> ServerGone:
         return ServerGone(f"The server at {self.name} has stopped answering.")
@@ -72,6 +75,8 @@ class Client:
         missed = 0
         while missed < STRIKES:
             await asyncio.sleep(2)
+            if time.monotonic() > self.moved + self.timeout:
+                raise RunError(f"The server at {self.name} is up, but has finished nothing for {self.timeout} s.")
             missed = 0 if await self._answers() else missed + 1
         raise self._gone()
 
@@ -91,6 +96,7 @@ class Client:
     async def _complete(self, body: dict[str, Any]) -> str:
         try:
             reply = await self.http.post("/generate", json=body)
+            self.moved = time.monotonic()
             if not reply.is_success:
                 raise self.refusal(reply)
             answer = reply.json()

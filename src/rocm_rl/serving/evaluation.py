@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +54,9 @@ def evaluate(
                 screen.service("gsm8k", f"{len(rows)} of {total}")
 
     async def ask_all() -> None:
-        await history.identify(client, questions=total, max_new_tokens=evaluation.max_new_tokens)
+        outcome.facts["server"] = await history.identify(client)
+        asked = zlib.crc32(json.dumps([question.prompt for question in evaluation.questions]).encode())
+        history.settings |= {"questions": total, "their_checksum": asked, "max_new_tokens": evaluation.max_new_tokens}
         await asyncio.gather(*(ask() for _ in range(evaluation.parallel)))
 
     with folder.answers.open("w", encoding="utf-8") as kept, screen.progress("gsm8k", total) as advance:

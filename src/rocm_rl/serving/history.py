@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rocm_rl.report.run_folder import stored_rows
 from rocm_rl.serving.client import Client
 
 VERSION, KEPT_IN_A_RESULT = 1, 50
@@ -29,10 +31,14 @@ class History:
         self.settings: dict[str, Any] = {"gpu": gpu}
         self.model = self.sglang = ""
 
-    async def identify(self, client: Client, **workload: Any) -> None:
+    async def identify(self, client: Client) -> dict[str, Any]:
+        """Returns what was found. The caller adds its workload to `settings`."""
         server = await client.info("/server_info")
         self.model, self.sglang = (await client.info("/model_info")).get("model_path", ""), server.get("version", "")
-        self.settings |= {"model": Path(self.model).name, **{name: server.get(name) for name in SETTINGS}, **workload}
+        cached = re.search(r"models--[^/]+?--([^/]+)/snapshots/", self.model)  # the hub's cache ends in a commit
+        self.settings["model"] = cached[1] if cached else Path(self.model).name
+        self.settings |= {name: server.get(name) for name in SETTINGS}
+        return self.settings | {"sglang": self.sglang, "address": client.name}
 
     @property
     def file(self) -> Path:
@@ -40,13 +46,7 @@ class History:
         return self.folder / f"{self.kind}-{key}.jsonl"
 
     def earlier(self) -> list[dict[str, Any]]:
-        entries = []
-        for line in self.file.read_text(errors="replace").splitlines() if self.file.is_file() else []:
-            try:
-                entries.append(json.loads(line))
-            except ValueError:  # a run was killed while it wrote
-                continue
-        return [entry for entry in entries if isinstance(entry, dict) and entry.get("version") == VERSION]
+        return [entry for entry in stored_rows(self.file) if entry.get("version") == VERSION]
 
     def add(self, result: dict[str, Any]) -> list[dict[str, Any]]:
         """Returns the history up to and with this result."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rocm_rl.config import flags as flag_io
+from rocm_rl.config.secrets import secrets_in
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.sglang_versions import current_names
 from rocm_rl.config.shape import Config, read_config
@@ -74,7 +75,9 @@ def serving_options(options: Options) -> tuple[argparse.Namespace, ServerFlags]:
     given = dict(flag_io.split(rest))
     if unknown := [name for name in given if not name.startswith(flag_io.PASSTHROUGH)]:
         raise UsageError(f"A serving suite has no {flag_io.option(unknown[0])}. --sglang-NAME goes to its server.")
-    return chosen, ServerFlags({name.removeprefix(flag_io.PASSTHROUGH): values for name, values in given.items()})
+    own = ServerFlags({name.removeprefix(flag_io.PASSTHROUGH): values for name, values in given.items()})
+    processes.refuse_owned(own, processes.SET_AT_LAUNCH)
+    return chosen, own
 
 
 def miniature() -> Config:
@@ -123,7 +126,7 @@ def _rehearsal(full: CommandPlan, suite: ServingSuite, host: Host, own: ServerFl
         *(f"{name}={value}: left out" for name, value in suite.server.env.items()),
     ]
     changes = {"scale": "rehearsal", "host": host, "runs": [full.runs[0].model_copy(update=run)], "dropped": dropped}
-    return full.model_copy(update=changes)
+    return full.model_copy(update=changes | {"secrets": secrets_in(own.argv())})
 
 
 def plan_serving(suite: ServingSuite, host: Host, meant_for: Host, options: Options) -> CommandPlan:

@@ -102,4 +102,6 @@ class Adam:
             for weight, master in zip(weights, values["param"], strict=True):
                 weight.copy_(master.to(weight.dtype).pin_memory(), non_blocking=True)
         else:
-            torch._foreach_copy_(weights, values["param"])
+            for dtype in {weight.dtype for weight in weights}:  # up to torch 2.10, one call writes only one type
+                pairs = [pair for pair in zip(weights, values["param"], strict=True) if pair[0].dtype == dtype]
+                torch._foreach_copy_([weight for weight, _ in pairs], [master for _, master in pairs])

@@ -88,7 +88,7 @@ class Checkpointer:
     def hashes(self) -> dict[str, str]:
         return self._hash(self.trainer.shards + self._optimizer())
 
-    def save(self, folder: Path, facts: dict[str, Any]) -> None:
+    def save(self, folder: Path, facts: dict[str, Any], shelve: bool = False) -> None:
         """`facts` are the manifest's fields that only the driver knows."""
         self.wait()
         self._draft = draft = store.draft_folder(folder, facts["iteration"])
@@ -118,7 +118,7 @@ class Checkpointer:
             files = _everyones({path.name: store.checksum(path) for path in mine}, self._group)
             if dist.get_rank() == 0:
                 keep = self.settings.checkpoints.max_actor_ckpt_to_keep
-                store.publish(folder, manifest.model_copy(update={"files": files}), keep)
+                store.publish(folder, manifest.model_copy(update={"files": files}), keep, shelve)
 
         self._writing = self._writer.submit(finish)
         if not self.settings.checkpoints.async_save:

@@ -1,6 +1,7 @@
 """Join the trainer's ranks, and set Megatron up for the job's layout."""
 
 import importlib
+import sys
 from datetime import timedelta
 
 import torch
@@ -13,6 +14,8 @@ from rocm_rl.plan.model import Run
 
 def join(run: Run, rank: int, store: dist.Store) -> torch.device:
     """Call this before importing anything else of the trainer."""
+    if run.settings.layers.transformer_impl == "local":  # Megatron imports it wherever it is, even a broken one
+        sys.modules.setdefault("transformer_engine", None)  # type: ignore[arg-type]
     for shim in run.shims:
         if "megatron" in shim:
             importlib.import_module(shim).install()

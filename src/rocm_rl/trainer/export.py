@@ -1,7 +1,5 @@
 """Read a checkpoint in one process, with no GPU, and write it as a Hugging Face folder."""
 
-import json
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -9,14 +7,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
 from torch import Tensor
 
 from rocm_rl.config.shape import shape_of
 from rocm_rl.errors import UsageError
 from rocm_rl.trainer import store
 from rocm_rl.trainer.families import family_of
-from rocm_rl.trainer.hf_folder import INDEX, HfFolder
+from rocm_rl.trainer.hf_folder import HfFolder, write_folder
 from rocm_rl.trainer.weights import Bucket, hf_buckets, stored_buckets, untrained_names
 
 SHARD_BYTES = 4 << 30
@@ -58,17 +55,9 @@ def export(checkpoint: Path, source: Path, out: Path) -> int:
     manifest, stored = store.verify(checkpoint), HfFolder(source)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as scratch:
-        draft, size = Path(scratch) / "model", 0
-        files: dict[str, str] = {}
-        draft.mkdir()
-        for number, bucket in enumerate(_buckets(checkpoint, manifest, stored), 1):
-            tensors = {name: tensor.to(stored[name].dtype, copy=True) for name, tensor in bucket}
-            save_file(tensors, draft / f"model-{number:05d}.safetensors", {"format": "pt"})
-            files |= dict.fromkeys(tensors, f"model-{number:05d}.safetensors")
-            size += sum(tensor.nbytes for tensor in tensors.values())
-        for file in source.iterdir():
-            if file.suffix in (".json", ".txt", ".jinja", ".model", ".py"):
-                shutil.copyfile(file, draft / file.name)
-        (draft / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=1))
+        (draft := Path(scratch) / "model").mkdir()
+        buckets = _buckets(checkpoint, manifest, stored)
+        shards = ({name: tensor.to(stored[name].dtype, copy=True) for name, tensor in bucket} for bucket in buckets)
+        count = write_folder(draft, shards, source)
         draft.replace(out)
-    return len(files)
+    return count

@@ -1,12 +1,15 @@
-"""The tensors of a Hugging Face folder, read one at a time from its safetensors shards."""
+"""A Hugging Face folder: its tensors read one at a time, or written shard by shard."""
 
 import json
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
+from rocm_rl.config.hub import SIDE_FILES
 from rocm_rl.errors import UsageError
 
 INDEX = "model.safetensors.index.json"
@@ -38,3 +41,18 @@ class HfFolder(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._files)
+
+
+def write_folder(out: Path, shards: Iterable[dict[str, Tensor]], source: Path) -> int:
+    """With the config and tokenizer of `source`. Returns the number of tensors."""
+    files: dict[str, str] = {}
+    size = 0
+    for number, tensors in enumerate(shards, 1):
+        save_file(tensors, out / f"model-{number:05d}.safetensors", {"format": "pt"})
+        files |= dict.fromkeys(tensors, f"model-{number:05d}.safetensors")
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    for file in source.iterdir():
+        if file.suffix in SIDE_FILES:
+            shutil.copyfile(file, out / file.name)
+    (out / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=1))
+    return len(files)

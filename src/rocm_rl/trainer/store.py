@@ -3,6 +3,7 @@
 latest_checkpointed_iteration.txt
 iter_0000002/            Megatron's files, and manifest.json with the checksum of each
 iter_0000003.partial/    being written
+earlier/1/               what another job had saved here, as a folder of this same form
 """
 
 import hashlib
@@ -10,6 +11,7 @@ import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +69,16 @@ def start_draft(folder: Path, iteration: int) -> None:
     draft_folder(folder, iteration).mkdir(parents=True)
 
 
-def publish(folder: Path, manifest: Manifest, keep: int | None) -> None:
+def _shelve(folder: Path, checkpoints: list[Path]) -> None:
+    shelf = next(place for number in count(1) if not (place := folder / "earlier" / str(number)).exists())
+    shelf.mkdir(parents=True)
+    for path in checkpoints:
+        path.rename(shelf / path.stem)
+    (shelf / TRACKER).write_text(str(max(iterations(shelf))))
+
+
+def publish(folder: Path, manifest: Manifest, keep: int | None, shelve: bool = False) -> None:
+    """With `shelve` all that is there already is another job's, and moves aside."""
     draft = draft_folder(folder, manifest.iteration)
     final, replaced = draft.with_suffix(""), draft.with_suffix(".replaced")
     (draft / MANIFEST).write_text(manifest.model_dump_json(indent=1))
@@ -82,8 +93,12 @@ def publish(folder: Path, manifest: Manifest, keep: int | None) -> None:
     _sync(tracker)
     tracker.replace(folder / TRACKER)
     _sync(folder)
+    if shelve and (
+        others := [path for path in (*iterations(folder).values(), replaced) if path != final and path.exists()]
+    ):
+        _shelve(folder, others)
     shutil.rmtree(replaced, ignore_errors=True)
-    # Later iterations are an earlier run's. They are not ours to count or to delete.
+    # Later iterations are those that --ckpt-step went back from. They are not ours to count or to delete.
     ours = [path for number, path in sorted(iterations(folder).items()) if number <= manifest.iteration]
     for old in ours[:-keep] if keep else []:
         shutil.rmtree(old.rename(old.with_suffix(".partial")))

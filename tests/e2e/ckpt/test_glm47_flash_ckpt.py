@@ -1,6 +1,6 @@
 from rocm_rl.suites.suite import AIME, COMMON, EAGLE, MTP, OFFLOAD, Suite, Switch
 
-SAVE = "--save {run_dir}/checkpoints --save-interval 2 --ci-save-model-hash"
+SAVE = "--save {run_dir}/checkpoints --save-interval 2 --overwrite-checkpoints --ci-save-model-hash"
 LOAD = "--load {run_dir}/checkpoints --ci-check-model-hash"
 
 SUITE = Suite(

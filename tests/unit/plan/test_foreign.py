@@ -78,6 +78,14 @@ def test_an_images_preset_yields_and_the_users_own_variable_wins(monkeypatch):
             "--tensor-model-parallel-size 4",
         ),
         (f"{MILES} {jobs.QWEN3} --actor-num-gpus-per-node 8", "too-few-gpus", "blocking", "--colocate"),
+        (f"HIP_VISIBLE_DEVICES=2,3 {SERVER} {jobs.QWEN3} --tp 4", "too-few-gpus", "blocking", "--tp 2"),
+        (f"sglang serve {jobs.QWEN3} --tp 8 --base-gpu-id 4", "too-few-gpus", "blocking", "--tp 4"),
+        (
+            f"{MILES} {jobs.GLM4} --tensor-model-parallel-size 4 --actor-num-gpus-per-node 2",
+            "layout-not-divisible",
+            "blocking",
+            "--actor-num-gpus-per-node 4",
+        ),
         (f"{MILES} {jobs.QWEN3} --colocate", "rocm72-pause-frees-nothing", "advised", "--no-offload-rollout"),
         (
             f"{MILES} {jobs.MIMO} --colocate --actor-num-gpus-per-node 8",
@@ -90,6 +98,20 @@ def test_an_images_preset_yields_and_the_users_own_variable_wins(monkeypatch):
 def test_conditions_hold_for_the_job_and_not_for_its_neighbour(command, fault, action, harmless):
     assert actions(command)[fault] == action
     assert fault not in actions(f"{command} {harmless}")
+
+
+def test_corrections_go_into_a_submitted_jobs_runtime_env():
+    given = json.dumps({"working_dir": ".", "env_vars": {"SGLANG_USE_AITER": "1"}})
+    plan = planned(f"ray job submit --runtime-env-json={shlex.quote(given)} -- {MILES} {jobs.GLM47}")
+    corrected = json.loads(plan.runs[0].argv[3].partition("=")[2])
+    assert corrected["working_dir"] == "." and "SGLANG_USE_AITER=1 is kept" in plan.warnings[0]
+    assert {"SGLANG_USE_AITER": "1", "TORCHDYNAMO_DISABLE": "1"}.items() <= corrected["env_vars"].items()
+    assert "TORCHDYNAMO_DISABLE" in planned(f"ray job submit -- {MILES} {jobs.GLM47}").runs[0].argv[3]
+
+
+def test_padded_input_is_only_advised_where_miles_would_refuse_it():
+    assert actions(f"{MILES} {jobs.QWEN3}")["te-no-backend-for-thd"] == "applied"
+    assert actions(f"{MILES} {jobs.QWEN3} --use-dynamic-batch-size")["te-no-backend-for-thd"] == "advised"
 
 
 def test_ray_gets_a_mask_numbered_within_rocrs(monkeypatch):

@@ -1,5 +1,8 @@
 import json
+import os
+import resource
 from html.parser import HTMLParser
+from pathlib import Path
 
 from rocm_rl.cli import main
 from rocm_rl.errors import RunError
@@ -41,6 +44,21 @@ def test_a_response_that_holds_a_script_stays_text_and_nothing_is_fetched(tmp_pa
     page = run(tmp_path / "run", f"KeyError: 'original_max_position_embeddings' {HOSTILE}")
     assert not page.tags & {"script", "img", "link"} and not page.links and page.text.count(HOSTILE) >= 4
     assert page.text.index("FAILED") < page.text.index("plain-rope-tagged-yarn") < page.text.index("Reward")
+
+
+def test_a_full_disk_loses_neither_the_error_nor_the_verdict(tmp_path):
+    def work(folder, outcome):
+        folder.metrics.write_text('{"train/step": 0}\n{"train/st')
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        raise RunError("Saving failed.")
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with Path(os.devnull).open("w") as screen:
+            result = carry_out(work, None, tmp_path, Screen(screen), platform="cpu", engine="sglang")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (result.error, result.optimizer_steps) == ("Saving failed.", 1)
 
 
 def test_runs_are_compared_on_one_page_and_an_unfinished_one_says_so(tmp_path):

@@ -61,6 +61,11 @@ def test_every_form_gives_the_rows_of_the_clean_file(tmp_path, name):
     assert read(tmp_path, SAME[name]) == MESSAGES
 
 
+def test_a_numeric_label_is_written_out_in_full(tmp_path):
+    text = "".join(f'{{"prompt": "a", "label": {label}}}\n' for label in ("0.00005", "1e23", "7.0", "100.0", "-0.5"))
+    assert [row["label"] for row in read(tmp_path, text)] == ["0.00005", "1" + "0" * 23, "7", "100", "-0.5"]
+
+
 BAD = {
     "line 3: the row has 3 cells": "prompt,label\na,1\nb,c,2\n",
     "line 2: its quotes are not closed": 'prompt,label\n"a,1\nb,2\n',

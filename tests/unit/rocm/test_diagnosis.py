@@ -77,6 +77,15 @@ def test_errors_that_a_run_got_over_are_healthy(of):
     assert of(NOISE, *lines).verdict == "healthy"
 
 
+def test_an_error_that_a_server_survived_hides_no_later_cause(of):
+    start = ["ModuleNotFoundError: No module named 'x'", "The server is fired up and ready to roll!"]
+    sample = "First rollout sample: ['This gives ValueError: neg. Answer: 5']"
+    assert of(*start, sample).verdict == "healthy"
+    found = of(*start, sample, "RuntimeError: Unable to find any suitable algorithms")
+    assert (found.first_error.line, found.causes[0].id) == (4, "te-fused-wgrad-no-algorithm")
+    assert of(*start, "ray.exceptions.ActorDiedError: The actor died unexpectedly").first_error.line == 1
+
+
 def test_gzip_utf16_standard_input_and_missing_files(tmp_path):
     text = NOISE * 1000 + OOM + "\n"
     (tmp_path / "a").write_bytes(gzip.compress((text + NOISE * 1000).encode())[:-12])

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -57,12 +58,18 @@ def test_the_threshold_the_strict_score_and_the_history(evaluate):
     assert (result["strict_accuracy"], result["strict_answered"]) == (0.8, 5)
     status, result = evaluate(reply, "--threshold", "0.9")
     assert status == 0 and len(result["history"]) == 2
+    assert len(evaluate(reply, "--num-shots", "2")[1]["history"]) == 1
+
+
+def test_a_server_that_is_up_and_finishes_nothing_is_given_up(evaluate):
+    status, result = evaluate(lambda n, attempt: time.sleep(4), "--timeout", "1")
+    assert status == 1 and "has finished nothing for 1 s" in result["error"]
 
 
 def test_figures_and_what_is_not_available():
     row = figures(8, 4096, 512, [(1.0, 3.0), (1.0, 3.0), (9.0, 99.0)])
-    assert bench_table([row])[1] == ["8", "4096", "3.00", "32768.00", "2048.00", "3.91", ""]
-    assert bench_table([figures(1, 4096, 512, [(1.0, 1.0)])])[1][4:6] == ["n/a", "n/a"]
+    assert bench_table([row])[1] == ["8", "4096", "512", "3.00", "32768.00", "2048.00", "3.91", ""]
+    assert bench_table([figures(1, 4096, 512, [(1.0, 1.0)])])[1][5:7] == ["n/a", "n/a"]
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,14 @@ from rocm_rl.trainer import pickles, store
 from tests import jobs
 
 
-def save(folder, iteration, keep=None, content=b"weights"):
+def save(folder, iteration, keep=None, content=b"weights", shelve=False):
     store.start_draft(folder, iteration)
     shard = store.draft_folder(folder, iteration) / "__0_0.distcp"
     shard.write_bytes(content)
     facts = {"prompts_used": 0, "optimizer_steps": 0, "source": "", "source_name": "", "mtp": False, "layout": {}}
     files = {shard.name: store.checksum(shard)}
     store.publish(
-        folder, store.Manifest(iteration=iteration, config=read_config(jobs.QWEN3), files=files, **facts), keep
+        folder, store.Manifest(iteration=iteration, config=read_config(jobs.QWEN3), files=files, **facts), keep, shelve
     )
 
 
@@ -29,6 +29,15 @@ def test_the_newest_are_kept_and_an_earlier_runs_later_ones_are_left_alone(tmp_p
     assert (store.find(tmp_path).name, store.find(tmp_path, 2).name) == ("iter_0000003", "iter_0000002")
     with pytest.raises(UsageError, match=r"no iteration '1'\. It holds: 2, 3, 50"):
         store.find(tmp_path, 1)
+
+
+def test_another_jobs_checkpoints_move_aside_whole(tmp_path):
+    for iteration in (1, 9, 19):
+        save(tmp_path, iteration, content=b"theirs")
+    save(tmp_path, 9, keep=1, shelve=True)
+    shelf = tmp_path / "earlier/1"
+    assert list(store.iterations(tmp_path)) == [9] and store.verify(store.find(shelf)).iteration == 19
+    assert [path.read_bytes() for path in shelf.glob("iter_*/*.distcp")] == [b"theirs"] * 3
 
 
 def test_only_an_empty_folder_starts_afresh(tmp_path):

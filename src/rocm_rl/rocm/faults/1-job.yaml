@@ -8,6 +8,14 @@
   fix: Choose a size that does.
   signature: 'num_(attention_heads|query_groups) \(\d+\) must be a multiple'
 
+- id: layout-not-divisible
+  kind: flag-conflict
+  source: rocm-rl plan
+  confirmed: true
+  cause: The parallel sizes must divide the trainer's GPUs, the layers and the experts.
+  fix: Choose sizes that do.
+  signature: '(?i)world[ _]size \(\d+\) is not divisible'
+
 - id: too-few-gpus
   kind: device-visibility
   source: rocm-rl plan

@@ -20,11 +20,12 @@
   cause: >-
     ROCm's Transformer Engine 2.4 has no attention kernel for causal packed input. Asking for flash turns the other
     kernels off, even when flash-attn is absent.
-  fix: Pass --qkv-format bshd --attention-backend auto.
+  fix: Pass --qkv-format bshd --attention-backend auto. Miles and slime then need --micro-batch-size for dynamic batches.
   when:
     - {platform: rocm, layers: transformer_engine, stack.te: "<2.5"}
     - {platform: rocm, layers: transformer_engine, flag.attention_backend: flash, stack.flash_attn: false}
   action: applied
+  advised_when: [{framework: other, flag.use_dynamic_batch_size: true}]
   flags: [--qkv-format, bshd, --attention-backend, auto]
   symptom: No dot product attention backend is available
   context: ['(?i)\bthd(_thd_thd)?\b', 'flash-attn.*not (installed|found)']

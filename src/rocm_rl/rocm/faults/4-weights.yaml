@@ -12,7 +12,7 @@
     leaves the trainer room. Or use ROCm 7.0, or a runtime with rocm-systems PR 4363.
   when: [{stack.rocm: ">=7.2,<7.3", engine.offloads: true}]
   action: applied
-  elsewhere: advised
+  advised_when: [{framework: other}]
   flags: [--no-offload-train, --no-offload-rollout]
   symptom: '(?i)out of memory|hipErrorOutOfMemory'
   context: ['resume_memory_occupation|wake_up', 'torch_memory_saver.*(resume|error)|hipMemCreate']
