@@ -93,9 +93,8 @@ def publish(folder: Path, manifest: Manifest, keep: int | None, shelve: bool = F
     _sync(tracker)
     tracker.replace(folder / TRACKER)
     _sync(folder)
-    if shelve and (
-        others := [path for path in (*iterations(folder).values(), replaced) if path != final and path.exists()]
-    ):
+    others = [path for path in (*iterations(folder).values(), replaced) if path != final and path.exists()]
+    if shelve and others:
         _shelve(folder, others)
     shutil.rmtree(replaced, ignore_errors=True)
     # Later iterations are those that --ckpt-step went back from. They are not ours to count or to delete.
