@@ -66,7 +66,7 @@ def carry_out(
             diagnosis=folder.diagnose(failure, plan.model.name if plan else "") if failure and diagnosed else None,
             seconds=round(time.monotonic() - started, 1),
             run_dir=str(folder.path),
-            optimizer_steps=len(set(folder.series("train/step"))),
+            optimizer_steps=len(folder.series("train/step")),
             **outcome.facts,
         )
         try:

@@ -19,8 +19,8 @@
   confirmed: true
   cause: >-
     ROCm's Transformer Engine 2.4 has no attention kernel for causal packed input. Asking for flash turns the other
-    kernels off, even when flash-attn is absent.
-  fix: Pass --qkv-format bshd --attention-backend auto. Miles and slime then need --micro-batch-size for dynamic batches.
+    kernels off, even when flash-attn is absent. With bshd, Miles and slime refuse --use-dynamic-batch-size.
+  fix: Pass --qkv-format bshd --attention-backend auto.
   when:
     - {platform: rocm, layers: transformer_engine, stack.te: "<2.5"}
     - {platform: rocm, layers: transformer_engine, flag.attention_backend: flash, stack.flash_attn: false}
