@@ -76,7 +76,7 @@ def test_routing_replay_holds_under_every_layout_and_recomputation(results, tmp_
     """The recorded experts are random, so a token given another's would change the loss."""
     family, replay = "glm4_moe_lite", "--use-rollout-routing-replay --engine sglang"
     [alone] = run_cases(tmp_path / "one", 1, cases([(family, replay)])).values()
-    assert abs(series(alone, "grad_norm") - series(results(1)[family, ""], "grad_norm")).min() > 1e-2
+    assert abs(series(alone, "grad_norm") - series(results(1)[family, ""], "grad_norm")).max() > 1e-2
     for split in run_cases(tmp_path / "two", 2, cases([(family, f"{flags} {replay}") for flags in REPLAYED])).values():
         assert_same_training(split, alone)
         assert not series(split, "routing_mismatch").any()

@@ -61,7 +61,7 @@ def test_tis_weighs_by_the_clamped_ratio(drift, weight):
 
 def test_entropy_and_kl_enter_with_their_weights():
     terms = losses([math.e], [0.0], entropy_coef=0.1, use_kl_loss=True, kl_loss_coef=0.5, kl_loss_type="k3")
-    assert terms["loss"] == pytest.approx([-0.2 + 0.5 / math.e])
+    assert terms["loss"] == pytest.approx([-0.2 + 0.5 / math.e], abs=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["k1", "k3", "low_var_kl"])

@@ -1,8 +1,10 @@
 import gzip
 import json
+import re
 import resource
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -98,11 +100,13 @@ def test_gzip_utf16_standard_input_and_missing_files(tmp_path):
 
 
 def test_a_large_log_takes_little_time_and_memory():
-    """A tenth of a gigabyte, against a tenth of the 30 seconds that one may take."""
+    """100 MB, timed against Python's own `re` on this machine: with one expression, that needs minutes a gigabyte."""
     lines = (NOISE + f"\x1b[36m(Engine pid=5)\x1b[0m Decode batch, #running-req: 12, {'token ' * 12}\n" * 12).encode()
     before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
     script = "from rocm_rl.cli import main; main(['diagnose', '-']); print(open('/proc/self/status').read())"
     log = lines * (10**8 // len(lines)) + OOM.encode()
     shown = subprocess.run([sys.executable, "-c", script], input=log, capture_output=True).stdout.decode()
     assert "engine-logits-oom" in shown and int(shown.partition("VmHWM:")[2].split()[0]) < 150_000
-    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before < 3 + 1  # and a second to start
+    ours, began = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before, time.process_time()
+    assert re.findall(log_scan.ERROR, log[: len(log) // 50].decode())
+    assert ours < 50 * (time.process_time() - began) / 5
