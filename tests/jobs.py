@@ -22,6 +22,7 @@ QWEN3, QWEN35, MIMO = "Qwen/Qwen3-4B", "Qwen/Qwen3.5-9B", "XiaomiMiMo/MiMo-7B-RL
 GLM4, GLM47 = "zai-org/GLM-Z1-9B-0414", "zai-org/GLM-4.7-Flash"
 MODELS = {"qwen3": QWEN3, "qwen3_5": QWEN35, "glm4": GLM4, "glm4_moe_lite": GLM47, "mimo": MIMO}
 JOB = "--prompt-data prompts.jsonl --rm-type math --num-rollout 4 --rollout-batch-size 4 --n-samples-per-prompt 4"
+SMALL = "--rollout-batch-size 2 --n-samples-per-prompt 8 --num-rollout 2 --rollout-max-response-len 32 --lr 2e-4"
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,

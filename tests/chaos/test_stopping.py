@@ -74,6 +74,7 @@ def test_ctrl_c_leaves_no_process(tmp_path):
     assert jobs.Finished(tmp_path).result["error"] == "Interrupted."
 
 
+@pytest.mark.slow
 def test_after_kill_9_the_next_launch_cleans_up_and_spares_another_cluster(tmp_path, bystander):
     with training(tmp_path, "--num-rollout", "1000") as killed:
         for process in killed.family:  # stopped, they cannot notice the death and leave by themselves

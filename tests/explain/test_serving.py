@@ -41,6 +41,7 @@ def nightly(folder, fault):
     return done.returncode, json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_scrambled_weights_fail_accuracy_and_skip_perf(tmp_path):
     status, (accuracy, perf) = nightly(tmp_path, "scrambled-weights")
     assert (status, perf["status"]) == (1, "skipped") and "gsm8k_accuracy" in accuracy["error"]
@@ -51,7 +52,7 @@ def test_a_failing_perf_is_shown_and_the_job_passes(tmp_path):
     assert (status, accuracy["status"], perf["status"]) == (0, "passed", "failed, not blocking")
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
 def test_a_server_lost_in_mid_evaluation_is_named_and_the_answers_are_kept(tmp_path, how):
     model, answers = ensure_miniature(miniature()), tmp_path / "answers.jsonl"
     (tmp_path / "rows").write_text((model / QUESTIONS_FILE).read_text() * 200)

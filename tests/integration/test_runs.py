@@ -1,27 +1,19 @@
 """Whole jobs on real Ray, Megatron-Core and SGLang. The e2e suites run the other five families."""
 
-import json
 import re
 import shutil
 
 import pytest
 
-from rocm_rl.trainer import store
 from tests import jobs
-
-SMALL = "--rollout-batch-size 2 --n-samples-per-prompt 8 --num-rollout 2 --rollout-max-response-len 32 --lr 2e-4"
-QUICK = f"{SMALL} --rehearse --engine transformers"
 
 
 def on_miniature(family):
     folder = jobs.miniature(family)
-    return {"model": folder, "flags": f"{SMALL} --prompt-data {folder}/prompts.jsonl --apply-chat-template --ci-test"}
-
-
-def failed_check(run):
-    assert run.result["status"] == "failed"
-    [check] = [check for check in run.checks.values() if check["status"] == "failed"]
-    return check
+    return {
+        "model": folder,
+        "flags": f"{jobs.SMALL} --prompt-data {folder}/prompts.jsonl --apply-chat-template --ci-test",
+    }
 
 
 @pytest.fixture(scope="module")
@@ -56,36 +48,3 @@ def test_colocated_after_a_self_test(tmp_path):
     assert run.checks["self_test/layers_grad_norm"]["count"] == 2
     assert run.checks["log_prob_gap_after_push"]["value"] < 1e-3
     assert run.result["optimizer_steps"] == 2
-
-
-def test_a_skipped_push_fails_by_ten_times_the_bound(tmp_path):
-    check = failed_check(jobs.train(tmp_path, f"{SMALL} --rehearse --plant-fault skip-push", status=1))
-    assert check["name"] == "log_prob_gap" and check["value"] > 10 * check["bound"] == 0.01
-
-
-@pytest.mark.parametrize(
-    ("fault", "name"), [("undetached-mtp", "mtp_only_gradient"), ("swapped-mtp-halves", "mtp_loss")]
-)
-def test_planted_mtp_faults_fail_their_checkers(tmp_path, fault, name):
-    flags = f"{QUICK} --ci-test --enable-mtp-training --rm-type deepscaler --plant-fault {fault}"
-    assert failed_check(jobs.train(tmp_path, flags, jobs.MIMO, status=1))["name"] == name
-
-
-def test_a_flipped_checkpoint_byte_is_caught_by_the_checksum_and_by_the_hash(tmp_path):
-    saves = tmp_path / "saves"
-    run = jobs.train(tmp_path / "save", f"{QUICK} --save {saves} --ci-save-model-hash")
-    assert run.result["engine"] == "transformers" and "not SGLang" in run.result["warnings"][0]
-
-    checkpoint = store.find(saves)
-    shard = max(checkpoint.glob("*.distcp"), key=lambda path: path.stat().st_size)
-    content = bytearray(shard.read_bytes())
-    content[len(content) // 2] ^= 1
-    shard.write_bytes(content)
-    load = f"{QUICK} --num-rollout 3 --load {saves} --ci-check-model-hash"
-    assert f"the checksum of {shard.name}" in jobs.train(tmp_path / "load", load, status=1).result["error"]
-
-    # As if the byte had flipped in memory, before the file's checksum was taken.
-    manifest = json.loads((checkpoint / store.MANIFEST).read_text())
-    manifest["files"][shard.name] = store.checksum(shard)
-    (checkpoint / store.MANIFEST).write_text(json.dumps(manifest))
-    assert failed_check(jobs.train(tmp_path / "again", load, status=1))["name"] == "model_hash"

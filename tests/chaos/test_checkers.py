@@ -1,0 +1,49 @@
+"""Each checker, failing on its planted fault in a real run."""
+
+import json
+
+import pytest
+
+from rocm_rl.trainer import store
+from tests import jobs
+
+QUICK = f"{jobs.SMALL} --rehearse --engine transformers"
+
+
+def failed_check(run):
+    assert run.result["status"] == "failed"
+    [check] = [check for check in run.checks.values() if check["status"] == "failed"]
+    return check
+
+
+def test_a_skipped_push_fails_by_ten_times_the_bound(tmp_path):
+    check = failed_check(jobs.train(tmp_path, f"{jobs.SMALL} --rehearse --plant-fault skip-push", status=1))
+    assert check["name"] == "log_prob_gap" and check["value"] > 10 * check["bound"] == 0.01
+
+
+@pytest.mark.parametrize(
+    ("fault", "name"), [("undetached-mtp", "mtp_only_gradient"), ("swapped-mtp-halves", "mtp_loss")]
+)
+def test_planted_mtp_faults_fail_their_checkers(tmp_path, fault, name):
+    flags = f"{QUICK} --ci-test --enable-mtp-training --rm-type deepscaler --plant-fault {fault}"
+    assert failed_check(jobs.train(tmp_path, flags, jobs.MIMO, status=1))["name"] == name
+
+
+def test_a_flipped_checkpoint_byte_is_caught_by_the_checksum_and_by_the_hash(tmp_path):
+    saves = tmp_path / "saves"
+    run = jobs.train(tmp_path / "save", f"{QUICK} --save {saves} --ci-save-model-hash")
+    assert run.result["engine"] == "transformers" and "not SGLang" in run.result["warnings"][0]
+
+    checkpoint = store.find(saves)
+    shard = max(checkpoint.glob("*.distcp"), key=lambda path: path.stat().st_size)
+    content = bytearray(shard.read_bytes())
+    content[len(content) // 2] ^= 1
+    shard.write_bytes(content)
+    load = f"{QUICK} --num-rollout 3 --load {saves} --ci-check-model-hash"
+    assert f"the checksum of {shard.name}" in jobs.train(tmp_path / "load", load, status=1).result["error"]
+
+    # As if the byte had flipped in memory, before the file's checksum was taken.
+    manifest = json.loads((checkpoint / store.MANIFEST).read_text())
+    manifest["files"][shard.name] = store.checksum(shard)
+    (checkpoint / store.MANIFEST).write_text(json.dumps(manifest))
+    assert failed_check(jobs.train(tmp_path / "again", load, status=1))["name"] == "model_hash"
