@@ -83,7 +83,12 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--skip-workaround", action="append", default=[], metavar="ID", help="leave this one out")
     parser.add_argument("command", nargs="*", help="after --, the command, or further flags for the suite")
     cut = argv.index("--") if "--" in argv else len(argv)  # argparse would drop a later --, as of `ray job submit`
-    options = parser.parse_args(argv[:cut])
+    options, unknown = parser.parse_known_args(argv[:cut])
+    if unknown:
+        raise UsageError(
+            f"{unknown[0]} is no option of `rocm-rl plan`. A job's flags go after --, as in "
+            "`rocm-rl plan --target mi355x:8 -- rocm-rl train ...`."
+        )
     host, command = chosen_host(options), options.command + argv[cut + 1 :]
     if not options.suite:
         return show(plan_command(command, host, options.skip_workaround), options.json)

@@ -135,3 +135,8 @@ def test_a_blocked_plan_exits_1_with_its_json_and_planning_imports_no_torch():
 def test_keys_and_tokens_are_in_no_plan():
     plan = planned(f"HF_TOKEN=first-secret {MILES} {jobs.QWEN3} --wandb-key second-secret --input-key prompt")
     assert "secret" not in in_full(plan) + plan.as_json() and "--input-key prompt" in in_full(plan)
+
+
+def test_a_jobs_flags_without_the_dashes_get_the_form_that_works():
+    done = jobs.cli("plan", "--target", "mi300x:8", "--hf-checkpoint", jobs.QWEN3)
+    assert done.returncode == 2 and "--hf-checkpoint is no option" in done.stderr and "-- rocm-rl train" in done.stderr
