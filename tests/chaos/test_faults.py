@@ -95,11 +95,12 @@ def test_200_steps_hold_memory_threads_and_files_level(tmp_path):
             sum(one) for one in zip(*((p.memory_info().rss, p.num_threads(), p.num_fds()) for p in family), strict=True)
         ]
 
-    with running(tmp_path, f"--async --num-rollout 200 --save {tmp_path}/saved --save-interval 20") as job:
+    always_backward = "--entropy-coef 0.01"  # the miniature soon earns every reward, which leaves no advantage
+    with running(tmp_path, f"--async --num-rollout 200 {always_backward} {SAVING} --save-interval 20") as job:
         job.until('"train/step": 50')
         early = held()
         job.until('"train/step": 197')
         late = held()
-        job.finish()
+        assert min(job.finish().series("train/grad_norm")) > 0
     print("bytes, threads, files:", early, late)
     assert late[0] < 1.05 * early[0] and late[1] <= early[1] + 8 and late[2] <= early[2] + 8
