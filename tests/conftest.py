@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from rocm_rl.compat import mkl_first_call
 from rocm_rl.report import summary
 from rocm_rl.report.run_folder import new_run_dir
 from rocm_rl.rocm.detect import detect_host
@@ -13,6 +14,7 @@ from rocm_rl.rocm.host import GPU_MODELS
 
 FOLDER = new_run_dir("e2e")
 ROWS = []
+mkl_first_call.install()
 
 
 @pytest.fixture

@@ -10,12 +10,14 @@ import torch
 import transformers
 from torch import Tensor
 
+from rocm_rl.compat import mkl_first_call
 from rocm_rl.config.shape import read_config
 from rocm_rl.miniature.mtp import one_tensor_per_expert
 from rocm_rl.rl.sample import Completion, Sampling
 
 
 def load_plain_model(folder: Path, dtype: torch.dtype) -> Any:
+    mkl_first_call.install()
     config = read_config(str(folder))
     name = "Qwen2ForCausalLM" if config["model_type"] == "mimo" else config["architectures"][0]
     return getattr(transformers, name).from_pretrained(folder, dtype=dtype).eval()

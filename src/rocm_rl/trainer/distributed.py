@@ -21,9 +21,10 @@ def join(run: Run, rank: int, store: dist.Store) -> torch.device:
             importlib.import_module(shim).install()
     from megatron.core import jit
 
-    from rocm_rl.compat import fla_0_6, megatron_without_te
+    from rocm_rl.compat import fla_0_6, megatron_without_te, mkl_first_call
 
     megatron_without_te.install()
+    mkl_first_call.install()
     device, backend = torch.device("cpu"), "gloo"
     if run.placement.devices:
         # With both backends, objects travel over gloo. RCCL has deadlocked in all_gather_object.
