@@ -40,6 +40,7 @@ def test_a_dead_engine_is_replaced_and_every_prompt_is_trained_once(tmp_path, lo
     assert run.checks["log_prob_gap_after_push"]["status"] == "passed"
 
 
+@pytest.mark.slow
 def test_a_dead_rank_resumes_from_the_last_checkpoint_a_bounded_number_of_times(tmp_path):
     with running(tmp_path, f"{QUICK} {TWO_RANKS} {SAVING} --num-rollout 500 --max-restarts 1") as job:
         job.until('"weights/step": 2')
@@ -52,6 +53,7 @@ def test_a_dead_rank_resumes_from_the_last_checkpoint_a_bounded_number_of_times(
     assert sorted(set(steps)) == list(range(max(steps) + 1)) and steps.count(0) == 1
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_a_second_job_cannot_write_the_folder(tmp_path):
     with running(tmp_path, f"{QUICK} --colocate --num-rollout 1000") as job:
         job.until('"train/step": 1')
@@ -70,6 +72,7 @@ def test_a_non_finite_loss_never_reaches_the_weights(tmp_path):
     assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "out/model-00001.safetensors").values())
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_during_a_save_leaves_the_earlier_checkpoint_whole(tmp_path):
     with running(tmp_path, f"{QUICK} {SAVING} --num-rollout 500 --max-actor-ckpt-to-keep 1") as job:
         job.until('"weights/step": 2')

@@ -66,6 +66,7 @@ def alive(processes):
     return [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process(tmp_path):
     with training(tmp_path, "--num-rollout", "1000") as job:
         os.killpg(job.pid, signal.SIGINT)

@@ -42,6 +42,7 @@ def namespaces():
         yield [["ip", "netns", "exec", name] for name in names]
 
 
+@pytest.mark.slow
 def test_trainer_on_one_node_and_engine_on_the_other(namespaces, tmp_path, monkeypatch):
     for name, value in {"USAGE_STATS_ENABLED": "0", "AUTH_MODE": "token", "AUTH_TOKEN": secrets.token_hex(32)}.items():
         monkeypatch.setenv(f"RAY_{name}", value)

@@ -28,10 +28,10 @@ def parity(folder, model, flags):
     [
         ("engine-rope", jobs.QWEN3, "engine", ["rope base"]),
         slow("trainer-epsilon", jobs.QWEN3, "trainer", ["layer 0 input_layernorm", "norm epsilon"]),
-        ("stale-tensor", jobs.QWEN3, "engine", ["model.layers.1.input_layernorm.weight"]),
+        slow("stale-tensor", jobs.QWEN3, "engine", ["model.layers.1.input_layernorm.weight"]),
         slow("no-temperature --engine transformers", jobs.QWEN3, "trainer", ["temperature"]),
         slow(f"swapped-gate-up --engine transformers {LAYOUT}", jobs.GLM4, "trainer", ["layer 1 mlp"]),
-        ("perturbed-router", jobs.GLM47, "trainer", ["layer 1 router"]),
+        slow("perturbed-router", jobs.GLM47, "trainer", ["layer 1 router"]),
         slow("engine-greedy --engine transformers --layers 2", jobs.QWEN35, "engine", ["greedy sampling"]),
     ],
 )

@@ -47,6 +47,7 @@ def test_scrambled_weights_fail_accuracy_and_skip_perf(tmp_path):
     assert (status, perf["status"]) == (1, "skipped") and "gsm8k_accuracy" in accuracy["error"]
 
 
+@pytest.mark.slow
 def test_a_failing_perf_is_shown_and_the_job_passes(tmp_path):
     status, (accuracy, perf) = nightly(tmp_path, "failing-perf")
     assert (status, accuracy["status"], perf["status"]) == (0, "passed", "failed, not blocking")
