@@ -2,6 +2,7 @@
 
 import torch
 
+from rocm_rl.engine.kernels import decode, sampling
 from rocm_rl.trainer.kernels import logits, qkv, swiglu
 
 
@@ -49,9 +50,33 @@ def logits_case(device, dtype, width):
     return [[*sums(values, columns, 0.7), gradient(values.clone(), columns, 0.7, by_row)] for sums, gradient in pairs]
 
 
+def sampling_case(device, dtype, width):
+    """Tokens are compared one-hot, so that a neighbour is no near miss. A whole block of one row is masked."""
+    values = (2 * torch.randn(3, width + 5, device=device)).to(dtype)[:, :width]
+    values[0, : min(width - 2, sampling.BLOCK)] = -torch.inf
+    inputs = values, torch.tensor([[0.7], [1.0], [3.0]], device=device), sampling.noise_for(values)
+    results = sampling.sample(*inputs), sampling.plain_sample(*inputs)
+    return [[tokens[:, None] == torch.arange(width, device=device), log_probs] for tokens, log_probs in results]
+
+
+def decode_case(device, dtype, sizes):
+    """Queries are a slice of the projection's output, slots are scattered, and the unused ones hold NaN."""
+    groups, per_group, size = sizes
+    q = torch.randn(3, groups * (per_group + 2), size, device=device).to(dtype)[:, : groups * per_group]
+    pools, slots = torch.randn(2, 200, groups, size, device=device).to(dtype), torch.randperm(200, device=device)
+    pools[:, slots[140:]] = torch.nan
+    edges = torch.tensor([0, 1, 65, 140], dtype=torch.int32, device=device)
+    outs = q.new_zeros(q.shape), q.new_zeros(q.shape)
+    for attend, out in zip((decode.attend, decode.plain_attend), outs, strict=True):
+        attend(q, *pools, out, edges, slots, 0.2)
+    return [[out] for out in outs]
+
+
 # The real models' sizes, and some that fill no block.
 CASES = [
     *((swiglu_case, width) for width in (3072, 1100)),
     *((qkv_case, sizes) for sizes in [(8, 2, 128, True), (8, 4, 128, True), (8, 4, 128, False), (3, 3, 80, True)]),
     *((logits_case, width) for width in (151936, 389)),
+    *((sampling_case, width) for width in (151936, 248320, 389)),
+    *((decode_case, sizes) for sizes in [(8, 2, 128), (2, 16, 128), (4, 4, 256), (3, 3, 64)]),
 ]

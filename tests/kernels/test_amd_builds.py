@@ -11,24 +11,32 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from rocm_rl.trainer import kernels
+from rocm_rl.engine import kernels as engine_kernels
+from rocm_rl.trainer import kernels as trainer_kernels
 from tests.kernels.cases import CASES
 
 LDS = {"gfx942": 64 << 10, "gfx950": 160 << 10}
-TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64", int: "i32", float: "fp32"}
+TYPES = {
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.int64: "*i64",
+    torch.int32: "*i32",
+    int: "i32",
+    float: "fp32",
+}
 
 
 @pytest.fixture(scope="module")
 def launches():
     seen = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(triton.JITFunction, "run", lambda kernel, *args, **options: seen.append((kernel, args)))
+        patch.setattr(triton.JITFunction, "run", lambda kernel, *args, **more: seen.append((kernel, args, more)))
         for case, size in CASES:
             case("cpu", torch.bfloat16, size)
     return seen
 
 
-def build(kernel, args, arch):
+def build(kernel, args, arch, launch):
     """Returns the bytes of LDS, and the registers spilled. Arguments are marked aligned, as Triton's launcher does."""
     signature, constants, aligned = {}, {}, {}
     for place, (parameter, value) in enumerate(zip(kernel.params, args, strict=True)):
@@ -38,19 +46,21 @@ def build(kernel, args, arch):
         signature[parameter.name] = TYPES[getattr(value, "dtype", type(value))]
         if torch.is_tensor(value) or (isinstance(value, int) and value % 16 == 0):
             aligned[place,] = [["tt.divisibility", 16]]
-    built = triton.compile(ASTSource(kernel, signature, constants, aligned), target=GPUTarget("hip", arch, 64))
+    options = {name: value for name, value in launch.items() if name.startswith("num_")}
+    built = triton.compile(ASTSource(kernel, signature, constants, aligned), GPUTarget("hip", arch, 64), options)
     return built.metadata.shared, sum(map(int, re.findall(r"\.[sv]gpr_spill_count:\s*(\d+)", built.asm["amdgcn"])))
 
 
 @pytest.mark.parametrize("arch", LDS)
 def test_each_fits_the_lds_and_spills_no_register(launches, arch):
-    for kernel, args in launches:
-        lds, spilled = build(kernel, args, arch)
+    for kernel, args, launch in launches:
+        lds, spilled = build(kernel, args, arch, launch)
         assert lds <= LDS[arch] and not spilled, (kernel, lds, spilled)
 
 
-def test_no_kernel_is_left_out(launches):
-    launched = {kernel for kernel, _ in launches}
+@pytest.mark.parametrize("kernels", [trainer_kernels, engine_kernels])
+def test_no_kernel_is_left_out(launches, kernels):
+    launched = {kernel for kernel, *_ in launches}
     for module in pkgutil.iter_modules(kernels.__path__):
         for name, value in vars(import_module(f"{kernels.__name__}.{module.name}")).items():
             if isinstance(value, triton.JITFunction):
@@ -64,4 +74,4 @@ def _too_wide(x, BLOCK: tl.constexpr):
 
 
 def test_a_planted_spill_is_seen():
-    assert build(_too_wide, (torch.empty(1), 1 << 18), "gfx942")[1] > 0
+    assert build(_too_wide, (torch.empty(1), 1 << 18), "gfx942", {})[1] > 0

@@ -1,5 +1,7 @@
 """Where SGLang's releases differ. Nothing else compares its version."""
 
+import re
+
 from packaging.version import InvalidVersion, Version
 
 # Flag -> the first release that has its successors, and those.
@@ -10,6 +12,7 @@ RENAMED = {
     "nsa_prefill_backend": ("0.5.17", ["dsa_prefill_backend"]),
     "nsa_decode_backend": ("0.5.17", ["dsa_decode_backend"]),
 }
+HOOKED = ("0.5.17", "1.0.1")  # the releases whose insides compat/sglang_hooks.py was written against
 
 
 def _since(version: str, release: str) -> bool:
@@ -22,6 +25,10 @@ def _since(version: str, release: str) -> bool:
 def current_names(arguments: dict[str, list[str]], version: str) -> dict[str, list[str]]:
     renamed = {old: new for old, (release, new) in RENAMED.items() if _since(version, release)}
     return {name: values for old, values in arguments.items() for name in renamed.get(old, [old])}
+
+
+def takes_our_kernels(version: str) -> bool:
+    return bool(re.match(rf"({'|'.join(map(re.escape, HOOKED))})(?!\d|\.\d)", version))
 
 
 def has_update_sessions(version: str) -> bool:

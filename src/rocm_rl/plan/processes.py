@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from rocm_rl.config.flags import option
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
-from rocm_rl.config.sglang_versions import current_names
+from rocm_rl.config.sglang_versions import HOOKED, current_names, takes_our_kernels
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import UsageError
 from rocm_rl.plan.model import EnginePlan, Memory, Placement
@@ -114,6 +114,21 @@ def _engine_env(settings: Settings, host: Host, placement: Placement, slots: lis
     return lean | host.mask([placement.devices[slot] for slot in order])
 
 
+def _engine_module(settings: Settings, version: str, on_gpu: bool) -> str:
+    if not on_gpu:
+        return CPU_ENGINE
+    if not settings.engine.fused_engine_kernels:
+        return "sglang.launch_server"
+    if not takes_our_kernels(version):
+        raise UsageError(f"--fused-engine-kernels needs SGLang {' or '.join(HOOKED)}, and this is {version}.")
+    if "enable_deterministic_inference" in settings.engine.passthrough:
+        raise UsageError(
+            "--fused-engine-kernels picks a kernel by the batch's size, so it cannot go with "
+            "--sglang-enable-deterministic-inference."
+        )
+    return "rocm_rl.engine.fused_server"
+
+
 def plan_engines(
     settings: Settings,
     shape: ModelShape,
@@ -143,7 +158,7 @@ def plan_engines(
     return EnginePlan(
         kind="sglang",
         version=host.stack["sglang"],
-        module="sglang.launch_server" if placement.devices else CPU_ENGINE,
+        module=_engine_module(settings, host.stack["sglang"], bool(placement.devices)),
         args=ServerFlags(arguments).argv(),
         env=env,
     )

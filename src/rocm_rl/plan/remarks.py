@@ -17,6 +17,8 @@ def without_effect(flags: Flags, run: Run) -> dict[str, str]:
         reasons |= dict.fromkeys(te_only, "it picks a Transformer Engine kernel, and our own layers run")
     if run.engine.kind != "sglang":
         reasons |= dict.fromkeys(filter(is_passthrough, flags), "the engine is not SGLang")
+    if run.engine.kind != "sglang" or not run.placement.devices:
+        reasons["fused_engine_kernels"] = "they are for SGLang on a GPU"
     named = {name: option(f"no_{name}" if flags[name] is False else name) for name in reasons if name in flags}
     return {flag: reasons[name] for name, flag in named.items()}
 

@@ -1,0 +1,57 @@
+"""Put another sampler and another decode attention into SGLang 0.5.17 or 1.0.1, for the plain cases.
+
+SGLang's sampler goes over the logits a dozen times, and its Triton attention always takes two launches. Every other
+case stays SGLang's: greedy, truncated or seeded sampling, and attention with sinks, caps or scaled caches.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The options of SGLang's decode attention that change its result, each with the value that turns it off.
+OFF = {"logit_cap": 0, "xai_temperature_len": -1, "has_mla": False}
+ABSENT = ("sinks", "score_mod", "lse_out", "gate_sink")
+
+
+def _samples_plainly(info: Any) -> bool:
+    if facts := getattr(info, "facts", None):  # 1.0.1
+        special = facts.all_greedy, facts.truncates
+        return not any(special) and info.sampling_seeds is None and info.sampling_mask_batch_indices is None
+    special = info.is_all_greedy, info.need_top_p_sampling, info.need_top_k_sampling, info.need_min_p_sampling
+    extras = info.has_custom_logit_processor, *(info.return_sampling_masks or ())
+    return not any(special) and not any(extras) and info.sampling_seed is None
+
+
+def replace_sampler(sample: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
+    """`sample` takes logits and temperatures, and returns tokens and their log-probs."""
+    from sglang.srt.layers import sampler
+
+    def forward(self: Any, output: Any, info: Any, scored: bool, tops: Any, named: Any, *rest: Any, **more: Any) -> Any:
+        more_log_probs = scored and (any(tops) or any(named) or sampler.SGLANG_RETURN_ORIGINAL_LOGPROB)
+        if more or more_log_probs or not len(output.next_token_logits) or not _samples_plainly(info):
+            return original(self, output, info, scored, tops, named, *rest, **more)
+        tokens, log_probs = sample(output.next_token_logits, info.temperatures)
+        torch._assert_async(log_probs.sum() < torch.inf, "The logits hold NaN or infinity.")  # as torch's sampler would
+        if scored:
+            output.next_token_logprobs = log_probs
+        self._sync_token_ids_across_tp(tokens, info)
+        return tokens
+
+    original, sampler.Sampler.forward = sampler.Sampler.forward, forward
+
+
+def replace_decode_attention(attend: Callable[..., None], suits: Callable[[Tensor, Tensor, Tensor], bool]) -> None:
+    """`attend` takes queries, both pools, the output, the sequences' edges, their slots, and the scale."""
+    from sglang.kernels.ops.attention import decode_attention
+
+    def forward(*args: Any, **options: Any) -> None:
+        plain = all(options.get(name, off) == off for name, off in OFF.items())
+        plain &= all(options.get(name) is None for name in ABSENT)
+        if plain and args[11:] == (1.0, 1.0) and suits(*args[:3]):  # those two are the caches' scales
+            attend(*args[:6], args[10])
+        else:
+            original(*args, **options)
+
+    original, decode_attention.decode_attention_fwd = decode_attention.decode_attention_fwd, forward

@@ -1,0 +1,1 @@
+"""Triton kernels that --fused-engine-kernels puts into SGLang, each beside its plain version."""

@@ -1,0 +1,48 @@
+"""The engine's kernels inside a real SGLang server, with transformers as the referee."""
+
+import os
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from rocm_rl.cluster import launches
+from rocm_rl.config.server_flags import ServerFlags
+from rocm_rl.config.sglang_versions import HOOKED
+from rocm_rl.config.shape import read_config
+from rocm_rl.engine.server import Server
+from rocm_rl.miniature.cache import ensure_miniature
+from rocm_rl.miniature.shrink import shrink_config
+from rocm_rl.plan.processes import small_server
+from rocm_rl.rocm.host import target_host
+from tests import jobs
+
+PROMPTS = [[20, 21, 22], [30, 31, 32, 33, 34]]
+
+
+@pytest.mark.parametrize("version", HOOKED)
+def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_path):
+    model, log = ensure_miniature(shrink_config(read_config("Qwen/Qwen3-4B"))), tmp_path / "log"
+    referee = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    _, flags, env = small_server(target_host("cpu"))
+    flags = ServerFlags(flags | {"attention_backend": ["triton"], "skip_tokenizer_init": []}).argv()
+    env |= {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(map(str, [jobs.sglang_source(version), jobs.ROOT]))}
+
+    def responses(**sampling):
+        """The tokens of each, and the referee's log-probs for every place."""
+        body = {"sampling_params": {"max_new_tokens": 4, "ignore_eos": True, "temperature": 3, **sampling}}
+        outputs = server.request("/generate", body | {"input_ids": PROMPTS, "return_logprob": True})
+        for prompt, output in zip(PROMPTS, outputs, strict=True):
+            log_probs, tokens, _ = zip(*output["meta_info"]["output_token_logprobs"], strict=True)
+            logits = referee(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1]
+            yield list(tokens), log_probs, logits
+
+    with launches.launch() as scratch, log.open("w") as file:
+        server = Server("tests.kernels.interpreted_server", model, flags, scratch, env, file)
+        server.wait_until_ready()
+        for tokens, _, logits in responses(top_k=1):
+            assert tokens == logits.argmax(-1).tolist()
+        assert "called attend" in log.read_text() and "called sample" not in log.read_text()
+        for tokens, log_probs, logits in responses():
+            assert log_probs == pytest.approx((logits / 3).log_softmax(-1)[range(4), tokens].tolist(), abs=1e-3)
+        assert "called sample" in log.read_text()
