@@ -3,6 +3,7 @@
 import importlib
 
 from rocm_rl.compat import sglang_cpu
+from rocm_rl.engine import fused_server
 from rocm_rl.engine.kernels import decode, sampling
 
 
@@ -18,5 +19,5 @@ sglang_cpu.allow_imports()
 # An older SGLang registers models that transformers now has.
 importlib.import_module("transformers").AutoConfig.register = lambda *args, **kwargs: None
 sampling.sample, decode.attend, decode.suits = _announced(sampling.sample), _announced(decode.attend), lambda *_: True
-importlib.import_module("rocm_rl.engine.fused_server")
+fused_server.install()
 sglang_cpu.main()

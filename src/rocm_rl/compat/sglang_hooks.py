@@ -17,8 +17,8 @@ ABSENT = ("sinks", "score_mod", "lse_out", "gate_sink")
 
 def _samples_plainly(info: Any) -> bool:
     if facts := getattr(info, "facts", None):  # 1.0.1
-        special = facts.all_greedy, facts.truncates
-        return not any(special) and info.sampling_seeds is None and info.sampling_mask_batch_indices is None
+        no_extras = info.sampling_seeds is None and info.sampling_mask_batch_indices is None
+        return no_extras and not (facts.all_greedy or facts.truncates)
     special = info.is_all_greedy, info.need_top_p_sampling, info.need_top_k_sampling, info.need_min_p_sampling
     extras = info.has_custom_logit_processor, *(info.return_sampling_masks or ())
     return not any(special) and not any(extras) and info.sampling_seed is None

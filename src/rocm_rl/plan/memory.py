@@ -14,6 +14,9 @@ from rocm_rl.rocm.host import GIB, Host
 RUNTIME = 3 * GIB  # of each process: its context, collectives' buffers, graphs and fragmentation
 LOGIT_BYTES = 18  # bf16 from the head, then fp32 logits, probabilities and log-probs, and the sampler's copy
 STATE_SLOTS = 5  # recurrent states that SGLang sets aside for each running request
+# SGLang 0.5.17 counts a request twice while its prefill is split. With no room to spare, the last request of a rollout
+# then starts only when another has ended, which can double the rollout's time.
+SPARE_REQUESTS = 1
 SHARED_FRACTION, OWN_FRACTION = 0.7, 0.85
 
 
@@ -104,15 +107,13 @@ def job_memory(
     elif placement.transfer == "ipc":
         taken = training
     server = ServerFlags.of_job(settings)
+    responses = max(16, settings.started_prompts * settings.rollout.n_samples_per_prompt)
     engine = server_memory(
         server,
         config,
         host.gpu.memory,
         tokens=longest_sample(settings),
-        demand=min(
-            settings.engine.sglang_server_concurrency,
-            max(16, settings.started_prompts * settings.rollout.n_samples_per_prompt),
-        ),
+        demand=min(settings.engine.sglang_server_concurrency, responses) + SPARE_REQUESTS,
         size=2 if settings.model.dtype == "bf16" else 4,
         taken=taken,
         fraction=server.fraction(0) if keep_fraction else None,

@@ -17,6 +17,7 @@ from rocm_rl.trainer.shards import in_buckets
 
 STATES = ("param", "exp_avg", "exp_avg_sq")  # `param` is the fp32 master weight
 PIECE = 1 << 26  # elements updated at once, which bounds the temporaries
+HOST_PIECE = 1 << 22  # malloc keeps temporaries of this size, and would map and zero larger ones anew each time
 # Clipped gradients are at most 1 and often 1e-7, so fp16 holds them scaled up, and the second moment by its root.
 FP16_SCALE, FP16_MAX = 2.0**14, 65504
 Piece = tuple[Tensor, slice]
@@ -56,9 +57,10 @@ class Adam:
 
     @torch.no_grad()
     def step(self) -> None:
+        size = HOST_PIECE if self.settings.optimizer_cpu_offload else PIECE
         for group in self.param_groups:
-            pieces = [(shard, slice(at, at + PIECE)) for shard in group["params"] for at in range(0, len(shard), PIECE)]
-            batches = list(in_buckets((((shard, part), len(shard[part])) for shard, part in pieces), PIECE))
+            pieces = [(shard, slice(at, at + size)) for shard in group["params"] for at in range(0, len(shard), size)]
+            batches = list(in_buckets((((shard, part), len(shard[part])) for shard, part in pieces), size))
             for batch, grads in zip(batches, self._gradients(batches), strict=True):
                 self._update(batch, grads, self.settings.weight_decay * group["wd_mult"])
 
