@@ -1,9 +1,9 @@
-"""The fused server on a CPU, in Triton's interpreter. Each kernel prints its name when SGLang calls it."""
+"""The fast server on a CPU, in Triton's interpreter. Each kernel prints its name when SGLang calls it."""
 
 import importlib
 
 from rocm_rl.compat import sglang_cpu
-from rocm_rl.engine import fused_server
+from rocm_rl.engine import fast_server
 from rocm_rl.engine.kernels import decode, sampling
 
 
@@ -19,5 +19,5 @@ sglang_cpu.allow_imports()
 # An older SGLang registers models that transformers now has.
 importlib.import_module("transformers").AutoConfig.register = lambda *args, **kwargs: None
 sampling.sample, decode.attend, decode.suits = _announced(sampling.sample), _announced(decode.attend), lambda *_: True
-fused_server.install()
+fast_server.install()
 sglang_cpu.main()

@@ -1,4 +1,4 @@
-"""The engine's kernels inside a real SGLang server, with transformers as the referee."""
+"""The parts of --fast-engine inside a real SGLang server, with transformers as the referee."""
 
 import os
 
@@ -46,3 +46,6 @@ def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_p
         for tokens, log_probs, logits in responses():
             assert log_probs == pytest.approx((logits / 3).log_softmax(-1)[range(4), tokens].tolist(), abs=1e-3)
         assert "called sample" in log.read_text()
+        [(greedy, *_), _] = responses(temperature=0, max_new_tokens=6)
+        [(cut, *_), _] = responses(temperature=0, max_new_tokens=6, ignore_eos=False, stop_token_ids=[greedy[3]])
+        assert len(greedy) == 6 and cut == greedy[: greedy.index(greedy[3]) + 1]

@@ -57,6 +57,8 @@ class EngineActor:
 
             device = "cuda" if self.run.placement.devices else "cpu"
             self.engine = ReferenceEngine(model, self.run.settings.model.dtype, seed, device)
+        gc.freeze()
+        gc.set_threshold(50_000)  # a reply holds a short-lived list for each token
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self.engine, method)(*args)

@@ -11,6 +11,7 @@ from rocm_rl.cluster.inputs import Sources
 from rocm_rl.cluster.trainers import Trainers
 from rocm_rl.cluster.watchdog import Watchdog
 from rocm_rl.cluster.weight_checks import WeightChecks
+from rocm_rl.config.sglang_versions import has_update_sessions
 from rocm_rl.errors import RunError
 from rocm_rl.plan.model import Run
 from rocm_rl.report.screen import Screen
@@ -120,6 +121,8 @@ class ClusterRoles:
             living = (actor for index, actor in enumerate(self.engines.actors) if index not in dead)
             self.engines.finish({actor.handle.call.remote("release"): actor for actor in living}, "release")
             self._engines_released = True
+        elif not (self._engines_released or self.run.settings.loop.asynchronous):
+            self.engines.begin("call", "expect_update")  # they are idle until the push
         if self._trainer_asleep:
             self.trainers.each("call", "trainer", "wake")
             self._trainer_asleep = False
@@ -160,7 +163,6 @@ class ClusterRoles:
             self.trainers.each("call", "trainer", "sleep", True)
         if self._engines_released:
             self.engines.each("call", "resume", "kv_cache")
-        self.engines.each("call", "forget_prefixes")
         self._version, self._engines_released, self._trainer_asleep = version, False, offload
         return reported
 
@@ -170,8 +172,12 @@ class ClusterRoles:
         self.push(0)
         return self.weight_checks.difference or ""
 
+    def _begin_update(self) -> None:
+        if has_update_sessions(self.run.engine.version):
+            self.engines.each("call", "begin_update")
+
     def _send(self, version: int, everything: bool, checkpoint: Path | None = None) -> list[int]:
-        self.engines.each("call", "begin_update")
+        self._begin_update()
         self.trainers.each("push", everything, checkpoint)
         return self.engines.each("call", "end_update", version)
 
@@ -189,6 +195,6 @@ class ClusterRoles:
 
     def _later_push(self, version: int) -> list[int]:
         if self.run.settings.checks.plant_fault == "skip-push":  # the engines take the version, and no weights
-            self.engines.each("call", "begin_update")
+            self._begin_update()
             return self.engines.each("call", "end_update", version)
         return self._send(version, everything=self._engines_released)

@@ -27,8 +27,9 @@ def current_names(arguments: dict[str, list[str]], version: str) -> dict[str, li
     return {name: values for old, values in arguments.items() for name in renamed.get(old, [old])}
 
 
-def takes_our_kernels(version: str) -> bool:
-    return bool(re.match(rf"({'|'.join(map(re.escape, HOOKED))})(?!\d|\.\d)", version))
+def is_release(version: str, *releases: str) -> bool:
+    """Whatever a build adds after the three numbers."""
+    return ".".join(re.findall(r"\d+", version)[:3]) in releases
 
 
 def has_update_sessions(version: str) -> bool:

@@ -87,4 +87,4 @@ class ReferenceEngine:
     def _nothing(self, *args: Any) -> None:
         """It keeps no cache between requests, and never leaves its device."""
 
-    require_alive = abort = begin_update = forget_prefixes = release = resume = _nothing
+    require_alive = abort = expect_update = begin_update = release = resume = _nothing

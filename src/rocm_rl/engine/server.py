@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import httpx
+from pydantic_core import from_json
 
 from rocm_rl.errors import EngineDied, RunError
 
@@ -130,7 +131,7 @@ class Server:
             reply = self._client.get(path) if body is None else self._client.post(path, json=body)
         except httpx.TransportError:
             raise self.died(f"during {path}") from None
-        answer = reply.json() if "json" in reply.headers.get("content-type", "") else reply.text
+        answer = from_json(reply.content) if "json" in reply.headers.get("content-type", "") else reply.text
         if reply.is_server_error:  # its scheduler may just have crashed, in which case the server follows
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(10)

@@ -1,7 +1,9 @@
 """The rollout engine on an SGLang server."""
 
 import base64
+import contextlib
 import math
+import threading
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -24,7 +26,7 @@ def _completion(meta: dict[str, Any]) -> Completion:
     reason, routed = meta["finish_reason"], meta.get("routed_experts")
     if reason["type"] == "abort":
         raise RunError(f"SGLang aborted a request: {reason.get('message')}")
-    log_probs, tokens = zip(*(entry[:2] for entry in meta["output_token_logprobs"]), strict=True)
+    log_probs, tokens, *_ = zip(*meta["output_token_logprobs"], strict=True)
     return Completion(
         tokens=list(tokens),
         log_probs=[float("nan") if value is None else value for value in log_probs],
@@ -41,18 +43,24 @@ class SglangEngine:
     def __init__(self, plan: EnginePlan, model: Path, seed: int, scratch: Path) -> None:
         self.sessions = has_update_sessions(plan.version)
         self.wanted = {"return_logprob": True, "return_routed_experts": "--enable-return-routed-experts" in plan.args}
+        self._has_prefixes, self._forgetting = True, threading.Lock()
         self.server = Server(plan.module, model, ["--random-seed", str(seed), *plan.args], scratch)
         self.server.wait_until_ready(math.inf)  # the driver's watchdog keeps the deadline
         self.server.request("/freeze_gc", {})  # a full collection over all that it imported stalls decoding
 
+    def _generate(self, body: dict[str, Any]) -> Any:
+        with self._forgetting:
+            self._has_prefixes = True
+        return self.server.request("/generate", body)
+
     def generate(self, prompt: list[int], sampling: Sampling, count: int) -> list[Completion]:
         body = {"input_ids": [prompt] * count, "sampling_params": asdict(sampling), **self.wanted}
-        return [_completion(output["meta_info"]) for output in self.server.request("/generate", body)]
+        return [_completion(output["meta_info"]) for output in self._generate(body)]
 
     def prefill(self, tokens: list[int]) -> list[float]:
         """The log-prob of each token after the first, at temperature 1."""
         body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
-        scored = self.server.request("/generate", body | {"logprob_start_len": 0})["meta_info"]["input_token_logprobs"]
+        scored = self._generate(body | {"logprob_start_len": 0})["meta_info"]["input_token_logprobs"]
         return [float("nan") if entry[0] is None else entry[0] for entry in scored[1:]]
 
     @property
@@ -67,8 +75,7 @@ class SglangEngine:
         self.server.request("/abort_request", {"abort_all": True})
 
     def begin_update(self) -> None:
-        if self.sessions:
-            self.server.request("/begin_weight_update", {})
+        self.server.request("/begin_weight_update", {})
 
     def join_group(self, request: dict[str, Any]) -> None:
         self.server.request("/init_weights_update_group", request)
@@ -84,26 +91,37 @@ class SglangEngine:
         """The version that the server then reports."""
         if self.sessions:
             self.server.request("/end_weight_update", {})
+        self._forget_prefixes()
         self.server.request("/update_weight_version", {"new_version": str(version)})
         return _version(self.server.request("/model_info")["weight_version"])
 
-    def forget_prefixes(self) -> None:
+    def _forget_prefixes(self) -> None:
         """Cached keys and values belong to the old weights. The scheduler may need a moment to fall idle."""
-        for attempts_left in reversed(range(50)):
-            try:
-                self.server.request("/flush_cache", {})
-                return
-            except RunError:
-                if not attempts_left or self.server.process.poll() is not None:
-                    raise
-                time.sleep(0.1)
+        with self._forgetting:
+            attempts_left = 50
+            while self._has_prefixes:
+                try:
+                    self.server.request("/flush_cache", {})
+                    self._has_prefixes = False
+                except RunError:
+                    if not (attempts_left := attempts_left - 1) or self.server.process.poll() is not None:
+                        raise
+                    time.sleep(0.1)
+
+    def expect_update(self) -> None:
+        """Does a part of the next update now. If that fails, the update tries again and reports it."""
+        with contextlib.suppress(RunError):
+            self._forget_prefixes()
 
     def release(self) -> None:
-        self.forget_prefixes()
+        self._forget_prefixes()
         self.server.request("/release_memory_occupation", {"tags": ["kv_cache", "weights"]})
 
     def resume(self, what: str) -> None:
         self.server.request("/resume_memory_occupation", {"tags": [what]})
+        if what == "kv_cache":  # its tables come back unset
+            self._has_prefixes = True
+            self._forget_prefixes()
 
     def snapshot(self) -> None:
         self.server.request("/weights_checker", {"action": "snapshot"})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from rocm_rl.config.flags import option
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
-from rocm_rl.config.sglang_versions import HOOKED, current_names, takes_our_kernels
+from rocm_rl.config.sglang_versions import HOOKED, current_names, is_release
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import UsageError
 from rocm_rl.plan.model import EnginePlan, Memory, Placement
@@ -52,7 +52,9 @@ def shared_env(settings: Settings, host: Host, placement: Placement) -> dict[str
 
 def _threads(settings: Settings, host: Host, placement: Placement, processes: int) -> dict[str, str]:
     at_once = min(placement.per_node, placement.slots if settings.loop.asynchronous else processes)
-    return {"OMP_NUM_THREADS": str(max(1, min(16, host.cores // at_once)))}
+    # A GPU engine's ranks spin while idle. With one thread too many, every parallel loop waits for a time slice.
+    spare = host.cores - 3 * min(placement.per_node, sum(map(len, placement.engines))) * bool(placement.devices)
+    return {"OMP_NUM_THREADS": str(max(1, min(16, spare // at_once)))}
 
 
 def _exportable(inherited: Mapping[str, str]) -> dict[str, str]:
@@ -96,7 +98,7 @@ def _engine_defaults(settings: Settings, shape: ModelShape, placement: Placement
         defaults |= CPU_FLAGS | {"max_running_requests": 32, "disable_radix_cache": bool(shape.delta_net)}
     else:
         defaults["enable_memory_saver"] = placement.offload_engines
-        defaults["schedule_policy"] = "lpm"  # holds a group back until one of them has prefilled their prompt
+        defaults["schedule_policy"] = "lpm"  # each group's first request goes first, and the others reuse its prompt
     if placement.devices and small:
         defaults["max_total_tokens"] = SMALL_POOL
     return defaults
@@ -117,16 +119,16 @@ def _engine_env(settings: Settings, host: Host, placement: Placement, slots: lis
 def _engine_module(settings: Settings, version: str, on_gpu: bool) -> str:
     if not on_gpu:
         return CPU_ENGINE
-    if not settings.engine.fused_engine_kernels:
+    if not settings.engine.fast_engine:
         return "sglang.launch_server"
-    if not takes_our_kernels(version):
-        raise UsageError(f"--fused-engine-kernels needs SGLang {' or '.join(HOOKED)}, and this is {version}.")
+    if not is_release(version, *HOOKED):
+        raise UsageError(f"--fast-engine needs SGLang {' or '.join(HOOKED)}, and this is {version}.")
     if "enable_deterministic_inference" in settings.engine.passthrough:
         raise UsageError(
-            "--fused-engine-kernels picks a kernel by the batch's size, so it cannot go with "
+            "--fast-engine picks a kernel by the batch's size, so it cannot go with "
             "--sglang-enable-deterministic-inference."
         )
-    return "rocm_rl.engine.fused_server"
+    return "rocm_rl.engine.fast_server"
 
 
 def plan_engines(

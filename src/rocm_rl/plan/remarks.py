@@ -18,7 +18,7 @@ def without_effect(flags: Flags, run: Run) -> dict[str, str]:
     if run.engine.kind != "sglang":
         reasons |= dict.fromkeys(filter(is_passthrough, flags), "the engine is not SGLang")
     if run.engine.kind != "sglang" or not run.placement.devices:
-        reasons["fused_engine_kernels"] = "they are for SGLang on a GPU"
+        reasons["fast_engine"] = "it is for SGLang on a GPU"
     named = {name: option(f"no_{name}" if flags[name] is False else name) for name in reasons if name in flags}
     return {flag: reasons[name] for name, flag in named.items()}
 

@@ -54,8 +54,10 @@ def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_l
     hidden = shape.hidden / (tp if parallel.sequence_parallel else 1)
     saved = [_saved_by_layer(shape, layer, tp, hidden) for layer in layers] or [0]
     in_flight = len(stages) - index  # micro-batches whose backward pass is still to come
-    recomputed = settings.layers.recompute_granularity == "full"
-    kept = in_flight * (len(layers) * hidden if recomputed else sum(saved)) * tokens * size
+    recomputed = len(layers) * (settings.layers.recompute_granularity == "full")
+    if settings.layers.recompute_method == "block":  # only the stage's first layers
+        recomputed = min(recomputed, settings.layers.recompute_num_layers)
+    kept = in_flight * (recomputed * hidden + sum(saved[recomputed:])) * tokens * size
     in_backward = max(saved) * tokens * size * (1.5 if recomputed else 0.5)
     logits = tokens * shape.vocab / tp
     head = 10 * logits if whole_logits else size * (min(logits, CHUNK_LOGITS) + table + 3 * tokens * shape.hidden)

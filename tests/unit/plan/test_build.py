@@ -4,6 +4,8 @@ import sys
 import pytest
 
 from rocm_rl.errors import UsageError
+from rocm_rl.plan.build import make_plan
+from rocm_rl.rocm.host import target_host
 from tests import jobs
 
 WIDE = "--tensor-model-parallel-size 2 --actor-num-gpus-per-node 4 --rollout-num-gpus 4 --rollout-num-gpus-per-engine 2"
@@ -125,3 +127,37 @@ def test_roles_are_laid_over_nodes_and_no_engine_spans_two():
     assert len(jobs.plan(f"{nodes} 8 --colocate", "mi300x").runs[0].placement.engines) == 4
     with pytest.raises(UsageError, match="--ray-address"):
         jobs.plan("--actor-num-nodes 2", "mi300x")
+
+
+def test_an_engine_has_room_for_one_request_more_than_a_rollout():
+    assert (
+        jobs.plan("--rollout-batch-size 16 --n-samples-per-prompt 8", "h200").runs[0].memory.max_running_requests == 129
+    )
+
+
+def test_the_trainers_threads_leave_cores_for_a_gpu_engine():
+    host = target_host("h200:1").model_copy(update={"cores": 16})
+    plan = make_plan(["--hf-checkpoint", jobs.QWEN3, *jobs.JOB.split(), "--colocate"], host, env={})
+    assert plan.runs[0].trainer_env["OMP_NUM_THREADS"] == "13"
+
+
+def test_the_fast_engine_is_planned_only_where_it_holds():
+    def module(flags, version, target="mi355x"):
+        return jobs.plan(flags, target, stack={"sglang": version}).runs[0].engine.module
+
+    assert module("", "0.5.17") == "sglang.launch_server"
+    assert module("--fast-engine", "0.5.17.dev20261201+g1a2b") == "rocm_rl.engine.fast_server"
+    assert "--fast-engine" in jobs.plan("--fast-engine").without_effect
+    with pytest.raises(UsageError, match=r"needs SGLang 0\.5\.17 or 1\.0\.1, and this is 0\.5\.170"):
+        module("--fast-engine", "0.5.170")
+    with pytest.raises(UsageError, match="deterministic"):
+        module("--fast-engine --sglang-enable-deterministic-inference", "0.5.17")
+
+
+def test_layers_that_a_block_leaves_out_keep_their_activations():
+    def activations(flags):
+        return jobs.plan(flags, "h200").runs[0].memory.trainer["activations"]
+
+    full = "--recompute-granularity full"
+    half = activations(f"{full} --recompute-method block --recompute-num-layers 18")
+    assert half == pytest.approx((activations(full) + activations("")) / 2)

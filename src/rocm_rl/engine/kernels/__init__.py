@@ -1,1 +1,1 @@
-"""Triton kernels that --fused-engine-kernels puts into SGLang, each beside its plain version."""
+"""Triton kernels that --fast-engine puts into SGLang, each beside its plain version."""

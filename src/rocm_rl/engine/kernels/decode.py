@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 TILE = 4096  # values of the keys that a program reads at once
-LAUNCH = {"num_warps": 2, "num_stages": 3}
+LAUNCH = {"num_warps": 1, "num_stages": 3}  # the fastest on an H200 that spills no register on gfx950
 
 
 def plain_attend(
@@ -40,10 +40,11 @@ def _attend(
         slot = tl.load(slots + tl.minimum(at, end - 1)).to(tl.int64)  # past the end, the last again: no masked loads
         places = slot[:, None] * pool_stride + group * SIZE + columns
         k, v = tl.load(keys + places), tl.load(values + places)
-        scores = tl.where(at[None, :] < end, tl.dot(queries, tl.trans(k)) * (scale * 1.4426950408889634), -1e30)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * (scale * 1.4426950408889634)  # to base 2
+        scores = tl.where(at[None, :] < end, scores, -1e30)
         higher = tl.maximum(top, tl.max(scores, 1))
         odds, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-        mixed = tl.dot(odds.to(v.dtype), v, mixed * shrink[:, None])
+        mixed = tl.dot(odds.to(v.dtype), v, mixed * shrink[:, None], input_precision="ieee")
         top, total = higher, total * shrink + tl.sum(odds, 1)
     tl.store(out + sequence * out_stride + heads, mixed / total[:, None], rows < PER)
 
@@ -62,4 +63,4 @@ def suits(q: Tensor, keys: Tensor, values: Tensor) -> bool:
     if not (laid_out and keys.shape == values.shape and keys.shape[2] in (64, 128, 256)):
         return False
     units = torch.cuda.get_device_properties(q.device).multi_processor_count
-    return q.dtype == keys.dtype == torch.bfloat16 and len(q) * keys.shape[1] >= 2 * units
+    return q.dtype == keys.dtype == torch.bfloat16 and len(q) * keys.shape[1] >= 3 * units

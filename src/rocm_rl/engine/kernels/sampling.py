@@ -15,9 +15,7 @@ BLOCK = 2048
 
 def noise_for(logits: Tensor) -> Tensor:
     """For each row, that of a block's tokens and then that of its blocks. torch's generator, so TP ranks agree."""
-    return logits.new_empty(
-        len(logits), BLOCK + triton.cdiv(logits.shape[1], BLOCK), dtype=torch.float32
-    ).exponential_()
+    return logits.new_empty(len(logits), BLOCK - logits.shape[1] // -BLOCK, dtype=torch.float32).exponential_()
 
 
 def plain_sample(logits: Tensor, temperatures: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,7 +68,7 @@ def _draw(
 def sample(logits: Tensor, temperatures: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     (rows, width), stride, count = logits.shape, logits.stride(0), noise.shape[1] - BLOCK
     totals, log_probs = noise.new_empty(rows, count), noise.new_empty(rows)
-    tokens, blocks = noise.new_empty(rows, dtype=torch.int32), triton.next_power_of_2(count)
+    tokens, blocks = noise.new_empty(rows, dtype=torch.int32), 1 << (count - 1).bit_length()
     _totals[count, rows](logits, temperatures, totals, stride, width, BLOCK)
     _draw[(rows,)](logits, temperatures, totals, noise, tokens, log_probs, stride, width, BLOCK, blocks)
     return tokens, log_probs
