@@ -81,6 +81,7 @@ def trl(model: Path, scratch: Path) -> dict[str, float]:
         def on_step_end(self, *args: object, **kwargs: object) -> None:
             torch.cuda.synchronize()
             ends.append(time.perf_counter())
+            print(f"TRL: step {len(ends)}", file=sys.stderr)
 
     ends: list[float] = []
     torch.backends.cuda.enable_cudnn_sdp(False)

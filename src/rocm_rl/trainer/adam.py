@@ -5,6 +5,8 @@ and ignores 16-bit moments, so this one serves everywhere. The arithmetic is tor
 """
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -17,17 +19,18 @@ from rocm_rl.trainer.shards import in_buckets
 
 STATES = ("param", "exp_avg", "exp_avg_sq")  # `param` is the fp32 master weight
 PIECE = 1 << 26  # elements updated at once, which bounds the temporaries
-HOST_PIECE = 1 << 22  # malloc keeps temporaries of this size, and would map and zero larger ones anew each time
+HOST_PIECE = 1 << 21  # these stay in the CPU's caches
 # Clipped gradients are at most 1 and often 1e-7, so fp16 holds them scaled up, and the second moment by its root.
 FP16_SCALE, FP16_MAX = 2.0**14, 65504
 Piece = tuple[Tensor, slice]
 
 
-def decode(name: str, stored: Tensor) -> Tensor:
+def decode(name: str, stored: Tensor, room: Tensor | None = None) -> Tensor:
     """The stored tensor itself where it is fp32."""
+    value = stored.float() if room is None or stored.dtype == torch.float32 else room.copy_(stored)
     if stored.dtype != torch.float16:
-        return stored.float()
-    value = stored.float().div_(FP16_SCALE)
+        return value
+    value.div_(FP16_SCALE)
     return value.square_() if name == "exp_avg_sq" else value
 
 
@@ -45,6 +48,8 @@ class Adam:
         self.param_groups, self.settings = param_groups, settings
         self.lr, self.grad_scale, self.steps = settings.lr, 1.0, 0  # set by the caller before each step
         self.state: dict[Tensor, dict[str, Tensor]] = {}
+        # On the host, each new temporary would be mapped and zeroed, which takes longer than the arithmetic.
+        self._room = {name: torch.empty(HOST_PIECE) for name in STATES if settings.optimizer_cpu_offload}
         for shard in (shard for group in param_groups for shard in group["params"]):
             master = shard.detach().to(
                 "cpu" if settings.optimizer_cpu_offload else shard.device, torch.float32, copy=True
@@ -83,7 +88,11 @@ class Adam:
 
     def _update(self, batch: list[Piece], grads: list[Tensor], weight_decay: float) -> None:
         stored = {name: [self.state[shard][name][part] for shard, part in batch] for name in STATES}
-        values = {name: [decode(name, tensor) for tensor in stored[name]] for name in STATES}
+        sizes = list(map(len, grads))
+        rooms = {name: room[: sum(sizes)].split(sizes) for name, room in self._room.items()}
+        values = {
+            name: list(map(partial(decode, name), stored[name], rooms.get(name, repeat(None)))) for name in STATES
+        }
         steps = list(torch.full((len(batch),), float(self.steps), device=grads[0].device).unbind())
         adamw(
             *(values["param"], grads, values["exp_avg"], values["exp_avg_sq"], [], steps),
@@ -102,7 +111,8 @@ class Adam:
         weights = [shard.data[part] for shard, part in batch]
         if self.settings.optimizer_cpu_offload and self.settings.overlap_cpu_optimizer_d2h_h2d:
             for weight, master in zip(weights, values["param"], strict=True):
-                weight.copy_(master.to(weight.dtype).pin_memory(), non_blocking=True)
+                pinned = torch.empty(len(master), dtype=weight.dtype, pin_memory=True)
+                weight.copy_(pinned.copy_(master), non_blocking=True)
         else:
             for dtype in {weight.dtype for weight in weights}:  # up to torch 2.10, one call writes only one type
                 pairs = [pair for pair in zip(weights, values["param"], strict=True) if pair[0].dtype == dtype]
