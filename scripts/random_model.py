@@ -43,13 +43,15 @@ def write_model(name: str, folder: Path) -> Path:
     config, device = config_of(name), "cuda" if torch.cuda.is_available() else "cpu"
     with torch.device("meta"):
         shapes = {key: value.shape for key, value in plain_model(config).named_parameters()}
-    shard, number = {}, 0
+    shard, number, files = {}, 0, {}
     for key, shape in shapes.items():
         scale = "norm" in key and "bias" not in key and not (shape_of(config).delta_net and "linear_attn" not in key)
         shard[key] = (0.02 * torch.randn(shape, device=device) + scale).bfloat16().cpu()
         if sum(map(torch.numel, shard.values())) > SHARD or key == next(reversed(shapes)):
-            save_file(shard, folder / f"model-{(number := number + 1):05d}.safetensors", {"format": "pt"})
+            files |= dict.fromkeys(shard, file := f"model-{(number := number + 1):05d}.safetensors")
+            save_file(shard, folder / file, {"format": "pt"})
             shard = {}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
     write_tokenizer(folder)
     write_processor(folder, config)

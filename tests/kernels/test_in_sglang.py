@@ -1,6 +1,9 @@
 """The parts of --fast-engine inside a real SGLang server, with transformers as the referee."""
 
+import base64
 import os
+import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from rocm_rl.cluster import launches
 from rocm_rl.config.server_flags import ServerFlags
-from rocm_rl.config.sglang_versions import HOOKED
+from rocm_rl.config.sglang_versions import HOOKED, has_update_sessions
 from rocm_rl.config.shape import read_config
 from rocm_rl.engine.server import Server
 from rocm_rl.miniature.cache import ensure_miniature
@@ -18,6 +21,10 @@ from rocm_rl.rocm.host import target_host
 from tests import jobs
 
 PROMPTS = [[20, 21, 22], [30, 31, 32, 33, 34]]
+
+
+def _entry(name, tensor):
+    return SimpleNamespace(name=name, shape=tensor.shape, dtype=tensor.dtype, start_idx=0, end_idx=tensor.nbytes)
 
 
 @pytest.mark.parametrize("version", HOOKED)
@@ -49,3 +56,16 @@ def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_p
         [(greedy, *_), _] = responses(temperature=0, max_new_tokens=6)
         [(cut, *_), _] = responses(temperature=0, max_new_tokens=6, ignore_eos=False, stop_token_ids=[greedy[3]])
         assert len(greedy) == 6 and cut == greedy[: greedy.index(greedy[3]) + 1]
+
+        for _ in range(2):  # the same names in another buffer
+            norm = referee.model.norm.weight.data.uniform_(0.5, 2)
+            bucket = {
+                "flattened_tensor": norm.clone().view(torch.uint8),
+                "metadata": [_entry("model.norm.weight", norm)],
+            }
+            update = {"serialized_named_tensors": [base64.b64encode(pickle.dumps(bucket)).decode()]}
+            for path in ("/begin_weight_update", "/update_weights_from_tensor", "/end_weight_update"):
+                if "tensor" in path or has_update_sessions(version):
+                    server.request(path, update | {"load_format": "flattened_bucket"} if "tensor" in path else {})
+            for tokens, log_probs, logits in responses():
+                assert log_probs == pytest.approx((logits / 3).log_softmax(-1)[range(4), tokens].tolist(), abs=1e-3)

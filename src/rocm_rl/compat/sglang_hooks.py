@@ -1,7 +1,7 @@
-"""Put another sampler and another decode attention into SGLang 0.5.17 or 1.0.1, for the plain cases.
+"""The places where --fast-engine enters SGLang 0.5.17 or 1.0.1: its sampler, decode attention and weight update.
 
-SGLang's sampler goes over the logits a dozen times, and its Triton attention always takes two launches. Every other
-case stays SGLang's: greedy, truncated or seeded sampling, and attention with sinks, caps or scaled caches.
+SGLang's sampler goes over the logits a dozen times, and its Triton attention always takes two launches. Only the plain
+cases are replaced: not greedy, truncated or seeded sampling, nor attention with sinks, caps or scaled caches.
 """
 
 from collections.abc import Callable
@@ -55,3 +55,24 @@ def replace_decode_attention(attend: Callable[..., None], suits: Callable[[Tenso
             original(*args, **options)
 
     original, decode_attention.decode_attention_fwd = decode_attention.decode_attention_fwd, forward
+
+
+def keep_bucket_views() -> None:
+    """The trainer offers every bucket of every push in one buffer. SGLang would map it and cut it up anew each time."""
+    from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+    from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
+
+    def load(self: Any, flattened_tensor_bucket_dict: dict[str, Any]) -> tuple[bool, str]:
+        buffer, metadata = flattened_tensor_bucket_dict["flattened_tensor"], flattened_tensor_bucket_dict["metadata"]
+        if buffer.data_ptr() not in kept:  # kept views hold their buffer, so no other can take its address
+            kept.clear()
+        layouts = kept.setdefault(buffer.data_ptr(), {})
+        if (names := tuple(entry.name for entry in metadata)) not in layouts:
+            layouts[names] = FlattenedTensorBucket(flattened_tensor=buffer, metadata=metadata).reconstruct_tensors()
+        self.get_model().load_weights(list(layouts[names]))
+        if buffer.is_cuda:
+            torch.cuda.synchronize()  # the reply frees the trainer to refill the buffer
+        return True, "Success"
+
+    kept: dict[int, dict[tuple[str, ...], list[tuple[str, Tensor]]]] = {}
+    WeightUpdater._update_weights_from_flattened_bucket = load

@@ -223,7 +223,7 @@ class Loop(Section):
 
 class Engine(Section):
     engine: Literal["sglang", "transformers"] | None = flag(None, "rollout engine (default: SGLang, if installed)")
-    fast_engine: bool = flag(False, "put our sampler, decode attention and step bookkeeping into SGLang")
+    fast_engine: bool = flag(False, "put our sampler, decode attention and other shortcuts into SGLang")
     sglang_server_concurrency: PositiveInt = flag(512, "responses requested from one engine at a time")
     # Every other --sglang-NAME flag, as NAME: values.
     passthrough: dict[str, list[str]] = Field(default={})

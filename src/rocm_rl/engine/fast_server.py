@@ -18,6 +18,7 @@ def install() -> None:
     importlib.import_module("sglang.srt.server_args")  # first, as SGLang's modules import each other in circles
     sglang_hooks.replace_sampler(_sample)
     sglang_hooks.replace_decode_attention(decode.attend, decode.suits)
+    sglang_hooks.keep_bucket_views()
     if is_release(importlib.metadata.version("sglang"), sglang_quiet_steps.VERSION):
         sglang_quiet_steps.install()
 

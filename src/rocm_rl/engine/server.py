@@ -16,11 +16,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any, TextIO
 
-import httpx
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from rocm_rl.errors import EngineDied, RunError
 
@@ -57,7 +57,7 @@ class Server:
         log: TextIO | None = None,
     ) -> None:
         self._key, (port, self._claim) = secrets.token_urlsafe(24).replace("-", "k"), claim_port()
-        self.url, self._log = f"http://127.0.0.1:{port}", log
+        self.url, self._port, self._log = f"http://127.0.0.1:{port}", port, log
         scratch.mkdir(mode=0o700, exist_ok=True)  # on another node than the driver's
         private = Path(tempfile.mkdtemp(dir=scratch))
         (private / "key.yaml").write_text(f'admin-api-key: "{self._key}"\n')  # a command line is public
@@ -84,13 +84,7 @@ class Server:
         self._tail: deque[str] = deque(maxlen=200)
         self._copier = threading.Thread(target=self._copy_output, daemon=True)
         self._copier.start()
-        self._client = httpx.Client(
-            base_url=self.url,
-            headers={"Authorization": f"Bearer {self._key}"},
-            timeout=None,
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),  # the server drops one after 5 s
-            trust_env=False,  # a proxy must never see these requests
-        )
+        self._idle: list[tuple[HTTPConnection, float]] = []  # each with the time of its last use
 
     def _copy_output(self) -> None:
         assert self.process.stdout
@@ -115,27 +109,43 @@ class Server:
             if time.monotonic() > told + 60:
                 told = time.monotonic()
                 tell(self._tail[-1] if self._tail else "no output yet")
-            try:
-                if self._client.get("/health", timeout=60).is_success:
+            probe = HTTPConnection("127.0.0.1", self._port, 60)
+            with contextlib.closing(probe), contextlib.suppress(OSError, HTTPException):
+                probe.request("GET", "/health")
+                if probe.getresponse().status == 200:
                     return
-            except httpx.TransportError:
-                pass
             if time.monotonic() > deadline:
                 raise RunError(f"SGLang was not ready after {seconds:.0f} s.")
             time.sleep(0.2)
         raise self.died("while starting")
 
+    def _exchange(self, path: str, body: dict[str, Any] | None) -> tuple[int, bytes]:
+        """Without httpx, whose pool polls every idle connection twice a request: a rollout would wait for that."""
+        try:
+            connection, used = self._idle.pop()
+        except IndexError:
+            connection, used = HTTPConnection("127.0.0.1", self._port), 0
+        if time.monotonic() > used + 2:  # the server drops one after 5 s
+            connection.close()  # the request opens it again
+        headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
+        connection.request("GET" if body is None else "POST", path, None if body is None else to_json(body), headers)
+        reply = connection.getresponse()
+        content = reply.read()
+        if reply.status == 200:  # after an error, the server may hang up
+            self._idle.append((connection, time.monotonic()))
+        return reply.status, content
+
     def request(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """A GET without a body, else a POST."""
         try:
-            reply = self._client.get(path) if body is None else self._client.post(path, json=body)
-        except httpx.TransportError:
+            status, content = self._exchange(path, body)
+        except (OSError, HTTPException):
             raise self.died(f"during {path}") from None
-        answer = from_json(reply.content) if "json" in reply.headers.get("content-type", "") else reply.text
-        if reply.is_server_error:  # its scheduler may just have crashed, in which case the server follows
+        answer = from_json(content) if content.startswith((b"{", b"[")) else content.decode(errors="replace")
+        if status >= 500:  # its scheduler may just have crashed, in which case the server follows
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(10)
                 raise self.died(f"during {path}")
-        if not reply.is_success or (isinstance(answer, dict) and answer.get("success") is False):
-            raise RunError(f"SGLang refused {path} ({reply.status_code}): {reply.text[:1000]}")
+        if status != 200 or (isinstance(answer, dict) and answer.get("success") is False):
+            raise RunError(f"SGLang refused {path} ({status}): {content[:1000].decode(errors='replace')}")
         return answer

@@ -69,14 +69,16 @@ class ByIpc:
         return MultiprocessingSerializer.serialize({"flattened_tensor": self.buffer, "metadata": metadata}, True)
 
     def send(self, bucket: Bucket) -> None:
-        own, offers = self.placement.trainer[dist.get_rank()], [""] * dist.get_world_size()
-        shared = any(own in slots for slots in self.placement.engines)
-        dist.all_gather_object(offers, self._offer(bucket) if shared else "")
+        own, ranks = self.placement.trainer[dist.get_rank()], dist.get_world_size()
+        offers = [self._offer(bucket) if any(own in slots for slots in self.placement.engines) else ""] * ranks
+        if ranks > 1:
+            dist.all_gather_object(offers, offers[0])
         by_slot = dict(zip(self.placement.trainer, offers, strict=True))
         for index, slots in enumerate(self.placement.engines):
             if slots[0] == own:
                 self.link(index, "load_tensors", [by_slot[slot] for slot in slots], "flattened_bucket")()
-        dist.all_reduce(torch.zeros(1))  # no rank may refill its buffer while an engine still reads it
+        if ranks > 1:
+            dist.all_reduce(torch.zeros(1))  # no rank may refill its buffer while an engine still reads it
 
 
 class ByBroadcast:
