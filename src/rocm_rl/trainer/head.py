@@ -1,4 +1,4 @@
-"""Log-probs and entropy straight from hidden states, a chunk of tokens at a time.
+"""Log-probs and entropy straight from hidden states, a chunk of the vocabulary at a time.
 
 A batch's logits are never held: the backward pass computes each chunk's again.
 """
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from rocm_rl.plan.trainer_memory import CHUNK_LOGITS
 from rocm_rl.trainer.kernels import fused, logits
+
+ALIGNMENT = 128  # of a chunk's width, for the matrix products
 
 
 def plain_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -27,21 +29,22 @@ def token_log_probs(
 
 
 def _chunks(tokens: int, weight: Tensor) -> list[slice]:
-    size = max(1, CHUNK_LOGITS // len(weight))
-    return [slice(start, start + size) for start in range(0, tokens, size)]
+    """Of the vocabulary. In chunks of tokens, each would add a whole table to the weight's gradient."""
+    size = max(1, CHUNK_LOGITS // max(1, tokens) // ALIGNMENT) * ALIGNMENT
+    return [slice(start, start + size) for start in range(0, len(weight), size)]
 
 
-def _joined(sums: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """The row sums of the whole vocabulary, from those of each rank's share."""
-    if not group:
-        return sums
-    own, total, weighted, picked = sums
-    dist.all_reduce(top := own.clone(), dist.ReduceOp.MAX, group)
+def _joined(chunks: list[Tensor], group: dist.ProcessGroup | None) -> tuple[Tensor, ...]:
+    """The row sums of the whole vocabulary, from those of each chunk on each rank."""
+    own, total, weighted, picked = torch.stack(chunks, 1)
+    top = own.amax(0)
+    if group:
+        dist.all_reduce(top, dist.ReduceOp.MAX, group)
     shrink = (own - top).exp()
-    dist.all_reduce(
-        rest := torch.stack([shrink * total, shrink * (weighted + (own - top) * total), picked]), group=group
-    )
-    return torch.cat([top[None], rest])
+    rest = torch.stack([shrink * total, shrink * (weighted + (own - top) * total), picked]).sum(1)
+    if group:
+        dist.all_reduce(rest, group=group)
+    return top, *rest
 
 
 class _Head(torch.autograd.Function):
@@ -49,9 +52,8 @@ class _Head(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any) -> Any:
         columns = targets - (group.rank() if group else 0) * len(weight)
         row_sums = logits.row_sums if fused(hidden) else logits.plain_row_sums
-        sums = hidden.new_empty(4, len(hidden), dtype=torch.float32)
-        for rows in _chunks(len(hidden), weight):
-            sums[:, rows] = row_sums(hidden[rows] @ weight.T, columns[rows], temperature)
+        parts = _chunks(len(hidden), weight)
+        sums = [row_sums(hidden @ weight[part].T, columns - part.start, temperature) for part in parts]
         top, total, weighted, picked = _joined(sums, group)
         entropy = total.log() - weighted / total
         ctx.save_for_backward(hidden, weight, columns, top + total.log(), entropy)
@@ -62,13 +64,15 @@ class _Head(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         hidden, weight, columns, *of_rows = ctx.saved_tensors
         gradient = logits.gradient if fused(hidden) else logits.plain_gradient
-        by_row, d_hidden, d_weight = torch.stack([*of_rows, *gradients], 1), torch.empty_like(hidden), ctx.main_grad
+        by_row, d_weight = torch.stack([*of_rows, *gradients], 1), ctx.main_grad
         if ctx.needs_input_grad[1] and d_weight is None:  # under Megatron's DDP it goes straight into that buffer
             d_weight = torch.zeros_like(weight, dtype=torch.float32)
-        for rows in _chunks(len(hidden), weight):
-            d_logits = gradient(hidden[rows] @ weight.T, columns[rows], ctx.temperature, by_row[rows])
-            d_hidden[rows] = d_logits @ weight
+        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        for part in _chunks(len(hidden), weight):
+            d_logits = gradient(hidden @ weight[part].T, columns - part.start, ctx.temperature, by_row)
+            d_hidden += d_logits @ weight[part]
             if ctx.needs_input_grad[1]:
-                d_weight += d_logits.T @ hidden[rows]
+                d_weight[part].add_(d_logits.T @ hidden)
             del d_logits
-        return d_hidden, None if d_weight is ctx.main_grad else d_weight.to(weight.dtype), None, None, None
+        d_weight = None if d_weight is ctx.main_grad else d_weight.to(weight.dtype)
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None

@@ -8,6 +8,7 @@ from rocm_rl.trainer import head
 @pytest.mark.parametrize("tokens", [0, 1, 23])
 def test_values_and_gradients_match_the_plain_version(monkeypatch, tokens, entropy_weight):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 5 * 50)
+    monkeypatch.setattr(head, "ALIGNMENT", 4)
     torch.manual_seed(0)
     inputs = torch.randn(tokens, 16, requires_grad=True), torch.randn(50, 16, requires_grad=True)
     targets, weights = torch.randint(50, (tokens,)), torch.randn(tokens)

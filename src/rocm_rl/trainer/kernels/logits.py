@@ -1,6 +1,6 @@
 """The head's two passes over a chunk of logits, each reading it once and making no fp32 copy.
 
-`columns` holds each row's target within this rank's share of the vocabulary. It may lie outside that share.
+`columns` holds each row's target as a column of the chunk. It may lie outside the chunk.
 """
 
 import torch
