@@ -49,9 +49,11 @@ class SglangEngine:
         self.server.request("/freeze_gc", {})  # a full collection over all that it imported stalls decoding
 
     def _generate(self, body: dict[str, Any]) -> Any:
-        with self._forgetting:
-            self._has_prefixes = True
-        return self.server.request("/generate", body)
+        try:
+            return self.server.request("/generate", body)
+        finally:  # not before: a flush could overtake the request, and leave its prefix unnoted
+            with self._forgetting:
+                self._has_prefixes = True
 
     def generate(self, prompt: list[int], sampling: Sampling, count: int) -> list[Completion]:
         body = {"input_ids": [prompt] * count, "sampling_params": asdict(sampling), **self.wanted}
