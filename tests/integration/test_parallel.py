@@ -19,6 +19,8 @@ COMMON = "--use-kl-loss --kl-loss-coef 0.1 --kl-loss-type k2 --entropy-coef 0.05
 BASE = dict.fromkeys(("qwen3", "qwen3_5", "glm4"), COMMON) | dict.fromkeys(
     ("mimo", "glm4_moe_lite"), f"{COMMON} --enable-mtp-training"
 )
+# The unrotated half of a key's bias has no gradient. With a smaller epsilon, Adam makes steps of its rounding noise.
+BASE["glm4"] += " --adam-eps 1e-6"
 MODES = {
     1: [("qwen3", BSHD), ("qwen3", RECOMPUTE), ("qwen3", "--recompute-granularity selective"), ("qwen3", OFFLOAD)],
     2: [
