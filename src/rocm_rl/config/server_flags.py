@@ -1,6 +1,7 @@
 """SGLang's flags, of which we read a few and pass the rest on."""
 
 import math
+import re
 from collections.abc import Mapping
 
 from rocm_rl.config.flags import option
@@ -15,6 +16,7 @@ ALIASES = {
     "pipeline_parallel_size": "pp_size",
 }
 PREFILL_CHUNK = 16384  # SGLang's own choice on a GPU of 160 GB or more
+UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 
 
 class ServerFlags(dict[str, list[str]]):
@@ -60,6 +62,12 @@ class ServerFlags(dict[str, list[str]]):
     def prefill_chunk(self) -> int:
         unchunked = self.text("chunked_prefill_size") == "-1"
         return PREFILL_CHUNK if unchunked else self.number("chunked_prefill_size", PREFILL_CHUNK)
+
+    @property
+    def pool_limit(self) -> float:
+        """In tokens. A word that is no count is left for SGLang to refuse."""
+        count = re.fullmatch(rf"(\d+(?:\.\d+)?)({'|'.join(UNITS)})", self.text("max_total_tokens"))
+        return float(count[1]) * UNITS[count[2]] if count else math.inf
 
     def argv(self) -> list[str]:
         return [word for name, values in self.items() for word in (option(name), *values)]

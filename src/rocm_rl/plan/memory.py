@@ -88,7 +88,7 @@ def server_memory(
         fits=fitting > 0 and peak <= capacity,
         mem_fraction_static=fraction,
         max_running_requests=running,
-        requests_that_fit=max(0, fitting),
+        requests_that_fit=int(max(0, min(fitting, server.pool_limit / tokens))),
     )
 
 

@@ -29,8 +29,9 @@ def notes(flags: Flags, run: Run) -> list[str]:
         found.append(f"{' and '.join(roles)} share the trainer's GPUs and layout, and take no GPU of their own.")
     elif run.settings.algorithm.needs_reference:
         found.append("The reference model shares the trainer's GPUs and layout.")
-    if run.scale == "full" and run.memory.max_running_requests and "sglang_max_running_requests" not in flags:
-        found.append(f"Each engine runs at most {run.memory.max_running_requests} requests at once, which fit.")
+    running, fitting = run.memory.max_running_requests, run.memory.requests_that_fit or 0
+    if run.scale == "full" and running and running <= fitting and "sglang_max_running_requests" not in flags:
+        found.append(f"Each engine runs at most {running} requests at once, which fit.")
     asked, fraction = flags.get("sglang_mem_fraction_static", [""])[0], run.memory.mem_fraction_static
     if asked and fraction and fraction < float(asked):
         found.append(f"--sglang-mem-fraction-static is {fraction} and not {asked}, to leave the trainer room.")
@@ -46,7 +47,7 @@ def warnings(run: Run) -> list[str]:
     if settings.rollout.n_samples_per_prompt == 1:
         found.append("With one sample a prompt every GRPO advantage is 0. Raise --n-samples-per-prompt.")
     running, fitting = run.memory.max_running_requests, run.memory.requests_that_fit
-    if running and fitting and running > fitting:
+    if running and fitting is not None and running > fitting:
         found.append(f"The KV pool holds {fitting} requests of full length, fewer than the {running} that may run.")
     if settings.checks.plant_fault:
         found.append(f"The fault {settings.checks.plant_fault} is planted: this run is meant to fail.")

@@ -6,6 +6,7 @@ from rocm_rl.rocm.host import GIB
 from tests import jobs
 
 LONG = "--rollout-max-response-len 16384"
+RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 
 
 def memory(flags="", target="h100", model=jobs.QWEN3, **options):
@@ -29,6 +30,19 @@ def test_concurrency_is_capped_to_what_the_pool_holds():
     assert run.memory.max_running_requests == run.memory.engine["kv_pool"] // request < 64
     assert f"--max-running-requests {run.memory.max_running_requests}" in " ".join(run.engine.args)
     assert "fewer than the 256" in jobs.plan(f"{LONG} --sglang-max-running-requests 256", "h100").warnings[0]
+
+
+@pytest.mark.parametrize(("limit", "held"), [("33792", 2), ("33791", 1), ("51.2k", 3), ("33Ki", 2), ("16384", 0)])
+def test_a_pool_that_the_user_limits_is_warned_of_and_not_blocked(limit, held):
+    plan = jobs.plan(f"{LONG} {RECOMPUTE} --sglang-max-total-tokens {limit}", "h100")
+    assert plan.warnings[0].startswith(f"The KV pool holds {held} requests") and not plan.blocking
+    assert not [note for note in plan.notes if note.endswith("which fit.")]
+
+
+def test_a_limit_above_the_pool_changes_nothing():
+    plan = jobs.plan(f"{LONG} {RECOMPUTE} --sglang-max-total-tokens 1Gi", "h100")
+    assert plan.runs[0].memory == memory(f"{LONG} {RECOMPUTE}") and not plan.warnings
+    assert [note for note in plan.notes if note.endswith("which fit.")]
 
 
 def test_on_rocm_72_colocated_roles_stay_resident_and_share_the_gpu():
