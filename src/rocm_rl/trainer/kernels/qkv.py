@@ -52,7 +52,7 @@ def _norm_weights(q_weight, k_weight, columns, is_q, HALF: tl.constexpr):
 
 @triton.jit
 def _forward(
-    mixed, angles, positions, q_weight, k_weight, q, k, eps,
+    cosines, sines, mixed, positions, q_weight, k_weight, q, k, eps,
     GROUPS: tl.constexpr, PER: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -63,8 +63,8 @@ def _forward(
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / (2 * HALF) + eps)
         a *= scale * _norm_weights(q_weight, k_weight, columns, is_q, HALF)
         b *= scale * _norm_weights(q_weight + HALF, k_weight + HALF, columns, is_q, HALF)
-    turn = tl.load(angles + tl.load(positions + token) * 2 * HALF + columns, columns < HALF, 0)
-    cos, sin = tl.cos(turn), tl.sin(turn)
+    turn = tl.load(positions + token) * 2 * HALF + columns
+    cos, sin = tl.load(cosines + turn, columns < HALF, 0), tl.load(sines + turn, columns < HALF, 0)
     a, b = a * cos - b * sin, b * cos + a * sin
     to_q, to_k = q + token * GROUPS * PER * 2 * HALF + own, k + token * GROUPS * 2 * HALF + own
     tl.store(to_q, a, is_q)
@@ -75,7 +75,7 @@ def _forward(
 
 @triton.jit
 def _backward(
-    mixed, angles, positions, q_weight, k_weight, d_q, d_k, d_v, d_mixed, d_weights, eps, tokens,
+    cosines, sines, mixed, positions, q_weight, k_weight, d_q, d_k, d_v, d_mixed, d_weights, eps, tokens,
     GROUPS: tl.constexpr, PER: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     at, own, columns, is_q, is_k, is_v = _places(GROUPS, PER, HALF, ROWS, COLUMNS)
@@ -85,8 +85,8 @@ def _backward(
         of_q, of_kv = token * GROUPS * PER * 2 * HALF + own, token * GROUPS * 2 * HALF + own
         d_a = (tl.load(d_q + of_q, is_q, 0) + tl.load(d_k + of_kv, is_k, 0)).to(tl.float32)
         d_b = (tl.load(d_q + of_q + HALF, is_q, 0) + tl.load(d_k + of_kv + HALF, is_k, 0)).to(tl.float32)
-        turn = tl.load(angles + tl.load(positions + token) * 2 * HALF + columns, columns < HALF, 0)
-        cos, sin = tl.cos(turn), tl.sin(turn)
+        turn = tl.load(positions + token) * 2 * HALF + columns
+        cos, sin = tl.load(cosines + turn, columns < HALF, 0), tl.load(sines + turn, columns < HALF, 0)
         d_a, d_b = d_a * cos + d_b * sin, d_b * cos - d_a * sin
         place = token * GROUPS * (PER + 2) * 2 * HALF + at
         if q_weight is not None:
@@ -126,17 +126,20 @@ class Qkv(torch.autograd.Function):
     ) -> Any:
         (tokens, groups, slots, size), (programs, constants) = mixed.shape, _tiling(mixed, TILE)
         q, k = mixed.new_empty(tokens, groups * (slots - 2), size), mixed.new_empty(tokens, groups, size)
-        _forward[tokens, programs](mixed, angles, positions, q_weight, k_weight, q, k, eps, *constants)
-        ctx.save_for_backward(mixed, angles, positions, q_weight, k_weight)
+        inputs = mixed, positions, q_weight, k_weight
+        # In the kernel, every thread would work out its own cosines, which takes longer than reading its heads.
+        _forward[tokens, programs](angles.cos(), angles.sin(), *inputs, q, k, eps, *constants)
+        ctx.save_for_backward(angles, *inputs)
         ctx.eps = eps
         return q, k, mixed[:, :, -1]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        mixed, _, _, q_weight, _ = saved = ctx.saved_tensors
+        angles, mixed, _, q_weight, _ = saved = ctx.saved_tensors
+        inputs = angles.cos(), angles.sin(), *saved[1:], *(d.contiguous() for d in gradients)
         programs, constants = _tiling(mixed, TILE // 2)
         grid, d_mixed = (min(len(mixed), BACKWARD_PROGRAMS), programs), torch.empty_like(mixed)
         sums = mixed.new_empty(grid[0] * programs, 2, mixed.shape[-1], dtype=torch.float32)
-        _backward[grid](*saved, *(d.contiguous() for d in gradients), d_mixed, sums, ctx.eps, len(mixed), *constants)
+        _backward[grid](*inputs, d_mixed, sums, ctx.eps, len(mixed), *constants)
         d_weights = (None, None) if q_weight is None else sums.sum(0).to(q_weight.dtype)
         return d_mixed, None, None, *d_weights, None
