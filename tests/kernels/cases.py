@@ -3,7 +3,7 @@
 import torch
 
 from rocm_rl.engine.kernels import decode, sampling
-from rocm_rl.trainer.kernels import logits, qkv, swiglu
+from rocm_rl.trainer.kernels import flash, logits, packed_attention, qkv, swiglu
 
 
 def _with_gradients(function, inputs):
@@ -42,6 +42,23 @@ def qkv_case(device, dtype, sizes):
     return _both(qkv.Qkv.apply, qkv.plain_qkv, [mixed, angles, positions, *weights, 1e-6], dtype)
 
 
+def flash_case(device, dtype, sizes):
+    """One sequence is a single token, one ends with a block, and one spans several. Values are a slice."""
+    groups, per_group, size = sizes
+    mixed = torch.randn(279, groups, per_group + 2, size, device=device, requires_grad=True)
+    edges = torch.tensor([0, 1, 129, 279], dtype=torch.int32, device=device)
+
+    def split(mixed):
+        return mixed[:, :, :-2].flatten(1, 2), mixed[:, :, -2], mixed[:, :, -1], edges
+
+    return _both(
+        lambda mixed: flash.Flash.apply(*split(mixed), 150, None),
+        lambda mixed: packed_attention.plain_packed_attention(*split(mixed)),
+        [mixed],
+        dtype,
+    )
+
+
 def logits_case(device, dtype, width):
     values, by_row = (8 * torch.randn(4, width, device=device)).to(dtype), torch.randn(4, 4, device=device)
     columns = torch.tensor([0, width - 1, -3, width], device=device)  # the last two are another rank's
@@ -76,6 +93,7 @@ def decode_case(device, dtype, sizes):
 CASES = [
     *((swiglu_case, width) for width in (3072, 1100)),
     *((qkv_case, sizes) for sizes in [(8, 2, 128, True), (8, 4, 128, True), (8, 4, 128, False), (3, 3, 80, True)]),
+    *((flash_case, sizes) for sizes in [(8, 2, 128), (1, 7, 128), (3, 3, 64)]),
     *((logits_case, width) for width in (151936, 389)),
     *((sampling_case, width) for width in (151936, 248320, 389)),
     *((decode_case, sizes) for sizes in [(8, 2, 128), (2, 16, 128), (4, 4, 256), (3, 3, 64)]),

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from rocm_rl.trainer.kernels import packed_attention
+from rocm_rl.trainer.kernels import flash, packed_attention
 from tests.kernels.cases import CASES
 
 GPU, INTERPRETED = torch.cuda.is_available(), os.environ.get("TRITON_INTERPRET") == "1"
@@ -31,11 +31,12 @@ else:
         )
 
 
-@pytest.mark.skipif(not GPU, reason="torch's flash kernel needs a GPU")
-def test_packed_attention_is_sound_and_a_leak_between_sequences_would_show(monkeypatch):
-    assert packed_attention.is_sound(16, 8, 128, torch.bfloat16)
-    real = packed_attention.packed_attention
-    monkeypatch.setattr(
-        packed_attention, "packed_attention", lambda q, k, v, edges, *_: real(q, k, v, edges[::2].clone(), 200, None)
-    )
-    assert not packed_attention.is_sound(16, 4, 128, torch.bfloat16)
+@pytest.mark.skipif(not GPU, reason="the trial needs a GPU")
+@pytest.mark.parametrize(("longest", "kernel"), [(384, flash.Flash.apply), (20_000, packed_attention.torch_flash)])
+def test_packed_attention_is_sound_and_a_leak_between_sequences_would_show(longest, kernel):
+    def leaky(q, k, v, edges, longest, scale):
+        return kernel(q, k, v, edges[::2].clone(), len(q), scale)
+
+    q, k = (torch.empty(1, heads, 128, dtype=torch.bfloat16) for heads in (16, 8))
+    assert packed_attention.kernel_for(q, k, longest) == kernel
+    assert not packed_attention.is_sound(leaky, 16, 8, 128, torch.bfloat16)

@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from rocm_rl.trainer.kernels import fused
-from rocm_rl.trainer.kernels.packed_attention import is_sound, packed_attention
+from rocm_rl.trainer.kernels.packed_attention import kernel_for
 from rocm_rl.trainer.kernels.qkv import Qkv, plain_qkv
 from rocm_rl.trainer.kernels.swiglu import SwiGlu, plain_swiglu
 
@@ -45,7 +45,7 @@ class Norm(nn.Module):
 
 
 class Attention(nn.Module):
-    """Causal attention on torch's fused kernels. Under context parallelism each rank gathers all keys and values."""
+    """Causal attention on fused kernels. Under context parallelism each rank gathers all keys and values."""
 
     def __init__(self, config: Any, pg_collection: Any, softmax_scale: float | None = None, **unused: Any) -> None:
         super().__init__()
@@ -56,9 +56,10 @@ class Attention(nn.Module):
     ) -> Tensor:
         """[tokens, batch, heads, size] in, [tokens, batch, heads x size] out. Packed input has no batch axis."""
         packed = packed_seq_params is not None
-        if packed and self._in_one_call(q, k, v):
+        if packed and fused(q) and not self.dropout and self.cp.size() == 1 and k.shape == v.shape:
             edges, longest = packed_seq_params.cu_seqlens_q, packed_seq_params.max_seqlen_q
-            return packed_attention(q, k, v, edges, longest, self.scale)
+            if kernel := kernel_for(q, k, longest):
+                return kernel(q, k, v, edges, longest, self.scale)
         if packed:
             q, k, v = q[:, None], k[:, None], v[:, None]
         lengths = [length // self.cp.size() for length in packed_seq_params.lengths] if packed else [len(q)]
@@ -68,10 +69,6 @@ class Attention(nn.Module):
         with linear_memory, tensor_parallel.get_cuda_rng_tracker().fork() if self.dropout else nullcontext():
             out = torch.cat([self._attend(*block) for block in self._blocks(q, k, v, lengths)])
         return out[:, 0] if packed else out.flatten(2)
-
-    def _in_one_call(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
-        simple = fused(q) and not self.dropout and self.cp.size() == 1 and k.shape == v.shape
-        return simple and is_sound(q.shape[1], k.shape[1], q.shape[2], q.dtype)
 
     def _blocks(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Runs of queries, each with the keys and values of its sequence up to its own end."""
