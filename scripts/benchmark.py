@@ -87,7 +87,8 @@ def ours(side: str, folder: Path, run_dir: Path, flags: list[str]) -> dict[str, 
     inputs += ["--custom-rm-path", f"{HERE / 'benchmark.py'}:reward"]
     try:
         command = [sys.executable, "-m", "rocm_rl", "train", *inputs, *JOB.split(), *SIDES[side].split(), *flags]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        if subprocess.run(command, stdout=sys.stderr).returncode:
+            sys.exit(f"The side {side!r} failed, for the reason above. benchmark.json has the sides before it.")
     finally:
         stops.unlink()
     return figures(run_dir)
