@@ -13,7 +13,7 @@ from rocm_rl.rocm.host import GIB, Host
 
 RUNTIME = 3 * GIB  # of each process: its context, collectives' buffers, graphs and fragmentation
 LOGIT_BYTES = 18  # bf16 from the head, then fp32 logits, probabilities and log-probs, and the sampler's copy
-STATE_SLOTS = 5  # recurrent states that SGLang sets aside for each running request
+STATE_SLOTS = 5  # recurrent states that SGLang sets aside for each running request; one without its radix cache
 # SGLang 0.5.17 counts a request twice while its prefill is split. With no room to spare, the last request of a rollout
 # then starts only when another has ended, which can double the rollout's time.
 SPARE_REQUESTS = 1
@@ -39,13 +39,14 @@ def _costs(server: ServerFlags, config: Config, shape: ModelShape, tokens: int, 
     state = 0.0
     if net := shape.delta_net:
         state = 4 * net.linear_num_value_heads * net.linear_key_head_dim * net.linear_value_head_dim / tp
+        state *= 1 if "disable_radix_cache" in server else STATE_SLOTS
     ffn = shape.experts.num_experts_per_tok * shape.experts.moe_intermediate_size if shape.experts else shape.ffn
     fp8 = shape.fp8 or "fp8" in server.text("quantization")
     return EngineCosts(
         weights=stored_parameters(config) * (1 if fp8 else size) / tp / stages,
         prefill=server.prefill_chunk * (4 * shape.hidden + 3 * ffn / tp) * size,
         cache=(shape.layers + drafts - len(shape.linear_layers)) * width * cache_size * tokens / stages,
-        state=len(shape.linear_layers) * state * STATE_SLOTS / stages,
+        state=len(shape.linear_layers) * state / stages,
         logits=shape.vocab * LOGIT_BYTES * (server.number("speculative_num_draft_tokens", 4) if drafts else 1),
     )
 

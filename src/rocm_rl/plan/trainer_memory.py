@@ -67,9 +67,11 @@ def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_l
         "optimizer": 0 if optimizer.optimizer_cpu_offload else (dense + experts) * state * len(stages) / gpus,
         "reference": held * size * settings.algorithm.needs_reference,
         "activations": kept,
-        # One at a time: the head, a layer's backward pass, the embedding's gradient.
-        "workspace": max(head * last, in_backward, size * table * (index == 0) - kept),
     }
+    # Megatron makes its buffers beside the weights that then move into them. The later parts do not exist yet.
+    building = parts["weights"] - parts["optimizer"] - parts["reference"] - kept
+    # One at a time: that, the head, a layer's backward pass, the embedding's gradient.
+    parts["workspace"] = max(building, head * last, in_backward, size * table * (index == 0) - kept)
     return {name: round(value) for name, value in parts.items()}
 
 

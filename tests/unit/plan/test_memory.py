@@ -24,6 +24,17 @@ def test_the_static_parts_have_their_closed_forms():
     assert memory("--optimizer-cpu-offload").trainer["optimizer"] == 0
 
 
+def test_qwen35_9b_is_planned_as_it_was_measured():
+    """On an H100: the trainer's peak, and the states in SGLang's log, which has one more slot for padding."""
+    flags = f"{RECOMPUTE} --rollout-max-response-len 256 --optimizer-cpu-offload --sglang-max-running-requests 129"
+    cached, uncached = (
+        memory(flags + more, "h200", "Qwen/Qwen3.5-9B") for more in ("", " --sglang-disable-radix-cache")
+    )
+    assert sum(uncached.trainer.values()) / GIB == pytest.approx(66.71, abs=0.01)
+    assert uncached.engine["recurrent_state"] / GIB == pytest.approx(6.09 * 129 / 130, abs=0.01)
+    assert cached.engine["recurrent_state"] == 5 * uncached.engine["recurrent_state"]
+
+
 def test_concurrency_is_capped_to_what_the_pool_holds():
     run = jobs.plan(f"{LONG} --rollout-batch-size 64", "h100").runs[0]
     request = 36 * 2 * 8 * 128 * 2 * (16384 + 512)
