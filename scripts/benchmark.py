@@ -41,7 +41,8 @@ SIDES = {
     "over-sampled": f"{TUNED} {SKEWED} --over-sampling-batch-size 24",
     "9b": f"""{TUNED} --num-rollout 2 --max-tokens-per-gpu 6144 --sglang-max-total-tokens 70000
         --sglang-max-running-requests 129 --optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d
-        --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16""",
+        --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16
+        --offload-train --offload-rollout --rematerialize-param-from-master-weight""",
 }
 PARTS = {"generation": "rollout", "log-probs": "log_probs", "training": "actor_train", "push": "update_weights"}
 

@@ -27,6 +27,7 @@ def test_figures_are_medians_after_the_warm_up(tmp_path):
 @pytest.mark.parametrize("side", SCRIPT["SIDES"])
 def test_each_sides_flags_make_a_plan(side):
     model = "--hf-checkpoint Qwen/Qwen3.5-9B" if side == "9b" else "--hf-checkpoint Qwen/Qwen3-4B"
-    plan = jobs.plan(f"{model} {SCRIPT['JOB']} {SCRIPT['SIDES'][side]}", "h200:1", stack={"sglang": "0.5.17"})
+    stack = {"sglang": "0.5.17", "torch_memory_saver": "0.0.10"}
+    plan = jobs.plan(f"{model} {SCRIPT['JOB']} {SCRIPT['SIDES'][side]}", "h100:1", stack=stack)
     assert (plan.runs[0].engine.module == "rocm_rl.engine.fast_server") == (side != "untuned")
-    assert side != "9b" or plan.runs[0].memory.fits
+    assert side != "9b" or (plan.runs[0].memory.fits and not plan.warnings)
