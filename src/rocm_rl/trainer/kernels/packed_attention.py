@@ -6,6 +6,7 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from triton import TritonError
 
 from rocm_rl.trainer.kernels.flash import Flash
 
@@ -47,6 +48,6 @@ def is_sound(kernel: Kernel, heads: int, groups: int, size: int, dtype: torch.dt
                 plain_packed_attention(inputs[0], inputs[1], inputs[2], edges),
             )
             ours, plain = ([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in outs)
-        except RuntimeError:
+        except (RuntimeError, TritonError):
             return False
     return all((one - other).norm() < 0.03 * other.norm() for one, other in zip(ours, plain, strict=True))
