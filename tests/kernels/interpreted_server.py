@@ -19,5 +19,6 @@ sglang_cpu.allow_imports()
 # An older SGLang registers models that transformers now has.
 importlib.import_module("transformers").AutoConfig.register = lambda *args, **kwargs: None
 sampling.sample, decode.attend, decode.suits = _announced(sampling.sample), _announced(decode.attend), lambda *_: True
-fast_server.install()
+fast_server.install_in_http_process()
+fast_server.install_in_worker()  # on a CPU, workers are forked
 sglang_cpu.main()

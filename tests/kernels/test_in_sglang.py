@@ -14,6 +14,7 @@ from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.sglang_versions import HOOKED, has_update_sessions
 from rocm_rl.config.shape import read_config
 from rocm_rl.engine.server import Server
+from rocm_rl.engine.sglang import _completion
 from rocm_rl.miniature.cache import ensure_miniature
 from rocm_rl.miniature.shrink import shrink_config
 from rocm_rl.plan.processes import small_server
@@ -40,9 +41,11 @@ def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_p
         body = {"sampling_params": {"max_new_tokens": 4, "ignore_eos": True, "temperature": 3, **sampling}}
         outputs = server.request("/generate", body | {"input_ids": PROMPTS, "return_logprob": True})
         for prompt, output in zip(PROMPTS, outputs, strict=True):
-            log_probs, tokens, _ = zip(*output["meta_info"]["output_token_logprobs"], strict=True)
+            assert "output_token_logprobs" not in output["meta_info"]
+            tokens, log_probs = (completion := _completion(output["meta_info"])).tokens, completion.log_probs
+            assert tokens == output["output_ids"]
             logits = referee(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1]
-            yield list(tokens), log_probs, logits
+            yield tokens, log_probs, logits
 
     with launches.launch() as scratch, log.open("w") as file:
         server = Server("tests.kernels.interpreted_server", model, flags, scratch, env, file)
@@ -56,6 +59,9 @@ def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_p
         [(greedy, *_), _] = responses(temperature=0, max_new_tokens=6)
         [(cut, *_), _] = responses(temperature=0, max_new_tokens=6, ignore_eos=False, stop_token_ids=[greedy[3]])
         assert len(greedy) == 6 and cut == greedy[: greedy.index(greedy[3]) + 1]
+        body = {"input_ids": PROMPTS[1], "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
+        scored = server.request("/generate", body | {"logprob_start_len": 0})["meta_info"]["input_token_logprobs"]
+        assert [token for _, token, _ in scored] == PROMPTS[1]
 
         for _ in range(2):  # the same names in another buffer
             norm = referee.model.norm.weight.data.uniform_(0.5, 2)

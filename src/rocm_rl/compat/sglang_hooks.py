@@ -1,4 +1,4 @@
-"""The places where --fast-engine enters SGLang 0.5.17 or 1.0.1: its sampler, decode attention and weight update.
+"""The places where --fast-engine enters SGLang 0.5.17 or 1.0.1: its sampler, decode attention, replies and updates.
 
 SGLang's sampler goes over the logits a dozen times, and its Triton attention always takes two launches. Only the plain
 cases are replaced: not greedy, truncated or seeded sampling, nor attention with sinks, caps or scaled caches.
@@ -55,6 +55,19 @@ def replace_decode_attention(attend: Callable[..., None], suits: Callable[[Tenso
             original(*args, **options)
 
     original, decode_attention.decode_attention_fwd = decode_attention.decode_attention_fwd, forward
+
+
+def reply_in_columns() -> None:
+    """In the HTTP process. A plain reply's log-probs and tokens go as two lists, not as a list for each token."""
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
+    def add(self: Any, meta: dict[str, Any], state: Any, tops: int, named: Any, *rest: Any, **more: Any) -> None:
+        if tops or named or state.obj.logprob_start_len not in (None, -1):
+            original(self, meta, state, tops, named, *rest, **more)
+        else:
+            meta["log_probs_and_tokens"] = state.output_token_logprobs_val, state.output_token_logprobs_idx
+
+    original, TokenizerManager.add_logprob_to_meta_info = TokenizerManager.add_logprob_to_meta_info, add
 
 
 def keep_bucket_views() -> None:

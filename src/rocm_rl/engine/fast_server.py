@@ -9,13 +9,20 @@ from rocm_rl.compat import sglang_hooks, sglang_quiet_steps
 from rocm_rl.config.sglang_versions import is_release
 from rocm_rl.engine.kernels import decode, sampling
 
+FIRST_IMPORT = "sglang.srt.server_args"  # SGLang's modules import each other in circles
+
 
 def _sample(logits: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
     return sampling.sample(logits, temperatures, sampling.noise_for(logits))
 
 
-def install() -> None:
-    importlib.import_module("sglang.srt.server_args")  # first, as SGLang's modules import each other in circles
+def install_in_http_process() -> None:
+    importlib.import_module(FIRST_IMPORT)
+    sglang_hooks.reply_in_columns()
+
+
+def install_in_worker() -> None:
+    importlib.import_module(FIRST_IMPORT)
     sglang_hooks.replace_sampler(_sample)
     sglang_hooks.replace_decode_attention(decode.attend, decode.suits)
     sglang_hooks.keep_bucket_views()
@@ -24,6 +31,7 @@ def install() -> None:
 
 
 if __name__ == "__mp_main__":  # in each worker that SGLang spawns
-    install()
+    install_in_worker()
 elif __name__ == "__main__":
+    install_in_http_process()
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -26,7 +26,7 @@ def _completion(meta: dict[str, Any]) -> Completion:
     reason, routed = meta["finish_reason"], meta.get("routed_experts")
     if reason["type"] == "abort":
         raise RunError(f"SGLang aborted a request: {reason.get('message')}")
-    log_probs, tokens, *_ = zip(*meta["output_token_logprobs"], strict=True)
+    log_probs, tokens, *_ = meta.get("log_probs_and_tokens") or zip(*meta["output_token_logprobs"], strict=True)
     return Completion(
         tokens=list(tokens),
         log_probs=[float("nan") if value is None else value for value in log_probs],
