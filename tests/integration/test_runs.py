@@ -42,9 +42,19 @@ def test_a_run_connects_to_and_listens_on_loopback_only(traced):
     assert set(addresses) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_colocated_after_a_self_test(tmp_path):
-    job = on_miniature("qwen2")
-    run = jobs.train(tmp_path, f"{job['flags']} --colocate --self-test", job["model"])
-    assert run.checks["self_test/layers_grad_norm"]["count"] == 2
-    assert run.checks["log_prob_gap_after_push"]["value"] < 1e-3
-    assert run.result["optimizer_steps"] == 2
+@pytest.fixture(scope="module")
+def colocated(tmp_path_factory):
+    job, flags = on_miniature("qwen2"), "--colocate --self-test --over-sampling-batch-size 24"
+    return jobs.train(tmp_path_factory.mktemp("colocated"), f"{job['flags']} {flags}", job["model"])
+
+
+def test_colocated_after_a_self_test(colocated):
+    assert colocated.checks["self_test/layers_grad_norm"]["count"] == 2
+    assert colocated.checks["log_prob_gap_after_push"]["value"] < 1e-3
+    assert colocated.result["optimizer_steps"] == 2
+
+
+def test_over_sampling_aborts_the_surplus_and_none_of_it_reaches_the_next_rollout(colocated):
+    assert '"POST /abort_request HTTP/1.1" 200' in (colocated.folder / "logs/engine-0.log").read_text()
+    assert colocated.result["samples_by_engine"] == [3 * 16]  # two rollouts, and the check of the last push
+    assert colocated.series("rollout/weight_version") == [0, 1]
