@@ -89,7 +89,7 @@ def ours(side: str, folder: Path, run_dir: Path, flags: list[str]) -> dict[str, 
     try:
         command = [sys.executable, "-m", "rocm_rl", "train", *inputs, *JOB.split(), *SIDES[side].split(), *flags]
         if subprocess.run(command, stdout=sys.stderr).returncode:
-            sys.exit(f"The side {side!r} failed, for the reason above. benchmark.json has the sides before it.")
+            sys.exit(f"The side {side!r} failed, for the reason above.")
     finally:
         stops.unlink()
     return figures(run_dir)
