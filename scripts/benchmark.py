@@ -32,7 +32,8 @@ TUNED = """
     --fast-engine --sglang-disable-radix-cache --recompute-granularity full --max-tokens-per-gpu 49152
     --update-weight-buffer-size 2147483648
 """
-SKEWED = "--rollout-max-response-len 2048"
+# Steps vary with their longest response, so there are more of them. Each still fits in one micro-batch.
+SKEWED = "--rollout-max-response-len 2048 --num-rollout 32 --max-tokens-per-gpu 65536"
 STOPS = list(range(1000, 1600))  # with these, responses end after 250 tokens on average, the longest after some 1,300
 SIDES = {
     "tuned": TUNED,
