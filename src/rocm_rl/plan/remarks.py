@@ -49,6 +49,14 @@ def warnings(run: Run) -> list[str]:
     running, fitting = run.memory.max_running_requests, run.memory.requests_that_fit
     if running and fitting is not None and running > fitting:
         found.append(f"The KV pool holds {fitting} requests of full length, fewer than the {running} that may run.")
+    started = settings.started_prompts * settings.rollout.n_samples_per_prompt
+    room = min(running or 0, settings.engine.sglang_server_concurrency) * len(run.placement.engines)
+    for_speed = started > settings.rollout_samples and not settings.rollout.dynamic_sampling_filter_path
+    if run.scale == "full" and for_speed and 0 < room < started:
+        found.append(
+            f"--over-sampling-batch-size asks for {started} responses, and the engines run {room} at once. "
+            "The rest wait, so it may save no time. Start fewer prompts, or let the engines run more."
+        )
     if settings.checks.plant_fault:
         found.append(f"The fault {settings.checks.plant_fault} is planted: this run is meant to fail.")
     return found

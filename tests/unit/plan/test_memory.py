@@ -43,6 +43,22 @@ def test_concurrency_is_capped_to_what_the_pool_holds():
     assert "fewer than the 256" in jobs.plan(f"{LONG} --sglang-max-running-requests 256", "h100").warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("flags", "warned"),
+    [
+        ("--over-sampling-batch-size 3 --sglang-max-running-requests 11", True),
+        ("--over-sampling-batch-size 3 --sglang-server-concurrency 11", True),
+        ("--over-sampling-batch-size 64", True),  # the plan's own cap
+        ("--over-sampling-batch-size 3", False),
+        ("--over-sampling-batch-size 64 --dynamic-sampling-filter-path check_reward_nonzero_std", False),
+        ("--sglang-max-running-requests 4", False),
+    ],
+)
+def test_over_sampling_beyond_what_runs_at_once_is_warned_of(flags, warned):
+    plan = jobs.plan(f"{LONG} {RECOMPUTE} --rollout-batch-size 2 --n-samples-per-prompt 4 {flags}", "h100")
+    assert any("may save no time" in warning for warning in plan.warnings) == warned
+
+
 @pytest.mark.parametrize(("limit", "held"), [("33792", 2), ("33791", 1), ("51.2k", 3), ("33Ki", 2), ("16384", 0)])
 def test_a_pool_that_the_user_limits_is_warned_of_and_not_blocked(limit, held):
     plan = jobs.plan(f"{LONG} {RECOMPUTE} --sglang-max-total-tokens {limit}", "h100")
