@@ -312,6 +312,10 @@ class Settings(Section):
         return self.rollout.over_sampling_batch_size or self.rollout.rollout_batch_size
 
     @property
+    def started_samples(self) -> int:
+        return self.started_prompts * self.rollout.n_samples_per_prompt
+
+    @property
     def step_samples(self) -> int:
         return self.batching.global_batch_size or self.rollout_samples
 

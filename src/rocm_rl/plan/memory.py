@@ -108,7 +108,7 @@ def job_memory(
     elif placement.transfer == "ipc":
         taken = training
     server = ServerFlags.of_job(settings)
-    responses = max(16, settings.started_prompts * settings.rollout.n_samples_per_prompt)
+    responses = max(16, settings.started_samples)
     engine = server_memory(
         server,
         config,

@@ -49,7 +49,7 @@ def warnings(run: Run) -> list[str]:
     running, fitting = run.memory.max_running_requests, run.memory.requests_that_fit
     if running and fitting is not None and running > fitting:
         found.append(f"The KV pool holds {fitting} requests of full length, fewer than the {running} that may run.")
-    started = settings.started_prompts * settings.rollout.n_samples_per_prompt
+    started = settings.started_samples
     room = min(running or 0, settings.engine.sglang_server_concurrency) * len(run.placement.engines)
     for_speed = started > settings.rollout_samples and not settings.rollout.dynamic_sampling_filter_path
     if run.scale == "full" and for_speed and 0 < room < started:
