@@ -1,18 +1,26 @@
-"""Every session runs in .venv, which scripts/setup.sh builds when needed."""
+"""Every session runs in .venv, which scripts/setup.sh builds when needed, or in the Python that ROCM_RL_PYTHON names."""
 
+import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import nox
 
-ROOT = Path(__file__).parent
+ROOT = Path(__file__).resolve().parent
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "unit"]
 
 
 def run(session: nox.Session, tool: str, *args: str) -> None:
-    session.run("bash", str(ROOT / "scripts/setup.sh"), log=False)
-    session.run(str(ROOT / ".venv/bin" / tool), *args)
+    python = os.environ.get("ROCM_RL_PYTHON")
+    if not python:
+        session.run("bash", str(ROOT / "scripts/setup.sh"), log=False)
+        session.run(str(ROOT / ".venv/bin" / tool), *args)
+        return
+    command = {"python": [python], "rocm-rl": [python, "-m", "rocm_rl"]}.get(tool, [tool])
+    path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+    session.run(*command, *args, env={"PYTHONPATH": path})
 
 
 @nox.session
@@ -75,6 +83,22 @@ def e2e_rocm(session: nox.Session) -> None:
 def nightly_rocm(session: nox.Session) -> None:
     """Serving accuracy, then speed: this AMD node's jobs, or one rehearsed. `-- JOB` selects."""
     run(session, "rocm-rl", "suite", "nightly", *session.posargs)
+
+
+@nox.session(venv_backend="venv")
+def wheel(session: nox.Session) -> None:
+    """A wheel, installed with nothing but what it asks for, trains outside the checkout. `-- FLAGS` go to the demo."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "source")  # a copy, since setuptools would reuse what an earlier build left
+        shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))
+        for name in ("pyproject.toml", "README.md", "LICENSE"):
+            shutil.copy(ROOT / name, source)
+        session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, str(source))
+        session.install("--constraint", "src/rocm_rl/lock.txt", str(next(Path(folder).glob("*.whl"))))
+        session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "triton")  # only some torch builds bring it
+        shutil.rmtree(source)
+        with session.chdir(folder):
+            session.run("rocm-rl", "demo", *(session.posargs or ["--num-rollout", "2"]))
 
 
 @nox.session(python="3.10", venv_backend="venv", reuse_venv=True)

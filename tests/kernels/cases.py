@@ -3,7 +3,7 @@
 import torch
 
 from rocm_rl.engine.kernels import decode, sampling
-from rocm_rl.trainer.kernels import flash, logits, packed_attention, qkv, swiglu
+from rocm_rl.trainer.kernels import flash, logits, packed_attention, plain, qkv, swiglu
 
 
 def _with_gradients(function, inputs):
@@ -15,7 +15,7 @@ def _with_gradients(function, inputs):
     return [*outputs, *torch.autograd.grad(loss, [x for x in inputs if getattr(x, "requires_grad", False)])]
 
 
-def _both(fused, plain, inputs, dtype):
+def _both(fused, unfused, inputs, dtype):
     """The plain version runs in fp32, on the same rounded inputs."""
 
     def cast(kind):
@@ -23,12 +23,12 @@ def _both(fused, plain, inputs, dtype):
             x.detach().to(dtype).to(kind).requires_grad_() if getattr(x, "requires_grad", False) else x for x in inputs
         ]
 
-    return _with_gradients(fused, cast(dtype)), _with_gradients(plain, cast(torch.float32))
+    return _with_gradients(fused, cast(dtype)), _with_gradients(unfused, cast(torch.float32))
 
 
 def swiglu_case(device, dtype, width):
     x = torch.randn(3, 2, 2 * width, device=device, requires_grad=True)
-    return _both(swiglu.SwiGlu.apply, swiglu.plain_swiglu, [x], dtype)
+    return _both(swiglu.SwiGlu.apply, plain.plain_swiglu, [x], dtype)
 
 
 def qkv_case(device, dtype, sizes):
@@ -39,7 +39,7 @@ def qkv_case(device, dtype, sizes):
         torch.randint(7, (5,), device=device),
     )
     weights = [torch.randn(size, device=device, requires_grad=True) if normed else None for _ in range(2)]
-    return _both(qkv.Qkv.apply, qkv.plain_qkv, [mixed, angles, positions, *weights, 1e-6], dtype)
+    return _both(qkv.Qkv.apply, plain.plain_qkv, [mixed, angles, positions, *weights, 1e-6], dtype)
 
 
 def flash_case(device, dtype, sizes):
@@ -63,7 +63,7 @@ def logits_case(device, dtype, width):
     values, by_row = (8 * torch.randn(4, width, device=device)).to(dtype), torch.randn(4, 4, device=device)
     columns = torch.tensor([0, width - 1, -3, width], device=device)  # the last two are another rank's
     by_row[:, 0] = (values.float() / 0.7).logsumexp(-1)
-    pairs = (logits.row_sums, logits.gradient), (logits.plain_row_sums, logits.plain_gradient)
+    pairs = (logits.row_sums, logits.gradient), (plain.plain_row_sums, plain.plain_gradient)
     return [[*sums(values, columns, 0.7), gradient(values.clone(), columns, 0.7, by_row)] for sums, gradient in pairs]
 
 

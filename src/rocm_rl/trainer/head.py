@@ -10,7 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rocm_rl.plan.trainer_memory import CHUNK_LOGITS
-from rocm_rl.trainer.kernels import fused, logits
+from rocm_rl.trainer.kernels import HAS_TRITON, fused
+from rocm_rl.trainer.kernels.plain import plain_gradient, plain_row_sums
+
+if HAS_TRITON:
+    from rocm_rl.trainer.kernels import logits
 
 ALIGNMENT = 128  # of a chunk's width, for the matrix products
 
@@ -51,7 +55,7 @@ class _Head(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any) -> Any:
         columns = targets - (group.rank() if group else 0) * len(weight)
-        row_sums = logits.row_sums if fused(hidden) else logits.plain_row_sums
+        row_sums = logits.row_sums if fused(hidden) else plain_row_sums
         parts = _chunks(len(hidden), weight)
         sums = [row_sums(hidden @ weight[part].T, columns - part.start, temperature) for part in parts]
         top, total, weighted, picked = _joined(sums, group)
@@ -63,7 +67,7 @@ class _Head(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         hidden, weight, columns, *of_rows = ctx.saved_tensors
-        gradient = logits.gradient if fused(hidden) else logits.plain_gradient
+        gradient = logits.gradient if fused(hidden) else plain_gradient
         by_row, d_weight = torch.stack([*of_rows, *gradients], 1), ctx.main_grad
         if ctx.needs_input_grad[1] and d_weight is None:  # under Megatron's DDP it goes straight into that buffer
             d_weight = torch.zeros_like(weight, dtype=torch.float32)

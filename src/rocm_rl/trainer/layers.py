@@ -19,10 +19,13 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-from rocm_rl.trainer.kernels import fused
-from rocm_rl.trainer.kernels.packed_attention import kernel_for
-from rocm_rl.trainer.kernels.qkv import Qkv, plain_qkv
-from rocm_rl.trainer.kernels.swiglu import SwiGlu, plain_swiglu
+from rocm_rl.trainer.kernels import HAS_TRITON, fused
+from rocm_rl.trainer.kernels.plain import plain_qkv, plain_swiglu
+
+if HAS_TRITON:
+    from rocm_rl.trainer.kernels.packed_attention import kernel_for
+    from rocm_rl.trainer.kernels.qkv import Qkv
+    from rocm_rl.trainer.kernels.swiglu import SwiGlu
 
 
 @dataclass

@@ -7,25 +7,12 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 BACKWARD_PROGRAMS = 2048  # each sums the norms' gradients over its own tokens
 TILE = 2048  # values of a half that one program holds
-
-
-def plain_qkv(
-    mixed: Tensor, angles: Tensor, positions: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
-        x = x if weight is None else F.rms_norm(x, x.shape[-1:], weight, eps)
-        first, second = x.chunk(2, -1)
-        return x * turn.cos().to(x.dtype) + torch.cat([-second, first], -1) * turn.sin().to(x.dtype)
-
-    turn = angles[positions, None]
-    return prepared(mixed[:, :, :-2].flatten(1, 2), q_weight), prepared(mixed[:, :, -2], k_weight), mixed[:, :, -1]
 
 
 @triton.jit
