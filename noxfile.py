@@ -1,8 +1,9 @@
-"""Every session runs in .venv, which scripts/setup.sh builds when needed, or in the Python that ROCM_RL_PYTHON names."""
+"""Sessions run in .venv, which scripts/setup.sh builds when needed, or in the Python that ROCM_RL_PYTHON names."""
 
 import os
 import shutil
 import tempfile
+from itertools import takewhile
 from pathlib import Path
 
 import nox
@@ -10,6 +11,10 @@ import nox
 ROOT = Path(__file__).resolve().parent
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "unit"]
+GPU_PARTS = {
+    name: f"tests/gpu/test_{name.replace('-', '_')}.py"
+    for name in ("kernels", "probes", "gradients", "broadcast", "parity", "self-test", "suites")
+}
 
 
 def run(session: nox.Session, tool: str, *args: str) -> None:
@@ -71,6 +76,15 @@ def chaos(session: nox.Session) -> None:
 def explain(session: nox.Session) -> None:
     """Parity, the nightly gate, eval and bench, against real servers with planted faults."""
     run(session, "python", "-m", "pytest", "tests/explain", *session.posargs)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """All that needs one GPU, of any kind. `-- NAME` selects a part or a suite; other arguments go to pytest."""
+    names = list(takewhile(lambda word: not word.startswith("-"), session.posargs))
+    session.env["ROCM_RL_REQUIRE_GPU"] = "1"
+    tests = [GPU_PARTS.get(name, f"{GPU_PARTS['suites']}::test_suite[{name}]") for name in names or GPU_PARTS]
+    run(session, "python", "-m", "pytest", *tests, *session.posargs[len(names) :])
 
 
 @nox.session

@@ -3,10 +3,10 @@
 import importlib
 import importlib.util
 
-from rocm_rl.rocm import sglang_rope
+from rocm_rl.rocm import sglang_patches
 from rocm_rl.rocm.detect import installed_stack
 
-IMPORTED = ("torch", "ray", "transformers", "megatron.core", "fla.ops.gated_delta_rule", "rocm_rl.cluster.job")
+IMPORTED = ("torch", "ray", "transformers", "megatron.core", "fla.ops.gated_delta_rule", "rocm_rl.job")
 # These ask the driver about the GPU as they load. `rocm-rl doctor --probe` and a job's self-test try them.
 FOUND = ("sglang", "sgl_kernel", "aiter")
 
@@ -18,4 +18,5 @@ for name in ("transformer_engine.pytorch", *IMPORTED):
 for name in FOUND:
     assert importlib.util.find_spec(name), f"{name} is missing"
 assert importlib.import_module("megatron.core.ssm.gated_delta_net").HAVE_FLA, "Megatron cannot use this FLA"
-assert sglang_rope.state(sglang_rope.installed().read_text()) == "patched"
+states = sglang_patches.states(sglang_patches.installed())
+assert set(states.values()) == {"patched"}, states

@@ -1,1 +1,1 @@
-../../src/rocm_rl/rocm/sglang_rope.py
+../../src/rocm_rl/rocm/sglang_patches.py

@@ -17,8 +17,34 @@ def failed_check(run):
 
 
 def test_a_skipped_push_fails_by_ten_times_the_bound(tmp_path):
-    check = failed_check(jobs.train(tmp_path, f"{jobs.SMALL} --rehearse --plant-fault skip-push", status=1))
+    flags = f"{jobs.SMALL} --rehearse --plant-fault skip-push --ci-disable-weight-update-checker"
+    check = failed_check(jobs.train(tmp_path, flags, status=1))
     assert check["name"] == "log_prob_gap" and check["value"] > 10 * check["bound"] == 0.01
+
+
+@pytest.mark.parametrize(
+    ("flags", "tensor"),
+    [("stale-tensor", "layers.1.input_layernorm.weight"), ("skip-push --engine transformers", "embed_tokens")],
+)
+def test_a_plain_job_verifies_its_first_trained_push(tmp_path, flags, tensor):
+    run = jobs.train(tmp_path, f"{jobs.SMALL} --rehearse --plant-fault {flags}", status=1)
+    check = failed_check(run)
+    assert check["name"] == "push_verified" and tensor in check["value"] and "rank 0 of engine 0" in check["value"]
+    assert run.result["optimizer_steps"] == 1
+
+
+@pytest.mark.parametrize(
+    ("planted", "words", "fault"),
+    [
+        ("experts-scaled-twice", "were 3.24, and not 1.8", "moe-scaled-twice-on-hip"),
+        ("stale-router", "mlp.gate.weight of before the push", "glm-router-cache-stale"),
+    ],
+)
+def test_the_self_test_names_a_fault_of_the_engine(tmp_path, planted, words, fault):
+    flags = f"{jobs.SMALL} --rehearse --self-test --bf16 --plant-fault {planted}"
+    result = jobs.train(tmp_path, flags, jobs.GLM47, status=1).result
+    assert "The engine is off" in result["error"] and words in result["error"]
+    assert result["diagnosis"]["causes"][0]["id"] == fault and result["optimizer_steps"] == 0
 
 
 @pytest.mark.parametrize(

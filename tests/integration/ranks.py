@@ -54,10 +54,14 @@ def run_cases(folder, ranks, cases):
     """Case name -> what rank 0 saw."""
     for case in cases.values():
         jobs.miniature(case.family)
+    return run_ranks("tests.integration.ranks", folder, ranks, {name: vars(case) for name, case in cases.items()})
+
+
+def run_ranks(module, folder, ranks, cases):
     folder.mkdir(exist_ok=True)
-    (folder / "cases").write_bytes(pickle.dumps((ranks, {name: vars(case) for name, case in cases.items()})))
+    (folder / "cases").write_bytes(pickle.dumps((ranks, cases)))
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
-    command = [sys.executable, "-W", "ignore", "-m", "tests.integration.ranks", str(folder)]
+    command = [sys.executable, "-W", "ignore", "-m", module, str(folder)]
     processes = [subprocess.Popen([*command, str(rank)], env=env, cwd=jobs.ROOT) for rank in range(ranks)]
     try:
         while None in (codes := [process.poll() for process in processes]) and not any(codes):
@@ -84,7 +88,7 @@ def _step(trainer, run, step, noise=False):
     )
     for number, sample in enumerate(samples if settings.algorithm.use_rollout_routing_replay else ()):
         draws = np.random.default_rng(number).random((len(sample.tokens) - 1, run.shape.layers, 8))
-        sample.completion = replace(sample.completion, experts=draws.argsort()[..., :2].astype(np.int16).ravel())
+        sample.completion = replace(sample.completion, experts=draws.argsort()[..., :4].astype(np.int16).ravel())
     replicas, replica = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
     lengths = [len(sample.tokens) for sample in samples]
     mine = schedule(lengths, replicas, settings.batching, settings.batching.max_tokens_per_gpu)[replica]

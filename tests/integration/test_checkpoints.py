@@ -1,8 +1,11 @@
 """Stopping and resuming, on recorded rollouts."""
 
 import pytest
+import torch
 
 from rocm_rl.trainer import store
+from rocm_rl.trainer.export import CheckpointReader
+from tests import jobs
 from tests.integration.ranks import Case, run_cases, series
 from tests.integration.test_parallel import EXPERTS, OFFLOAD, PP, SP, UNEVEN
 
@@ -31,6 +34,11 @@ def results(tmp_path_factory, saves):
         after[name, "resumed"] = Case(family, flags, range(2, 4), load=checkpoint)
         if name in OTHER_LAYOUTS:
             after[name, "moved"] = Case(family, f"{flags} {OTHER_LAYOUTS[name]}", range(2, 4), load=checkpoint)
+    small = saves / "bf16, small moments/iter_0000001"
+    after["widened"] = Case("qwen3_5", "--bf16 --save x", range(0), load=small, save=saves / "widened")
+    after["narrowed"] = Case(
+        "qwen3_5", f"--bf16 {OFFLOAD} {SMALL_MOMENTS}", range(0), load=saves / "widened/iter_0000000"
+    )
     family, flags = JOBS["plain"]
     for name, more in (("slept", ""), ("rebuilt", "--rematerialize-param-from-master-weight")):
         after["plain", name] = Case(family, f"{flags} --micro-batch-size 4 --use-kl-loss {more}", sleep=True)
@@ -56,6 +64,30 @@ def test_hashes_hold_under_another_layout_and_cover_the_optimizer(results, saves
     assert {"layer_0001", "non_layer", "optimizer/layer_0001", "optimizer/non_layer"} <= saved.keys()
     norms = series(results[name, "unbroken"], "grad_norm")[2:]
     assert series(results[name, "moved"], "grad_norm") == pytest.approx(norms, rel=0.05 if "bf16" in name else 1e-4)
+
+
+def test_moments_are_stored_in_their_own_type(results, saves):
+    small, plain = (store.find(saves / name) for name in ("bf16, small moments", "plain"))
+    assert (store.read_manifest(small).version, store.read_manifest(plain).version) == (2, 1)
+    types = {
+        key.split(".")[2]: form.properties.dtype
+        for key, form in CheckpointReader(small).forms.items()
+        if "optimizer" in key
+    }
+    assert types == {"param": torch.float32, "exp_avg": torch.float16, "exp_avg_sq": torch.float16}
+
+
+@pytest.mark.parametrize("name", ["plain", "offloaded"])
+def test_the_planned_size_is_the_size_on_disk(results, saves, name):
+    family, flags = JOBS[name]
+    planned = jobs.plan(f"{flags} --actor-num-gpus-per-node 2 --save x", model=jobs.miniature(family)).needs.disk_bytes
+    assert planned == pytest.approx(sum(file.stat().st_size for file in store.find(saves / name).iterdir()), rel=0.05)
+
+
+def test_moments_change_their_type_on_loading(results):
+    """Widened, they are as format 1 stored 16-bit moments, and they narrow to the very same bits again."""
+    stopped = results["bf16, small moments", "stopped"]
+    assert results["widened"]["start_hashes"] != stopped["end_hashes"] == results["narrowed"]["start_hashes"]
 
 
 @pytest.mark.parametrize("how", ["slept", "rebuilt"])

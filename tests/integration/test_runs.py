@@ -30,7 +30,7 @@ def test_engines_share_the_load_and_follow_each_push(traced):
     assert traced.series("rollout/weight_version") == [0, 1] and traced.result["weight_version"] == 2
     assert min(traced.series("train/grad_norm")) > 0
     assert max(traced.checks[name]["value"] for name in ("log_prob_gap", "log_prob_gap_after_push")) < 1e-3
-    assert traced.checks["weight_update_equal"]["status"] == "passed"
+    assert traced.checks["weight_update_equal"]["status"] == traced.checks["push_verified"]["status"] == "passed"
     assert list((traced.folder / "tensorboard").rglob("events.*"))
 
 
@@ -49,7 +49,8 @@ def colocated(tmp_path_factory):
 
 
 def test_colocated_after_a_self_test(colocated):
-    assert colocated.checks["self_test/layers_grad_norm"]["count"] == 2
+    for name in ("gradient", "gradient_counted_once", "decode_before_push", "decode_after_push", "push_verified"):
+        assert colocated.checks[f"self_test/{name}"]["status"] == "passed"
     assert colocated.checks["log_prob_gap_after_push"]["value"] < 1e-3
     assert colocated.result["optimizer_steps"] == 2
 

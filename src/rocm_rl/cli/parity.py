@@ -8,6 +8,7 @@ import json
 import sys
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from rocm_rl.cli.measuring import positive
@@ -19,7 +20,7 @@ from rocm_rl.config.settings import Checkpoints, Evaluation, Tracking
 from rocm_rl.config.shape import read_config
 from rocm_rl.miniature.cache import ensure_miniature
 from rocm_rl.parity.cut import cut_config, cut_weights
-from rocm_rl.plan.build import make_plan
+from rocm_rl.plan.build import make_plan, plan_for_this_host
 from rocm_rl.plan.model import Plan
 from rocm_rl.rocm.host import Host
 
@@ -77,7 +78,8 @@ def main(argv: list[str]) -> int:
     screen = Screen(sys.stderr if options.json else sys.stdout)
     if not options.dry_run:
         clear_leftovers(screen.say)
-    plan = _plan(flags, host := chosen_host(options))
+    host = chosen_host(options)
+    plan = _plan(flags, host) if options.dry_run else plan_for_this_host(partial(_plan, flags), host)
     if "load" in flags:
         screen.warn("--load is not read. To check a checkpoint, `rocm-rl export` it and give that as --hf-checkpoint.")
     with ExitStack() as stack:

@@ -1,17 +1,17 @@
-"""rocm-rl patch: fix SGLang's rope handling for GLM-4.7-Flash (plain-rope-tagged-yarn). Safe to repeat."""
+"""rocm-rl patch: mend SGLang's rope, EAGLE sampling, expert scaling and GLM router in its source. Safe to repeat."""
 
 import argparse
 from pathlib import Path
 
-from rocm_rl.errors import RunError
-from rocm_rl.rocm import sglang_rope
+from rocm_rl.rocm import sglang_patches
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("rocm-rl patch", description=__doc__)
-    parser.add_argument("file", nargs="?", type=Path, help="a deepseek_v2.py (default: the installed SGLang's)")
-    try:
-        print(sglang_rope.apply(parser.parse_args(argv).file))
-    except (ValueError, OSError) as error:
-        raise RunError(str(error)) from None
-    return 0
+    parser.add_argument(
+        "file",
+        nargs="?",
+        type=Path,
+        help="the folder of an sglang package (default: the installed one), or one of its files",
+    )
+    return sglang_patches.main(parser.parse_args(argv).file)

@@ -3,13 +3,14 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rocm_rl.cli.plan import add_target_options, chosen_host, show
 from rocm_rl.config.flags import FIELDS, SHORTHANDS, is_switch, option
 from rocm_rl.errors import UsageError
-from rocm_rl.plan.build import make_plan
+from rocm_rl.plan.build import make_plan, plan_for_this_host
 from rocm_rl.rocm.host import target_host
 
 
@@ -47,14 +48,14 @@ def launch(argv: list[str], recipe: Sequence[str] = (), judge: Any = None) -> in
         return show(make_plan(flags, chosen_host(options), recipe=recipe, rehearse_for=meant_for), options.json)
     if (options.target or options.stack) and not any(word.startswith("--ray-address") for word in flags):
         raise UsageError("--target and --stack describe another machine, so they need --dry-run or --ray-address.")
-    from rocm_rl.cluster.job import execute
     from rocm_rl.cluster.launches import clear_leftovers
+    from rocm_rl.job import execute
     from rocm_rl.report.run_folder import new_run_dir
     from rocm_rl.report.screen import Screen
 
     screen = Screen(sys.stderr if options.json else sys.stdout)
     clear_leftovers(screen.say)  # before the host is read: what they hold would make its GPUs look busy
-    plan = make_plan(flags, chosen_host(options), recipe=recipe, rehearse_for=meant_for)
+    plan = plan_for_this_host(partial(make_plan, flags, recipe=recipe, rehearse_for=meant_for), chosen_host(options))
     result = execute(plan, options.run_dir or new_run_dir(Path(plan.model.name).name), screen, judge)
     if options.json:
         print(result.model_dump_json(indent=1))

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import ray
 
-from rocm_rl.cluster.progress import report_progress
+from rocm_rl.cluster.progress import blocks_read_and_written, report_progress
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.sglang_versions import broadcast_reaches_draft
 from rocm_rl.errors import UsageError
@@ -72,7 +72,11 @@ class TrainerActor:
         self.store: Any = None
 
     def position(self) -> int:
-        return self.trainer.micro_batches if hasattr(self, "trainer") else 0
+        micro_batches = self.trainer.micro_batches if hasattr(self, "trainer") else 0
+        return micro_batches + blocks_read_and_written()
+
+    def notes(self) -> list[str]:
+        return self.trainer.notes
 
     def meeting_point(self) -> tuple[str, int] | None:
         """Rank 0 opens the store where the others meet it. They spend the wait on their imports."""
@@ -93,7 +97,6 @@ class TrainerActor:
         from rocm_rl.trainer.inspector import Inspector
         from rocm_rl.trainer.trainer import Trainer
 
-        gc.unfreeze()  # the self-test builds twice
         self.trainer = Trainer(settings, self.run.shape, weights, self.device)
         self.checkpointer, self.inspector = Checkpointer(self.trainer), Inspector(self.trainer)
         gc.freeze()  # a full collection over all that was imported would stall a step, and every peer with it

@@ -33,10 +33,12 @@ class Actor:
         self.name, self.log, self.watchdog = name, site.logs / f"{name.replace(' ', '-')}.log", site.watchdog
         site.watchdog.logs[name] = self.log
         inherited = {"PYTHONPATH": os.environ["PYTHONPATH"]} if "PYTHONPATH" in os.environ else {}
+        placement = site.run.placement
+        gpu_share = SHARE * len(placement.gpus) / placement.per_node
         self.handle = ray.remote(kind).options(
             num_cpus=SHARE,
-            num_gpus=SHARE if site.run.placement.devices else 0,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(site.group, site.run.placement.node_of(slot)),
+            num_gpus=gpu_share,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(site.group, placement.node_of(slot)),
             runtime_env={"env_vars": inherited | site.run.env | env},  # C libraries read theirs as the process starts
             **options,
         ).remote(site.run, index, self.log)  # fmt: skip

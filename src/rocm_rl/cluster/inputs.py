@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from rocm_rl.config.hub import HUB, fetch_file, fetch_model
+from rocm_rl.config.hub import HUB, fetch_file, fetch_model, folder_of
 from rocm_rl.config.shape import read_config
 from rocm_rl.errors import UsageError
 from rocm_rl.plan.model import Run
@@ -39,10 +39,6 @@ class Sources:
 
     def manifest_facts(self) -> dict[str, Any]:
         return {"config": read_config(str(self.model)), "source": str(self.weights), "source_name": self.name}
-
-
-def folder_of(name: str | None, run_dir: Path) -> Path | None:
-    return Path(name.replace("{run_dir}", str(run_dir))).absolute() if name else None
 
 
 def _checkpoint(run: Run, run_dir: Path) -> Path | None:

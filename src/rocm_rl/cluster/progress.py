@@ -11,11 +11,23 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+BLOCK = 64 << 20
 DUMP = signal.SIGUSR2  # makes the process write the stack of every thread to its log, even while it holds the GIL
 
 
 def progress_file(log: Path) -> Path:
     return log.with_suffix(".progress")
+
+
+def blocks_read_and_written() -> int:
+    """A large checkpoint on a slow disk shows no other progress. Logs and this file are far too small to count."""
+    try:
+        counters = psutil.Process().io_counters()
+    except (AttributeError, psutil.Error, OSError, ValueError):  # the kernel does not count
+        return 0
+    return (counters.read_chars + counters.write_chars) // BLOCK
 
 
 def _collectives() -> dict[str, int]:

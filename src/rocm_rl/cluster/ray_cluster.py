@@ -23,7 +23,7 @@ def _start(placement: Placement, scratch: Path) -> None:
     ray.init(
         address="local",
         num_cpus=placement.slots,
-        num_gpus=len(placement.devices),
+        num_gpus=len(placement.gpus),
         object_store_memory=min(OBJECT_STORE, shutil.disk_usage("/dev/shm").free // 2),
         include_dashboard=False,
         _node_ip_address="127.0.0.1",
@@ -48,7 +48,7 @@ def _reserve(run: Run) -> Any:
 
     placement, seconds = run.placement, run.settings.resources.start_timeout
     bundle = {"CPU": min(placement.slots, placement.per_node)} | (
-        {"GPU": placement.per_node} if placement.devices else {}
+        {"GPU": len(placement.gpus)} if placement.devices else {}
     )
     nodes = sum(
         node["Alive"] and all(node["Resources"].get(k, 0) >= v for k, v in bundle.items()) for node in ray.nodes()

@@ -20,14 +20,11 @@ from rocm_rl.rl.sample import Metrics, Sample, Scores
 
 
 class ClusterRoles:
-    def __init__(
-        self, run: Run, sources: Sources, group: Any, logs: Path, checks: CheckRecord, screen: Screen, keep_steps: bool
-    ) -> None:
+    def __init__(self, run: Run, sources: Sources, group: Any, logs: Path, checks: CheckRecord, screen: Screen) -> None:
         self.run, self.sources, self.checks, self.screen = run, sources, checks, screen
         self.site = Site(run, group, logs, Watchdog(run.settings.resources.phase_timeout))
         self.trainers, self.engines, self.engine_restarts = Trainers(self.site), Engines(self.site), 0
         self.weight_checks = WeightChecks(run, self.trainers, self.engines, checks)
-        self.steps: list[tuple[list[Sample], Metrics]] | None = [] if keep_steps else None
         self._version: int | None = None  # of the weights in the engines
         self._attention: str | None = None
         self._shelve = sources.save_is_taken and not run.settings.checkpoints.overwrite_checkpoints
@@ -82,10 +79,12 @@ class ClusterRoles:
             starts |= self.trainers.begin("build", settings, sources.weights)
             self._announce(starts)
         if settings.checks.compares_weights and not sources.checkpoint:
-            self.engines.each("call", "snapshot")
+            self.weight_checks.remember()
         if self.run.placement.transfer == "ipc":
             self.hand_to_trainer()
             self._announce(self.trainers.begin("build", settings, sources.weights))
+        for note in self.trainers.each("notes")[0]:
+            self.screen.warn(note)
         if sources.checkpoint and sources.manifest:
             self.trainers.each("call", "checkpointer", "load", sources.checkpoint)
             self.screen.service("checkpoint", f"resumed from {sources.checkpoint}")
@@ -132,8 +131,6 @@ class ClusterRoles:
 
     def step(self, samples: list[Sample]) -> tuple[Metrics, Scores]:
         metrics, scores = self.trainers.step(samples)
-        if self.steps is not None:
-            self.steps.append((samples, metrics))
         if self.run.settings.layers.transformer_impl == "transformer_engine":
             backend = next(filter(None, self.trainers.each("attention_backend")), None)
             if backend != self._attention:
@@ -166,11 +163,12 @@ class ClusterRoles:
         self._version, self._engines_released, self._trainer_asleep = version, False, offload
         return reported
 
-    def push_over_scrambled(self) -> str:
-        """For `parity`. Returns how the engines' weights then differ from those that they loaded, if they do."""
+    def push_over_scrambled(self, version: int) -> list[str]:
+        """For `parity`. Returns the engines' tensors that the push did not restore, and fails no check for them."""
         self.weight_checks.enforced = False
-        self.push(0)
-        return self.weight_checks.difference or ""
+        self.push(version)
+        self.weight_checks.enforced = True
+        return list(self.weight_checks.differing)
 
     def _begin_update(self) -> None:
         if has_update_sessions(self.run.engine.version):
@@ -178,23 +176,31 @@ class ClusterRoles:
 
     def _send(self, version: int, everything: bool, checkpoint: Path | None = None) -> list[int]:
         self._begin_update()
-        self.trainers.each("push", everything, checkpoint)
+        skipped = self.run.settings.checks.plant_fault == "skip-push" and self._version is not None
+        if not skipped:  # else the engines take the version, and no weights
+            self.trainers.each("push", everything, checkpoint)
         return self.engines.each("call", "end_update", version)
+
+    def _send_over_scrambled(self, version: int) -> list[int]:
+        self.engines.each("call", "scramble")
+        return self._send(version, everything=True)
 
     def _first_push(self, version: int) -> list[int]:
         """When compared, it must restore what the engines loaded from the model's folder or from the checkpoint."""
-        compared = self.run.settings.checks.compares_weights
-        if compared and self.sources.checkpoint:
+        if not self.run.settings.checks.compares_weights:
+            return self._send(version, everything=self._engines_released)
+        if self.sources.checkpoint:
             self._send(version, True, self.sources.checkpoint)
-            self.engines.each("call", "snapshot")
-        if compared:
-            self.engines.each("call", "scramble")
-        reported = self._send(version, everything=compared or self._engines_released)
+            self.weight_checks.remember()
+        reported = self._send_over_scrambled(version)
         self.weight_checks.first_pushed()
         return reported
 
     def _later_push(self, version: int) -> list[int]:
-        if self.run.settings.checks.plant_fault == "skip-push":  # the engines take the version, and no weights
-            self._begin_update()
-            return self.engines.each("call", "end_update", version)
-        return self._send(version, everything=self._engines_released)
+        """The first one of trained weights is made twice, to be verified."""
+        reported = self._send(version, everything=self._engines_released)
+        if self.weight_checks.verifies_next_push and version != self._version:
+            self.weight_checks.remember()
+            reported = self._send_over_scrambled(version)
+            self.weight_checks.trained_pushed()
+        return reported

@@ -7,7 +7,7 @@ import ray
 from rocm_rl.cluster.actors import TrainerActor
 from rocm_rl.cluster.calls import Actor, Actors, Site
 from rocm_rl.rl.batching import schedule
-from rocm_rl.rl.sample import Metrics, Sample, Scores
+from rocm_rl.rl.sample import Gradients, Metrics, Sample, Scores
 
 
 def _in_order(parts: list[tuple[list[int], Scores]]) -> Scores:
@@ -30,12 +30,14 @@ class Trainers(Actors):
         width = parallel.tensor_model_parallel_size * parallel.context_parallel_size
         self.replica_of = [rank // width % self.replicas for rank in range(len(slots))]
 
-    def _deal(self, method: str, samples: list[Sample], budget: int | None, *args: Any) -> list[tuple[list[int], Any]]:
+    def _deal(
+        self, method: str, samples: list[Sample], budget: int | None, *args: Any, part: str = "trainer"
+    ) -> list[tuple[list[int], Any]]:
         """The sample indices and the result of each rank."""
         plan = schedule([len(sample.tokens) for sample in samples], self.replicas, self.settings.batching, budget)
         hands = [ray.put([[samples[index] for index in batch] for batch in batches]) for batches in plan]
         pairs = list(zip(self.actors, self.replica_of, strict=True))
-        calls = {actor.handle.call.remote("trainer", method, hands[replica], *args): actor for actor, replica in pairs}
+        calls = {actor.handle.call.remote(part, method, hands[replica], *args): actor for actor, replica in pairs}
         results = zip(self.replica_of, self.finish(calls, method), strict=True)
         return [([index for batch in plan[replica] for index in batch], result) for replica, result in results]
 
@@ -48,6 +50,9 @@ class Trainers(Actors):
         results = self._deal("step", samples, self._tokens())
         metrics = next(metrics for _, (metrics, _) in results if metrics)
         return metrics, _in_order([(indices, scores) for indices, (_, scores) in results])
+
+    def gradients(self, samples: list[Sample]) -> Gradients:
+        return self._deal("gradients", samples, self._tokens(), part="inspector")[0][1]
 
     def _tokens(self, per_gpu: int | None = None) -> int:
         return (

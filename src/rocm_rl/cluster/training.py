@@ -38,13 +38,12 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def cluster(
-    run: Run, folder: RunFolder, screen: Screen, outcome: Outcome, keep_steps: bool = False
-) -> "Iterator[tuple[ClusterRoles, Inputs]]":
+def cluster(run: Run, folder: RunFolder, screen: Screen, outcome: Outcome) -> "Iterator[tuple[ClusterRoles, Inputs]]":
     """Every service up, and the data read."""
     with ExitStack() as stack:
+        gpus = [] if run.settings.resources.ray_address else run.placement.gpus
+        scratch = stack.enter_context(launches.launch(gpus, screen.say))
         stack.enter_context(environment(run.env))
-        scratch = stack.enter_context(launches.launch())
         if run.miniature:
             with screen.progress("making the miniature"):
                 screen.service("miniature", str(ensure_miniature(run.miniature)))
@@ -62,7 +61,7 @@ def cluster(
             screen.service("ray", f"{run.placement.nodes} nodes of {address}" if address else "a private cluster")
             from rocm_rl.cluster.roles import ClusterRoles  # it imports Ray, which had to be prepared first
 
-            roles = ClusterRoles(run, sources, group, folder.logs, outcome.checks, screen, keep_steps)
+            roles = ClusterRoles(run, sources, group, folder.logs, outcome.checks, screen)
             stack.callback(lambda: outcome.facts.update(roles.stop()))
             with roles.starting():
                 roles.start(scratch)
@@ -77,15 +76,16 @@ def train(
     folder: RunFolder,
     screen: Screen,
     outcome: Outcome,
-    replay: "Callable[[ClusterRoles], None] | None" = None,
+    before_loop: "Callable[[ClusterRoles, Inputs], None] | None" = None,
 ) -> None:
-    """With `replay`, each step is kept, and it is called before the cluster goes."""
     with (
-        cluster(run, folder, screen, outcome, keep_steps=bool(replay)) as (roles, data),
+        cluster(run, folder, screen, outcome) as (roles, data),
         Recorder(folder, run.settings.tracking, screen) as recorder,
     ):
         if data.first_rollout >= run.settings.rollout.num_rollout:
             screen.warn(f"The checkpoint has done all {run.settings.rollout.num_rollout} rollouts. Nothing is trained.")
+        if before_loop:
+            before_loop(roles, data)
         try:
             with termination() as terminated:
                 run_loop(Phases(run, data, roles, Checkers(run, outcome.checks, screen.warn), recorder, terminated))
@@ -95,5 +95,3 @@ def train(
         roles.finish_saving()
         if data.sampler.grader.timeouts:
             screen.warn(f"{data.sampler.grader.timeouts} answers took too long to compare, and counted as wrong.")
-        if replay:
-            replay(roles)

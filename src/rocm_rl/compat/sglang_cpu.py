@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rocm_rl.compat import import_hooks, sglang_launch
 from rocm_rl.config.shape import read_config
 from rocm_rl.rocm.detect import cpu_engine_packages
 
@@ -53,6 +54,22 @@ def _unpinned_expert_record() -> None:
         common._cuda_host_register = lambda *args, **kwargs: None
 
 
+def _checksums_without_cuda(weight_checker: Any) -> None:
+    """SGLang 0.5.17 waits for the GPU before it takes checksums."""
+    weight_checker.torch.cuda.synchronize = lambda *args: None
+
+
+def _plain_latent_rope(factory: Any) -> None:
+    """On a CPU, latent attention takes only a yarn rope. Our rope patch leaves a plain one plain."""
+
+    def get_rope_cpu(*args: Any) -> Any:
+        rope_scaling = args[5]
+        return original(*args) if rope_scaling else factory.get_rope(*args[:-1])  # the last is the device
+
+    original = factory.get_rope_cpu
+    factory.get_rope_cpu = get_rope_cpu
+
+
 def _import_less(architecture: str) -> None:
     """SGLang imports each of its two hundred models to find one. Skip the files that do not define ours."""
     folder = Path(importlib.import_module("sglang").__path__[0]) / "srt/models"
@@ -69,6 +86,9 @@ def _fork_workers() -> None:
 
 
 def main() -> None:
+    sglang_launch.install()
+    import_hooks.after_import("sglang.srt.utils.weight_checker", _checksums_without_cuda)
+    import_hooks.after_import("sglang.srt.layers.rotary_embedding.factory", _plain_latent_rope)
     allow_imports()
     from rocm_rl.compat import sglang_cpu_delta_net
 

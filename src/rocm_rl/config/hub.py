@@ -9,10 +9,30 @@ HUB = "hf://"
 SIDE_FILES = (".json", ".txt", ".jinja", ".model", ".py")  # what a model's folder holds beside its weights
 
 
+def _user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
 def cache_dir() -> Path:
     """Where rocm-rl keeps what it can make again."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rocm-rl"
-    return Path(os.environ.get("ROCM_RL_CACHE") or default).absolute()
+    return Path(os.environ.get("ROCM_RL_CACHE") or _user_cache() / "rocm-rl").absolute()
+
+
+def hub_cache() -> Path:
+    """Where huggingface_hub keeps its downloads. Planning does without that package."""
+    home = Path(os.environ.get("HF_HOME") or _user_cache() / "huggingface")
+    return Path(os.environ.get("HF_HUB_CACHE") or home / "hub").expanduser().absolute()
+
+
+def cached_bytes(hub_id: str) -> int:
+    """Of a model's weights that have been downloaded."""
+    files = (hub_cache() / f"models--{hub_id.replace('/', '--')}").glob("snapshots/*/*.safetensors")
+    return sum({file.name: file.stat().st_size for file in files if file.exists()}.values())
+
+
+def folder_of(name: str | None, run_dir: Path) -> Path | None:
+    """The folder that --save or --load names."""
+    return Path(name.replace("{run_dir}", str(run_dir))).absolute() if name else None
 
 
 def fetch_file(name: str) -> Path:

@@ -19,6 +19,10 @@ PlantedFault = Literal[
     "perturbed-router",
     "hung-rank",
     "nan-gradient",
+    "greedy-eagle",
+    "experts-scaled-twice",
+    "stale-router",
+    "double-counted-gradient",
 ]
 
 
@@ -98,6 +102,7 @@ class Algorithm(Section):
     tis_clip_low: NonNegativeFloat = flag(0.0, "lower clamp of that ratio")
     calculate_per_token_loss: bool = flag(False, "average the loss over tokens rather than over samples")
     score_first: bool = flag(False, "always score a rollout in a pass of its own, and train on every sample")
+    use_rollout_entropy: bool = flag(False, "hold the mean entropy, which is always logged, to --ci-test's ceiling")
     use_rollout_routing_replay: bool = flag(False, "route each token to the experts that the engine chose for it")
     enable_mtp_training: bool = flag(False, "train the multi-token-prediction layer with its own loss")
     mtp_loss_scaling_factor: NonNegativeFloat = flag(0.2, "weight of that loss")
@@ -243,7 +248,7 @@ class Checks(Section):
     ci_test: bool = flag(False, "arm the built-in checkers")
     ci_disable_kl_checker: bool = flag(False, "do not enforce the first-step KL checks")
     ci_disable_logprobs_checker: bool = flag(False, "do not enforce the mean log-prob and entropy checks")
-    ci_disable_weight_update_checker: bool = flag(False, "stop --ci-test from implying the weight equality check")
+    ci_disable_weight_update_checker: bool = flag(False, "do not compare the engines' weights with a push")
     check_weight_update_equal: bool = flag(False, "check that the first push reproduces the stored weights")
     ci_save_model_hash: bool = flag(False, "store hashes of weights and optimizer state with each checkpoint")
     ci_check_model_hash: bool = flag(False, "compare those hashes after loading")
@@ -252,7 +257,7 @@ class Checks(Section):
     ci_routing_threshold: NonNegativeFloat = flag(
         0.01, "tolerated share of tokens that replay routes unlike the engine"
     )
-    self_test: bool | None = flag(None, "first train a miniature on the job's own layout (default: on a GPU)")
+    self_test: bool | None = flag(None, "first test a miniature on the job's layout (default: at full scale on a GPU)")
     plant_fault: PlantedFault | None = flag(None, "break the job on purpose, to see a checker fail")
 
     @property
@@ -275,6 +280,7 @@ class Tracking(Section):
 class Scale(Section):
     scale: Literal["full", "rehearsal", "auto"] = flag("full", "auto is full scale on an AMD host, else a rehearsal")
     require_gpu: bool = flag(False, "fail when the host shows no GPU")
+    skip_space_check: bool = flag(False, "start even where the disk or the host's memory seems too small")
     rehearsal_rollouts: PositiveInt | None = flag(None, "most rounds that a rehearsal runs")
     skip_workaround: list[str] = flag([], "ids of catalogue workarounds to leave out")
 
@@ -340,5 +346,5 @@ class Settings(Section):
 
     @property
     def trains_mtp_only(self) -> bool:
-        """Responses this short end before `</think>`: every reward is 0, and only the MTP loss has a gradient."""
+        """Whether it may: responses this short usually all earn 0, and then only the MTP loss has a gradient."""
         return self.algorithm.enable_mtp_training and self.rollout.rollout_max_response_len <= 128

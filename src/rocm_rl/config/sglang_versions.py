@@ -13,6 +13,10 @@ RENAMED = {
     "nsa_decode_backend": ("0.5.17", ["dsa_decode_backend"]),
 }
 HOOKED = ("0.5.17", "1.0.1")  # the releases whose insides compat/sglang_hooks.py was written against
+# How a plan tells compat/sglang_launch.py what to change in SGLang.
+PATCHES_VARIABLE = "ROCM_RL_SGLANG_PATCHES"
+PLANTED_VARIABLE = "ROCM_RL_SGLANG_FAULT"
+PLANTED_IN_SGLANG = ("greedy-eagle", "experts-scaled-twice", "stale-router")
 
 
 def _since(version: str, release: str) -> bool:

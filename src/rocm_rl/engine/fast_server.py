@@ -5,7 +5,7 @@ import runpy
 
 from torch import Tensor
 
-from rocm_rl.compat import sglang_hooks, sglang_quiet_steps
+from rocm_rl.compat import sglang_hooks, sglang_launch, sglang_quiet_steps
 from rocm_rl.config.sglang_versions import is_release
 from rocm_rl.engine.kernels import decode, sampling
 
@@ -31,7 +31,9 @@ def install_in_worker() -> None:
 
 
 if __name__ == "__mp_main__":  # in each worker that SGLang spawns
+    sglang_launch.install()
     install_in_worker()
 elif __name__ == "__main__":
+    sglang_launch.install()
     install_in_http_process()
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -1,8 +1,12 @@
 """A small, slow engine on plain transformers, for hosts without SGLang."""
 
 import base64
+import hashlib
 import pickle
+import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +16,29 @@ from torch import Tensor
 
 from rocm_rl.compat import mkl_first_call
 from rocm_rl.config.shape import read_config
+from rocm_rl.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.miniature.mtp import one_tensor_per_expert
 from rocm_rl.rl.sample import Completion, Sampling
 
 
+@contextmanager
+def _without_gpu_kernels() -> Iterator[None]:
+    """As it imports a model, transformers picks these wherever they are installed, even for tensors on a CPU."""
+    hidden = [name for name in ("fla", "causal_conv1d") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+@_without_gpu_kernels()
 def load_plain_model(folder: Path, dtype: torch.dtype) -> Any:
     mkl_first_call.install()
     config = read_config(str(folder))
     name = "Qwen2ForCausalLM" if config["model_type"] == "mimo" else config["architectures"][0]
-    return getattr(transformers, name).from_pretrained(folder, dtype=dtype).eval()
+    return with_configured_epsilon(getattr(transformers, name).from_pretrained(folder, dtype=dtype).eval())
 
 
 def _draw(log_probs: Tensor, sampling: Sampling) -> Tensor:
@@ -36,7 +54,6 @@ class ReferenceEngine:
         self.model = load_plain_model(model, torch.bfloat16 if dtype == "bf16" else torch.float32).to(device)
         self.weights = one_tensor_per_expert(self.model.state_dict())
         self.version = -1
-        self._snapshot: dict[str, Tensor] = {}
         self._turn = threading.Lock()
 
     def generate(self, prompt: list[int], sampling: Sampling, count: int) -> list[Completion]:
@@ -73,16 +90,13 @@ class ReferenceEngine:
         self.version = version
         return self.version
 
-    def snapshot(self) -> None:
-        self._snapshot = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights.items()}
-
     def scramble(self) -> None:
         for tensor in self.weights.values():
             tensor.normal_()
 
-    def difference_from_snapshot(self) -> str | None:
-        changed = (name for name, old in self._snapshot.items() if not self.weights[name].cpu().equal(old))
-        return " ".join(f"name={name}" for name in changed) or None  # as SGLang words it
+    def checksums(self) -> list[dict[str, str]]:
+        as_bytes = ((name, tensor.cpu().flatten().view(torch.uint8).numpy()) for name, tensor in self.weights.items())
+        return [{name: hashlib.sha256(content.data).hexdigest() for name, content in as_bytes}]
 
     def _nothing(self, *args: Any) -> None:
         """It keeps no cache between requests, and never leaves its device."""

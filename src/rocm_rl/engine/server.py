@@ -22,9 +22,13 @@ from typing import Any, TextIO
 
 from pydantic_core import from_json, to_json
 
+from rocm_rl.config.flags import split
+from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.errors import EngineDied, RunError
+from rocm_rl.rocm.health import bypassing_proxy
 
 _PRCTL, PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
+INIT_METHOD = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 PORTS = range(7000, 10000)  # below Ray's workers' ports, and below those that the kernel hands out
 
 
@@ -63,15 +67,11 @@ class Server:
         (private / "key.yaml").write_text(f'admin-api-key: "{self._key}"\n')  # a command line is public
         address = ["--host", "127.0.0.1", "--port", str(port), "--config", str(private / "key.yaml")]
         address += ["--nccl-port", str(port + 20000)]  # unused; looking for one, SGLang would bind every interface
+        env = {**os.environ, **(env or {}), **self._rendezvous(args, private), "PYTHONFAULTHANDLER": "1"}
+        env |= dict.fromkeys(("no_proxy", "NO_PROXY"), bypassing_proxy(env))  # its warm-up calls itself
         self.process = subprocess.Popen(
             [sys.executable, "-m", module, "--model-path", str(model), *address, *args],
-            # Its ranks meet through a file. Their TCP store would listen on every interface.
-            env={
-                **os.environ,
-                **(env or {}),
-                "PYTHONFAULTHANDLER": "1",
-                "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{private}/ranks",
-            },
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -85,6 +85,20 @@ class Server:
         self._copier = threading.Thread(target=self._copy_output, daemon=True)
         self._copier.start()
         self._idle: list[tuple[HTTPConnection, float]] = []  # each with the time of its last use
+
+    def _rendezvous(self, args: list[str], private: Path) -> dict[str, str]:
+        """Where its ranks meet. SGLang's own store would listen on every interface."""
+        if ServerFlags(dict(split(args))).tp == 1:
+            return {INIT_METHOD: f"file://{private}/ranks"}
+        from rocm_rl.compat.torch_groups import open_store  # it imports torch
+
+        # AITER's all-reduce insists on a TCP store. As under torchrun, every rank is a client of ours.
+        self._store = open_store("127.0.0.1")
+        return {
+            INIT_METHOD: f"tcp://127.0.0.1:{self._store.port}",
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "TORCHELASTIC_RESTART_COUNT": "0",
+        }
 
     def _copy_output(self) -> None:
         assert self.process.stdout

@@ -125,25 +125,9 @@ class SglangEngine:
             self._has_prefixes = True
             self._forget_prefixes()
 
-    def snapshot(self) -> None:
-        self.server.request("/weights_checker", {"action": "snapshot"})
-
     def scramble(self) -> None:
         self.server.request("/weights_checker", {"action": "reset_tensors"})
 
-    def difference_from_snapshot(self) -> str | None:
-        try:
-            self.server.request("/weights_checker", {"action": "compare"})
-        except RunError as error:
-            return str(error)
-        return None
-
-    def draft_checksums(self) -> dict[str, str]:
-        """Of the draft model's own tensors on its first rank. It borrows the target's embedding and head."""
-        checksums = self.server.request("/weights_checker", {"action": "checksum"})["ranks"][0]["checksums"]
-        own = (
-            name
-            for name in checksums
-            if name.startswith("draft") and not ("embed_tokens" in name or "head.weight" in name)
-        )
-        return {name: checksums[name] for name in own}
+    def checksums(self) -> list[dict[str, str]]:
+        """Of each rank. SGLang's own comparison reports on the first rank alone."""
+        return [rank["checksums"] for rank in self.server.request("/weights_checker", {"action": "checksum"})["ranks"]]

@@ -11,6 +11,7 @@ from rocm_rl.config.shape import FAMILIES, Config, shape_of, text_config
 
 RECIPE = 2  # raise it when the task or the warm-up changes, so that cached miniatures are made again
 VOCAB = 384
+EXPERT_ALIGNMENT = 128  # of an expert's width on one engine rank. AITER's MoE kernels take no other
 QUESTIONS_TASK = {"miniature_task": "questions"}  # in a config: learn to answer few-shot questions, always rightly
 END, PAD, USER, ASSISTANT = "<|end|>", "<|pad|>", "<|user|>", "<|assistant|>"
 VISION_TOKENS = {
@@ -22,42 +23,36 @@ VISION_TOKENS = {
 SPECIAL_TOKENS = [PAD, END, USER, ASSISTANT, *VISION_TOKENS.values()]
 
 
-def shrink_config(config: Config, ways: int = 1, stages: int = 1, expert_ways: int = 1) -> Config:
-    """`ways`, `stages` and `expert_ways` are the tensor, pipeline and expert splits that the miniature must allow."""
+def shrink_config(config: Config, ways: int = 1, stages: int = 1, expert_ways: int = 1, engine_ways: int = 1) -> Config:
+    """The other arguments are the tensor, pipeline, expert and engine splits that the miniature must allow.
+
+    What picks a kernel stays as in the real model: the sizes of heads and latents, and the experts of a token.
+    """
     shape, small = shape_of(config), copy.deepcopy(config)
     text = text_config(small)
     heads = lcm(4, ways)
+    states_head_size = shape.traits.qk_norm or shape.latent  # else SGLang derives it from the hidden size
+    top_k = shape.experts.num_experts_per_tok if shape.experts else 1
     sizes = {
         "num_hidden_layers": max(3 if shape.experts else 2, stages),
-        "hidden_size": (32 if shape.traits.qk_norm or shape.latent else 64) * heads,  # else SGLang derives head_dim
+        "hidden_size": (32 if states_head_size else shape.head_dim) * heads,
         "intermediate_size": 64 * heads,
         "num_attention_heads": heads,
         "num_key_value_heads": heads if shape.latent else gcd(shape.kv_heads, lcm(2, ways)),
         "vocab_size": VOCAB,
         "max_position_embeddings": 2048,
         "full_attention_interval": 2,
-        # Head and latent sizes are ones that the GPU kernels of SGLang, TE and FLA are built for.
-        "head_dim": 64,
-        "linear_key_head_dim": 64,
-        "linear_value_head_dim": 64,
         "linear_num_key_heads": heads,
         "linear_num_value_heads": 2 * heads,
         "q_lora_rank": 128,
-        "qk_nope_head_dim": 64,
-        "qk_head_dim": 128,
-        "v_head_dim": 128,
-        "n_routed_experts": lcm(8, expert_ways),
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32 * heads,
+        "n_routed_experts": lcm(8, 2 * top_k, expert_ways),
+        "moe_intermediate_size": EXPERT_ALIGNMENT * engine_ways,
     }
     text.update({key: value for key, value in sizes.items() if key in text})
     if shape.delta_net:
         text["full_attention_interval"] = 2
     if "sliding_window" in text or "max_window_layers" in text:
         text["max_window_layers"] = text["num_hidden_layers"]
-    if sections := (text.get("rope_parameters") or {}).get("mrope_section"):
-        pairs = int(sizes["head_dim"] * shape.rotary_percent) // 2
-        sections[:] = [(pairs + 2 - i) // 3 for i in range(3)]
     for part in (small, text):
         for key in ("layer_types", "mlp_layer_types", "auto_map", "quantization_config", "torch_dtype", "dtype"):
             part.pop(key, None)

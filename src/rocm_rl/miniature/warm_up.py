@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rocm_rl.config.shape import Config, shape_of
+from rocm_rl.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.miniature.mtp import NAMES, PlainMtp, one_tensor_per_expert
 from rocm_rl.miniature.shrink import QUESTIONS_TASK
 from rocm_rl.miniature.task import example, few_shot_text, write_prompts
@@ -33,7 +34,8 @@ def plain_model(config: Config) -> Any:
     fields = {key: value for key, value in config.items() if key not in ("model_type", "auto_map")}
     hf_config = transformers.AutoConfig.for_model("qwen2" if mimo else config["model_type"], **fields)
     architecture = getattr(transformers, "Qwen2ForCausalLM" if mimo else config["architectures"][0])
-    return architecture._from_config(hf_config, dtype=torch.float32, attn_implementation="sdpa")
+    model = architecture._from_config(hf_config, dtype=torch.float32, attn_implementation="sdpa")
+    return with_configured_epsilon(model)
 
 
 def _batch(tokenizer: Any, rng: random.Random) -> tuple[Tensor, Tensor]:

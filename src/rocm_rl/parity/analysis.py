@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from rocm_rl.parity.observe import Observed
 from rocm_rl.parity.referee import Referee
@@ -15,6 +18,7 @@ FP32_NOISE = 2e-4  # times 1 + the size of the log-probs
 MARGIN = 3  # over the referee's own distance from fp32 when it runs in bf16
 SIDES = {"decode": "engine", "prefill": "engine", "trainer": "trainer"}
 Series = list[np.ndarray]
+TRIED_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,16 @@ class Finding:
     kind: str
     place: str
     detail: str
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """One that the referee can be made to make."""
+
+    kind: str
+    place: str
+    detail: str
+    make: Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -47,8 +61,20 @@ def _gap(ours: Series, theirs: Series) -> float:
     return float(np.concatenate(_errors(ours, theirs)).mean())
 
 
+def chance_of_at_least(count: int, chances: np.ndarray) -> float:
+    """That so many of these independent events happen."""
+    distribution = np.ones(1)
+    for chance in chances:
+        distribution = np.convolve(distribution, [1 - chance, chance])
+    return float(distribution[count:].sum())
+
+
 class Analysis:
-    def __init__(self, run: Run, seen: Observed, referee: Referee, rounded: Rounded | None) -> None:
+    def __init__(
+        self, run: Run, seen: Observed, referee: Referee, rounded: Rounded | None, earlier: Referee | None = None
+    ) -> None:
+        """`earlier` holds the weights from before the last push."""
+        self.earlier = earlier
         self.run, self.seen, self.referee, self.rounded = run, seen, referee, rounded
         self.scores = self._scores()
         self.gaps = {path: _gap(getattr(seen, path), self._expected(path, self.scores)) for path in SIDES}
@@ -84,24 +110,38 @@ class Analysis:
             detail = f"its log-probs are those of temperature 1, and not of {temperatures(self.run)[0]}"
             yield Finding(SIDES[path], "temperature", "temperature", detail)
 
-    def _setting(self, path: str) -> Iterator[Finding]:
-        """Give the referee a wrong setting, and see whether it then agrees."""
-        base, referee, count = self.run.shape.rope_theta, self.referee, 2
-        trials: dict[tuple[str, float], Callable[[], AbstractContextManager[None]]] = {}
+    def _mistakes(self) -> Iterator[Mistake]:
+        shape, referee = self.run.shape, self.referee
+
+        def setting(name: str, wrong: float, real: float, make: Callable[..., Any], cause: str = "") -> Mistake:
+            detail = f"it computes as if the {name} were {wrong:g}, and not {real:g}{cause}"
+            return Mistake("setting", name, detail, partial(make, wrong))
+
+        base = shape.rope_theta
         for value in {1e4, *(base * 10.0**power for power in (-3, -2, -1, 1, 2))} - {base}:
-            trials["rope base", value] = lambda value=value: referee.rope_base(base, value)  # type: ignore[misc]
-        for value in {10.0**power for power in range(-6, -1)} - {self.run.shape.norm_eps}:
-            trials["norm epsilon", value] = lambda value=value: referee.norm_epsilon(value)  # type: ignore[misc]
-        own, gaps = getattr(self.seen, path)[:count], {}
-        for trial, wrong in trials.items():
-            with wrong():
-                gaps[trial] = _gap(own, self._expected(path, self._scores(count)))
-        (name, value), best = min(gaps.items(), key=lambda item: item[1])
-        if best <= min(self.bounds[path], _gap(own, self._expected(path, self.scores[:count])) / 4):
-            real = base if name == "rope base" else self.run.shape.norm_eps
-            yield Finding(
-                SIDES[path], "setting", name, f"it computes as if the {name} were {value:g}, and not {real:g}"
-            )
+            yield setting("rope base", value, base, partial(referee.rope_base, base))
+        for value in {10.0**power for power in range(-6, -1)} - {shape.norm_eps}:
+            yield setting("norm epsilon", value, shape.norm_eps, referee.norm_epsilon)
+        factor = shape.experts.routed_scaling_factor if shape.experts else 1
+        if factor != 1:
+            for value, cause in ((factor**2, ": routed experts are scaled twice"), (1, "")):
+                yield setting("routed scaling factor", value, factor, referee.routed_scaling, cause)
+        for kind, tensors in self.earlier.tensors_by_kind().items() if self.earlier else ():
+            router = ", the router's" if ".mlp.gate." in kind else ""
+            detail = f"it still computes with the {kind} of before the push{router}"
+            yield Mistake("weights", kind, detail, partial(referee.holding, tensors))
+
+    def _same_mistake(self, path: str) -> Iterator[Finding]:
+        """Let the referee make each mistake, and see with which it then agrees."""
+        own = getattr(self.seen, path)[:TRIED_SAMPLES]
+        gaps = {}
+        for mistake in self._mistakes():
+            with mistake.make():
+                gaps[mistake] = _gap(own, self._expected(path, self._scores(TRIED_SAMPLES)))
+        best = min(gaps, key=gaps.__getitem__)
+        without = _gap(own, self._expected(path, self.scores[:TRIED_SAMPLES]))
+        if gaps[best] <= min(self.bounds[path], without / 3):
+            yield Finding(SIDES[path], best.kind, best.place, best.detail)
 
     def _module(self) -> Iterator[Finding]:
         """In bf16 a few tokens change experts by rounding alone, so there the median token counts."""
@@ -135,23 +175,20 @@ class Analysis:
                 return
 
     def _greedy(self) -> Iterator[Finding]:
-        rollout, pairs = self.run.settings.rollout, zip(self.scores, self.seen.decode, strict=True)
-        chosen, best = np.concatenate([scores[0, :, -len(own) :] for scores, own in pairs], 1)
-        slack = 0.2 if self.rounded else 1e-3  # rounding reorders near ties
-        responses = [
-            {tuple(one.completion.tokens) for one in self.seen.samples if one.prompt_tokens == sample.prompt_tokens}
-            for sample in self.seen.samples
-        ]
-        alike = max(map(len, responses)) == 1 or not (chosen < best - 1e-6).any()
-        if (
-            rollout.rollout_top_p == 1
-            and rollout.rollout_top_k < 0
-            and alike
-            and (chosen > best - slack).all()
-            and best.sum() < -14
-        ):
-            detail = f"all {len(best)} tokens are the likeliest, a chance of 10^{best.sum() / np.log(10):.0f}"
-            yield Finding("engine", "sampling", "greedy sampling", detail)
+        """A response's first token is left out: the prefill draws it, and speculative decoding all the others."""
+        rollout = self.run.settings.rollout
+        if rollout.rollout_top_p < 1 or rollout.rollout_top_k > 0:
+            return
+        responses = (scores[0, :, -len(own) :] for scores, own in zip(self.scores, self.seen.decode, strict=True))
+        chosen, best = np.concatenate([response[:, 1:] for response in responses], 1)
+        likeliest = int((chosen >= best).sum())
+        if likeliest >= 0.9 * len(best) and chance_of_at_least(likeliest, np.exp(best)) < 1e-6:
+            detail = (
+                f"{likeliest} of {len(best)} tokens after the first are the likeliest, "
+                f"where sampling gives about {np.exp(best).sum():.0f}"
+            )
+            cause = ": EAGLE verifies greedily" if self.run.engine.drafts else ""
+            yield Finding("engine", "sampling", "greedy sampling", detail + cause)
 
     def routing(self) -> dict[str, float] | None:
         if not self.seen.routing_mismatch:
@@ -164,7 +201,10 @@ class Analysis:
         }
 
     def _narrowed(self, path: str, found: list[Finding]) -> list[Finding]:
-        causes = [*self._temperature(path)] or [*(self._module() if path == "trainer" else ()), *self._setting(path)]
+        causes = list(self._temperature(path))
+        if not causes:
+            causes += self._module() if path == "trainer" else ()
+            causes += self._same_mistake(path)
         if causes or any(finding.side == SIDES[path] for finding in found):
             return causes
         detail = f"it is {self.gaps[path]:.1e} from the referee, where rounding explains {self.bounds[path]:.1e}"
@@ -183,3 +223,19 @@ class Analysis:
             "routing": self.routing(),
             "findings": [asdict(finding) for finding in findings],
         }
+
+
+def analyse(
+    run: Run, seen: Observed, weights: Path, device: str = "cpu", earlier: Path | None = None
+) -> dict[str, Any]:
+    """`earlier` is the folder of the weights from before the last push."""
+    if run.miniature:
+        torch.set_num_threads(1)  # tensors this small gain nothing from more, and lose much on a busy host
+    rounded = None
+    if run.settings.model.dtype == "bf16":
+        referee = Referee(weights, torch.bfloat16, device)
+        scores = [referee.scores(sample.tokens, temperatures(run)) for sample in seen.samples]
+        rounded = Rounded(scores, referee.outputs(seen.traced))
+        del referee
+    before = Referee(earlier, torch.float32, device) if earlier else None
+    return Analysis(run, seen, Referee(weights, torch.float32, device), rounded, before).result()

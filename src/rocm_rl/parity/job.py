@@ -1,6 +1,5 @@
 """Carry a parity check out: the cluster first, then the referee on the hardware that it has left."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +14,11 @@ from rocm_rl.report.verdict import Outcome, carry_out, refuse_blocked
 
 
 def _analyse(plan: Plan, seen: Any, weights: Path) -> dict[str, Any]:
-    for name in ("fla", "causal_conv1d"):  # transformers would take the trainer's own kernels
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    import torch
+    from rocm_rl.parity.analysis import analyse  # it imports torch
 
-    from rocm_rl.parity.analysis import Analysis, Rounded, temperatures
-    from rocm_rl.parity.referee import Referee
-
-    run, rounded = plan.runs[0], None
-    fits = plan.host.gpu and (run.miniature or 5 * plan.model.parameters < plan.host.gpu.memory)
-    device = "cuda" if fits else "cpu"
-    if run.settings.model.dtype == "bf16":
-        referee = Referee(weights, torch.bfloat16, device)
-        rounded = Rounded(
-            [referee.scores(one.tokens, temperatures(run)) for one in seen.samples], referee.outputs(seen.traced)
-        )
-        del referee
-    return Analysis(run, seen, Referee(weights, torch.float32, device), rounded).result()
+    run = plan.runs[0]
+    fits = plan.host.gpu and not run.miniature and 5 * plan.model.parameters < plan.host.gpu.memory
+    return analyse(run, seen, weights, "cuda" if fits else "cpu")
 
 
 def check_parity(plan: Plan, run_dir: Path, screen: Screen) -> Result:

@@ -1,6 +1,5 @@
 """All that is asked of the engine and the trainer, while their cluster is up."""
 
-import re
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -51,9 +50,9 @@ def _outputs(roles: ClusterRoles, traced: Sample) -> dict[str, np.ndarray]:
     return outputs
 
 
-def observe(roles: ClusterRoles, inputs: Inputs) -> Observed:
+def observe(roles: ClusterRoles, inputs: Inputs, version: int = 0) -> Observed:
     """The engines' weights are scrambled before the push, so a tensor that it misses stands out."""
-    difference = roles.push_over_scrambled()
+    missed = roles.push_over_scrambled(version)
     batching, sampler = roles.run.settings.batching, inputs.sampler
     groups = int(np.lcm(GROUPS, roles.trainers.replicas * batching.micro_batch_size))
     samples = flatten(
@@ -72,8 +71,7 @@ def observe(roles: ClusterRoles, inputs: Inputs) -> Observed:
         traced=traced.tokens,
         trainer=_scores(roles, samples, replay=False),
         changed_in_trainer=roles.trainers.each("call", "inspector", "changed_tensors")[0],
-        changed_in_engine=list(dict.fromkeys(re.findall(r"name=([\w.]+)", difference)))
-        or [difference] * bool(difference),
+        changed_in_engine=missed,
     )
     if roles.run.settings.algorithm.use_rollout_routing_replay:
         before = roles.trainers.each("call", "inspector", "routing_mismatch")[0]

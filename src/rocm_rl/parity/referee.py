@@ -1,6 +1,8 @@
 """transformers' model, with none of the trainer's code and none of the engine's."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rocm_rl.engine.reference import load_plain_model
 
@@ -65,6 +68,31 @@ class Referee:
         before, rotary.inv_freq = rotary.inv_freq, rotary.inv_freq ** (math.log(supposed) / math.log(real))
         yield
         rotary.inv_freq = before
+
+    @contextmanager
+    def routed_scaling(self, supposed: float) -> Iterator[None]:
+        modules = [module for module in self.trunk.modules() if hasattr(module, "routed_scaling_factor")]
+        for module in modules:
+            module.routed_scaling_factor = supposed
+        yield
+        for module in modules:
+            module.routed_scaling_factor = self.model.config.routed_scaling_factor
+
+    def tensors_by_kind(self) -> dict[str, dict[str, Tensor]]:
+        """A kind is a name with its layer's number left open."""
+        kinds: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in self.model.state_dict().items():
+            if "visual" not in name:
+                kinds[re.sub(r"\.\d+\.", ".N.", name)][name] = tensor
+        return kinds
+
+    @contextmanager
+    def holding(self, tensors: dict[str, Tensor]) -> Iterator[None]:
+        own = self.model.state_dict()
+        before = {name: own[name].clone() for name in tensors}
+        self.model.load_state_dict(tensors, strict=False)
+        yield
+        self.model.load_state_dict(before, strict=False)
 
     @contextmanager
     def norm_epsilon(self, supposed: float) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Flags, a host and the catalogue -> a `Plan`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from rocm_rl.config import flags as flag_io
@@ -16,11 +16,27 @@ from rocm_rl.plan import blocks, processes, rehearsal, remarks
 from rocm_rl.plan.facts import Facts, training_facts
 from rocm_rl.plan.memory import job_memory
 from rocm_rl.plan.model import ModelSummary, Plan, Run, Scale
-from rocm_rl.plan.placement import place, require_gpus
+from rocm_rl.plan.needs import download_bytes, needs_of
+from rocm_rl.plan.placement import place, place_on_one_gpu, require_gpus
 from rocm_rl.plan.rules import check_job
-from rocm_rl.plan.workarounds import Job, find_workarounds
+from rocm_rl.plan.workarounds import Job, Workarounds, find_workarounds
+from rocm_rl.rocm import shared_gpu
 from rocm_rl.rocm.catalogue import FoundFault
 from rocm_rl.rocm.host import Host
+from rocm_rl.rocm.probes import sharing_refusal
+
+# The self-test samples hot, since a miniature's usual text is so regular that a wrong kernel could hide in it.
+SELF_TEST: Flags = {
+    "num_rollout": 2,
+    "rollout_temperature": 3.0,
+    "rollout_top_p": 1.0,
+    "rollout_top_k": -1,
+    "rollout_max_response_len": 48,
+    "custom_rm_path": "rocm_rl.checks.self_test.reward",
+    "check_weight_update_equal": True,
+    "attention_dropout": 0.0,
+    "hidden_dropout": 0.0,
+}
 
 
 def make_plan(
@@ -64,23 +80,30 @@ def make_plan(
         notes.append("The allgather dispatcher needs sequences of one length, so alltoall is used.")
 
     def run_of(flags: Flags, config: Config, scale: Scale) -> Run:
-        return _run(flags, config, host, found.env, env, scale, "sglang_mem_fraction_static" in own)
+        return _run(flags, config, host, found, env, scale, "sglang_mem_fraction_static" in own, shares_gpu)
 
+    shares_gpu = False
+    fitted = job  # to this host
     if full:
         _require_installed(job, host)
         run, dropped = run_of(job, config, scale), []
         found.faults += _too_large(run, job, config, host, "sglang_mem_fraction_static" in own)
     else:
-        flags = rehearsal.fit_platform(job, host)
-        flags |= {"dtype": given["dtype"]} if "dtype" in given else {}
-        flags |= rehearsal.fit_layout(flag_io.to_settings(flags), host)
-        flags, miniature = rehearsal.use_miniature(flags, config)
+        fitted = rehearsal.fit_platform(job, host)
+        fitted |= {"dtype": given["dtype"]} if "dtype" in given else {}
+        layout, shares_gpu, remarks_on_layout = rehearsal.layout_for(flag_io.to_settings(fitted), host)
+        fitted |= layout
+        notes += remarks_on_layout
+        flags, miniature = rehearsal.use_miniature(fitted, config)
         run, dropped = run_of(flags, miniature, scale), rehearsal.differences(job, flags)
-        found.faults += blocks.too_few_gpus(host, run.placement.per_node)
+        found.faults += blocks.too_few_gpus(host, 1 if shares_gpu else run.placement.per_node)
     if run.placement.transfer == "ipc" and not settings.resources.colocate:
         dropped.append("separate GPUs for trainer and engines: they share, and weights move by IPC")
 
-    self_test = full and (bool(host.gpu) if settings.checks.self_test is None else settings.checks.self_test)
+    self_test = settings.checks.self_test
+    if self_test is None:
+        self_test = full and bool(host.gpu)
+    downloads = download_bytes([job["hf_checkpoint"], job.get("ref_load")], config, host) if full else 0
     return Plan(
         command=["rocm-rl", "train", *flag_io.render(given)],
         secrets=secrets_in([*recipe, *argv]),
@@ -88,7 +111,8 @@ def make_plan(
         host=host,
         model=ModelSummary(name=given["hf_checkpoint"], family=shape.family, parameters=stored_parameters(config)),
         runs=[run],
-        self_test=run_of(*_self_test(job, config), "rehearsal") if self_test else None,
+        needs=needs_of([run], downloads),
+        self_test=run_of(*_self_test(fitted, config), "rehearsal") if self_test else None,
         faults=found.faults,
         avoided=found.avoided,
         warnings=found.warnings + remarks.warnings(run),
@@ -96,6 +120,15 @@ def make_plan(
         without_effect=remarks.without_effect(given, run),
         dropped=dropped,
     )
+
+
+def plan_for_this_host(make: Callable[[Host], Plan], host: Host) -> Plan:
+    """For a plan that is about to run. Whether ranks can share a GPU shows only when two try."""
+    plan = make(host)
+    refusal = plan.runs[0].placement.shares_gpu and sharing_refusal(host)
+    if not refusal:
+        return plan
+    return make(host.model_copy(update={"facts": host.facts | {shared_gpu.REFUSAL: refusal}}))
 
 
 def _is_full_scale(settings: Settings, host: Host) -> bool:
@@ -157,12 +190,11 @@ def _drop_converted_reference(job: Flags) -> list[str]:
 
 
 def _self_test(job: Flags, config: Config) -> tuple[Flags, Config]:
-    """Two steps of the miniature on the job's own layout and kernels, with none of its outputs."""
+    """The miniature on the job's own layout and kernels, with none of its outputs."""
     outputs = {*Checkpoints.model_fields, *Tracking.model_fields, *Evaluation.model_fields}
-    outputs |= {"custom_rm_path", "reward_key", "rehearsal_rollouts"}
+    outputs |= {"rm_type", "reward_key", "dynamic_sampling_filter_path", "rehearsal_rollouts"}
     flags = {name: value for name, value in job.items() if name not in outputs and not name.startswith("ci_")}
-    flags |= {"rm_type": "math", "num_rollout": 2, "rollout_max_response_len": rehearsal.RESPONSE_LEN}
-    flags |= {"rollout_temperature": 1.0, "rollout_top_p": 1.0, "rollout_top_k": -1}
+    flags |= SELF_TEST
     flags["global_batch_size"] = flag_io.to_settings(job).rollout_samples
     return rehearsal.use_miniature(flags, config)
 
@@ -171,19 +203,23 @@ def _run(
     flags: Flags,
     config: Config,
     host: Host,
-    workarounds: dict[str, str],
+    workarounds: Workarounds,
     inherited: Mapping[str, str],
     scale: Scale,
     keep_fraction: bool,
+    shares_gpu: bool,
 ) -> Run:
     flags = {name: value for name, value in flags.items() if name != "scale"}
     settings, shape, small = flag_io.to_settings(flags), shape_of(config), scale == "rehearsal"
-    placement = place(settings, host, crowd=small and not settings.resources.ray_address)
+    if shares_gpu:
+        placement = place_on_one_gpu(settings, host)
+    else:
+        placement = place(settings, host, crowd=small and not settings.resources.ray_address)
     memory = job_memory(settings, config, host, placement, keep_fraction)
-    engine = processes.plan_engines(settings, shape, host, placement, memory, inherited, small)
+    engine = processes.plan_engines(settings, shape, host, placement, memory, inherited, small, workarounds.patches)
     return Run(
         argv=["rocm-rl", "train", *flag_io.render(flags)],
-        env=workarounds | processes.shared_env(settings, host, placement),
+        env=workarounds.env | processes.shared_env(settings, host, placement),
         trainer_env=processes.trainer_env(settings, host, placement, inherited),
         scale=scale,
         platform=host.platform,

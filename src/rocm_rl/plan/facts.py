@@ -29,10 +29,11 @@ def server_facts(server: ServerFlags, shape: ModelShape, env: Mapping[str, str])
         "graphs": not server.keys() & {"disable_cuda_graph", "disable_decode_cuda_graph"},
         "heads": shape.heads * replicas // server.tp,
         "expert_width": shape.experts and shape.experts.moe_intermediate_size // experts_split,
+        "scales_experts": shape.experts and shape.experts.routed_scaling_factor != 1,
         "fraction_percent": round(100 * server.fraction(0)),
         "prefill_exceeds_dispatch": server.prefill_chunk // replicas > int(dispatch if dispatch.isdecimal() else 4096),
     }
-    model = _under("model", dict(shape) | shape.rope)
+    model = _under("model", dict(shape) | shape.rope | {"top_k": shape.experts and shape.experts.num_experts_per_tok})
     return {"engine": "sglang"} | _under("sglang", server) | _under("engine", engine) | model
 
 

@@ -14,7 +14,8 @@ from rocm_rl.errors import UsageError
 from rocm_rl.plan import blocks, ray_job
 from rocm_rl.plan.facts import server_facts, training_facts
 from rocm_rl.plan.memory import job_memory, server_memory
-from rocm_rl.plan.model import Command, CommandPlan, Memory, ModelSummary
+from rocm_rl.plan.model import Command, CommandPlan, Memory, ModelSummary, Needs
+from rocm_rl.plan.needs import download_bytes
 from rocm_rl.plan.placement import SHARED_ROLES, devices_for, place
 from rocm_rl.plan.workarounds import Job, Workarounds, find_workarounds
 from rocm_rl.rocm.host import Host
@@ -53,7 +54,7 @@ def _masked(host: Host, given: Given) -> Host:
 
 
 def _corrected(given: Given, changes: Flags, found: Workarounds, roles: dict[str, str], memory: Memory) -> Command:
-    """A flag that was given always stands, so corrections only ever follow it."""
+    """Corrections follow the flags that were given, and of two values the last one counts."""
     argv = [*ray_job.with_variables(given.program, found.env), *given.arguments, *flag_io.render(changes)]
     return Command(argv=argv, env=given.own_env | found.env, unset=found.unset, roles=roles, memory=memory)
 
@@ -61,6 +62,7 @@ def _corrected(given: Given, changes: Flags, found: Workarounds, roles: dict[str
 def _plan(
     given: Given, host: Host, name: str, config: Config, found: Workarounds, run: Command, notes: list[str]
 ) -> CommandPlan:
+    downloads = download_bytes([name], config, host)
     return CommandPlan(
         command=[*given.program, *given.arguments],
         secrets=secrets_in(
@@ -69,6 +71,7 @@ def _plan(
         host=host,
         model=ModelSummary(name=name, family=shape_of(config).family, parameters=stored_parameters(config)),
         runs=[run],
+        needs=Needs(disk_bytes=downloads, download_bytes=downloads),
         faults=found.faults,
         warnings=found.warnings,
         notes=notes,
@@ -164,5 +167,6 @@ def plan_foreign_job(given: Given, host: Host, asynchronous: bool) -> CommandPla
     notes += [f"Passed over: {' '.join(passed_over)}."] if passed_over else []
     if found.env and not ray_job.is_submitted(given.program):
         notes.append("Ray's workers need these variables too: set them before `ray start`.")
-    run = _corrected(given, {name: job[name] for name in found.flags if name not in own}, found, roles, memory)
+    changes = {name: value for name, value in found.flags.items() if own.get(name) != value}
+    run = _corrected(given, changes, found, roles, memory)
     return _plan(given, host, settings.model.hf_checkpoint, config, found, run, notes)

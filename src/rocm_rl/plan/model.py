@@ -24,6 +24,12 @@ class Placement(BaseModel, frozen=True):
     transfer: Literal["ipc", "broadcast"]
     offload_trainer: bool
     offload_engines: bool
+    shares_gpu: bool = False  # a rehearsal with every slot on one GPU
+
+    @property
+    def gpus(self) -> list[str]:
+        """Of one node, each once."""
+        return list(dict.fromkeys(self.devices))
 
     @property
     def slots(self) -> int:
@@ -39,6 +45,8 @@ class Placement(BaseModel, frozen=True):
     def describe(self) -> dict[str, str]:
         def on_one_node(node: int, slots: list[int]) -> str:
             gpus = "GPU " + ",".join(self.devices[slot % self.per_node] for slot in slots if self.devices)
+            if self.shares_gpu:
+                return f"{len(slots)} x GPU {self.devices[0]}, shared"
             return f"node {node} " * (self.nodes > 1) + (gpus if self.devices else f"{len(slots)} x CPU")
 
         def where(slots: list[int]) -> str:
@@ -97,6 +105,14 @@ class ModelSummary(BaseModel, frozen=True):
     parameters: int
 
 
+class Needs(BaseModel, frozen=True):
+    """What a job takes of its host, at the peak."""
+
+    disk_bytes: int = 0  # checkpoints, and the models that are still to be downloaded
+    host_bytes: int = 0  # of memory, on the fullest node
+    download_bytes: int = 0  # the models' share of `disk_bytes`
+
+
 class Findings(BaseModel, frozen=True):
     """What every plan says."""
 
@@ -105,6 +121,7 @@ class Findings(BaseModel, frozen=True):
     scale: Scale = "full"
     host: Host
     model: ModelSummary
+    needs: Needs = Needs()
     faults: list[FoundFault]
     warnings: list[str]
     notes: list[str]

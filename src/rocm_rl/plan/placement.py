@@ -81,6 +81,17 @@ def _engine_slots(trainer: list[int], shared: bool, per_node: int, width: int, c
     return engines[:count]
 
 
+def slots_needed(settings: Settings) -> int:
+    trainer, rollout = gpu_counts(settings)
+    return trainer if settings.resources.colocate else trainer + rollout
+
+
+def place_on_one_gpu(settings: Settings, host: Host) -> Placement:
+    """As on a host with GPUs enough, but each of them is this host's first."""
+    as_if = host.model_copy(update={"free_gpus": host.free_gpus[:1] * slots_needed(settings)})
+    return place(settings, as_if).model_copy(update={"shares_gpu": True})
+
+
 def place(settings: Settings, host: Host, crowd: bool = False) -> Placement:
     """`crowd` lets roles that should have separate GPUs share them, as a rehearsal on a small host must."""
     resources = settings.resources

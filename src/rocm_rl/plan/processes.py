@@ -6,14 +6,24 @@ from collections.abc import Mapping
 from rocm_rl.config.flags import option
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
-from rocm_rl.config.sglang_versions import HOOKED, current_names, is_release
+from rocm_rl.config.sglang_versions import (
+    HOOKED,
+    PATCHES_VARIABLE,
+    PLANTED_IN_SGLANG,
+    PLANTED_VARIABLE,
+    current_names,
+    is_release,
+)
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import UsageError
+from rocm_rl.plan.memory import STATE_SLOTS
 from rocm_rl.plan.model import EnginePlan, Memory, Placement
+from rocm_rl.rocm import shared_gpu
 from rocm_rl.rocm.health import ALLOCATOR_VARIABLES, EXPANDABLE
 from rocm_rl.rocm.host import Host
 
 CPU_TRAINER, CPU_ENGINE = "rocm_rl.compat.megatron_cpu", "rocm_rl.compat.sglang_cpu"
+CHANGED_ENGINE = "rocm_rl.compat.sglang_launch"
 SMALL_POOL = 16384  # tokens
 CPU_ENV = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
 CPU_FLAGS = {
@@ -46,6 +56,8 @@ def shared_env(settings: Settings, host: Host, placement: Placement) -> dict[str
     """Each actor picks its GPU out of one mask. Ray must leave it alone, or IPC and RCCL lose sight of their peers."""
     gpu = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
     gpu["TRITON_CACHE_AUTOTUNING"] = "1"  # FLA tunes for minutes; keep the result beside the compiled kernels
+    if placement.shares_gpu:
+        gpu |= shared_gpu.ENV
     network = {} if settings.resources.ray_address else LOOPBACK  # else each actor finds its node's interface
     return network | host.mask(placement.devices) | (gpu if placement.devices else {"TORCHDYNAMO_DISABLE": "1"})
 
@@ -84,7 +96,9 @@ def small_server(host: Host) -> tuple[str, dict[str, list[str]], dict[str, str]]
     return CPU_ENGINE, _words(CPU_FLAGS | {"dtype": "float32", "max_running_requests": 64}), env | CPU_ENV
 
 
-def _engine_defaults(settings: Settings, shape: ModelShape, placement: Placement, small: bool) -> dict[str, object]:
+def _engine_defaults(
+    settings: Settings, shape: ModelShape, placement: Placement, memory: Memory, small: bool
+) -> dict[str, object]:
     defaults: dict[str, object] = {
         "tp_size": len(placement.engines[0]),
         "dtype": "bfloat16" if settings.model.dtype == "bf16" else "float32",
@@ -101,6 +115,11 @@ def _engine_defaults(settings: Settings, shape: ModelShape, placement: Placement
         defaults["schedule_policy"] = "lpm"  # each group's first request goes first, and the others reuse its prompt
     if placement.devices and small:
         defaults["max_total_tokens"] = SMALL_POOL
+        if shape.delta_net:  # else recurrent states take half of the GPU
+            defaults["max_mamba_cache_size"] = STATE_SLOTS * (memory.max_running_requests or 1)
+    if placement.shares_gpu:
+        defaults["disable_custom_all_reduce"] = True  # its ranks would spin on each other's flags
+        defaults["sleep_on_idle"] = True  # a host with one GPU has no core to spare for each rank
     return defaults
 
 
@@ -113,14 +132,23 @@ def _engine_env(settings: Settings, host: Host, placement: Placement, slots: lis
     order = list(dict.fromkeys([*(slot % placement.per_node for slot in slots), *range(placement.per_node)]))
     # Responses are wanted whole, and the scheduler's small host tensors lose time to a pool of threads.
     lean = {"SGLANG_FORCE_STREAM_INTERVAL": "128", "OMP_NUM_THREADS": "1"}
+    if placement.shares_gpu:
+        lean |= shared_gpu.ENGINE_ENV
     return lean | host.mask([placement.devices[slot] for slot in order])
 
 
-def _engine_module(settings: Settings, version: str, on_gpu: bool) -> str:
-    if not on_gpu:
+def _changes_to_sglang(settings: Settings, patches: list[str]) -> dict[str, str]:
+    changes = {PATCHES_VARIABLE: ",".join(patches)} if patches else {}
+    if settings.checks.plant_fault in PLANTED_IN_SGLANG:
+        changes[PLANTED_VARIABLE] = settings.checks.plant_fault
+    return changes
+
+
+def _engine_module(settings: Settings, version: str, placement: Placement, changed: bool) -> str:
+    if not placement.devices:
         return CPU_ENGINE
     if not settings.engine.fast_engine:
-        return "sglang.launch_server"
+        return CHANGED_ENGINE if changed or placement.shares_gpu else "sglang.launch_server"
     if not is_release(version, *HOOKED):
         raise UsageError(f"--fast-engine needs SGLang {' or '.join(HOOKED)}, and this is {version}.")
     if "enable_deterministic_inference" in settings.engine.passthrough:
@@ -139,13 +167,15 @@ def plan_engines(
     memory: Memory,
     inherited: Mapping[str, str],
     small: bool,
+    patches: list[str],
 ) -> EnginePlan:
     sizes = memory.model_dump(include={"mem_fraction_static", "max_running_requests"}, exclude_none=True)
     given = settings.engine.passthrough | {name: [str(value)] for name, value in sizes.items()}
     dns = {} if any(name.endswith("_path") for name in given) else NO_DNS  # such a path may be a hub id
     # Each engine numbers its GPUs from 0, so pinning would put them all on the same cores.
-    pinning = {"SGLANG_SET_CPU_AFFINITY": "0"} if "SGLANG_SET_CPU_AFFINITY" in inherited else {}
-    common = dns | pinning | _exportable(inherited)
+    pinning = {"SGLANG_SET_CPU_AFFINITY": "0"} if "SGLANG_SET_CPU_AFFINITY" in {**host.presets, **inherited} else {}
+    changes = _changes_to_sglang(settings, patches)
+    common = dns | pinning | _exportable(inherited) | changes
     env = [common | _engine_env(settings, host, placement, slots) for slots in placement.engines]
     refuse_owned(ServerFlags(given), OWNED)
     if (server := ServerFlags.of_job(settings)).gpus != server.tp:
@@ -155,12 +185,12 @@ def plan_engines(
         )
     if settings.engine.engine == "transformers":
         return EnginePlan(kind="transformers", version=host.stack["transformers"], module="", args=[], env=env)
-    defaults = _engine_defaults(settings, shape, placement, small)
+    defaults = _engine_defaults(settings, shape, placement, memory, small)
     arguments = current_names(_words(defaults) | given, host.stack["sglang"])
     return EnginePlan(
         kind="sglang",
         version=host.stack["sglang"],
-        module=_engine_module(settings, host.stack["sglang"], bool(placement.devices)),
+        module=_engine_module(settings, host.stack["sglang"], placement, bool(changes)),
         args=ServerFlags(arguments).argv(),
         env=env,
     )

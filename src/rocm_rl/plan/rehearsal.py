@@ -1,15 +1,22 @@
 """Shrink a job to its miniature: the same loop, roles and checkers, and as much parallelism as the host holds."""
 
-from math import gcd, lcm
+import json
+from contextlib import suppress
+from math import gcd, inf, lcm
+from pathlib import Path
 
 from rocm_rl.config import flags as flag_io
 from rocm_rl.config.flags import Flags
+from rocm_rl.config.parameters import stored_parameters
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import Config, shape_of
-from rocm_rl.miniature.shrink import miniature_folder, shrink_config
+from rocm_rl.errors import UsageError
+from rocm_rl.miniature.shrink import VOCAB, miniature_folder, shrink_config
 from rocm_rl.miniature.task import EVAL_FILE, TRAIN_FILE
-from rocm_rl.plan.placement import gpu_counts
-from rocm_rl.rocm.host import Host
+from rocm_rl.plan.needs import GPU_RANK_BYTES
+from rocm_rl.plan.placement import gpu_counts, slots_needed
+from rocm_rl.rocm import shared_gpu
+from rocm_rl.rocm.host import GIB, Host
 
 TP, PP, CP, EP, ETP = (
     "tensor_model_parallel_size",
@@ -18,11 +25,13 @@ TP, PP, CP, EP, ETP = (
     "expert_model_parallel_size",
     "expert_tensor_parallel_size",
 )
+ATTENTION = "attention_backend"
 GROUP = 8  # a miniature is right half of the time, so a group this large nearly always has mixed rewards
 # A step moves log-probs by about 0.03: a missed push shows, and the miniature keeps its format. Routing amplifies it.
 RATE, RATE_WITH_EXPERTS = 2e-4, 1e-4
 RESPONSE_LEN = 160
 BEFORE_END_OF_THINKING = 4
+RANK_ON_GPU = 2 * GIB  # what one process of a miniature takes, nearly all of it for its libraries
 # These need GPU kernels or memory. On a CPU they are dropped.
 GPU_ONLY = (
     "speculative",
@@ -34,6 +43,40 @@ GPU_ONLY = (
     "kv_cache",
     "attention_backend",
 )
+
+
+def why_not_share(settings: Settings, host: Host) -> str | None:
+    """What keeps all of the job's ranks off one GPU of this host, if anything."""
+    ranks = sum(gpu_counts(settings))
+    if host.gpu and ranks * RANK_ON_GPU > host.gpu.memory:
+        return f"{ranks} ranks need about {ranks * RANK_ON_GPU / GIB:.0f} GiB of it"
+    if ranks * GPU_RANK_BYTES > (host.facts.get("memory_bytes") or inf):
+        return f"{ranks} ranks need about {ranks * GPU_RANK_BYTES / GIB:.0f} GiB of the host's memory"
+    return host.facts.get(shared_gpu.REFUSAL)
+
+
+def layout_for(settings: Settings, host: Host) -> tuple[Flags, bool, list[str]]:
+    """The flags of the layout that is rehearsed, whether its ranks share one GPU, and a note if they cannot."""
+    if not host.gpu or settings.resources.ray_address:
+        return fit_layout(settings, host), False, []
+    if slots_needed(settings) <= len(host.free_gpus):
+        return whole_layout(settings), False, []
+    if reason := why_not_share(settings, host):
+        note = f"Ranks cannot share a GPU here, so parallelism is dropped: {reason}"
+        return fit_layout(settings, host), False, [note]
+    return whole_layout(settings), True, [f"The job's {slots_needed(settings)} GPUs are all played by one."]
+
+
+def whole_layout(settings: Settings) -> Flags:
+    """The job's own ranks, on one node."""
+    trainer, rollout = gpu_counts(settings)
+    return {
+        ETP: settings.parallel.expert_split,
+        "actor_num_nodes": 1,
+        "actor_num_gpus_per_node": trainer,
+        "rollout_num_gpus": rollout,
+        "resource": {},
+    }
 
 
 def fit_layout(settings: Settings, host: Host) -> Flags:
@@ -68,6 +111,10 @@ def fit_platform(flags: Flags, host: Host) -> Flags:
     kept = dict(flags)
     if "te" not in host.stack or not host.gpu:
         kept["transformer_impl"] = "local"
+    if kept["transformer_impl"] == "local" or "wgrad_extension" not in host.stack:
+        kept["gradient_accumulation_fusion"] = False
+    if kept["transformer_impl"] != "local" and "flash_attn" not in host.stack and kept.get(ATTENTION) == "flash":
+        kept[ATTENTION] = "auto"
     if "sglang" not in host.stack:
         kept["engine"] = "transformers"
     if "deep_ep" not in host.stack and flags.get("moe_token_dispatcher_type") == "flex":
@@ -75,22 +122,37 @@ def fit_platform(flags: Flags, host: Host) -> Flags:
     if not host.gpu:
         gpu_only = tuple(flag_io.PASSTHROUGH + prefix for prefix in GPU_ONLY)
         kept = {name: value for name, value in kept.items() if not name.startswith(gpu_only)}
-        kept |= {"dtype": "fp32", "gradient_accumulation_fusion": False}
+        kept["dtype"] = "fp32"
     return kept
+
+
+def _saved_miniature(load: str | None, ours: Config) -> Config | None:
+    """The one that a rehearsal's checkpoint holds. Another layout or release may have sized it otherwise."""
+    manifests = [*Path(load).glob("manifest.json"), *Path(load).glob("iter_*/manifest.json")] if load else []
+    for manifest in manifests:
+        with suppress(OSError, ValueError, LookupError, TypeError, UsageError):  # loading it will say what is wrong
+            saved = json.loads(manifest.read_bytes())["config"]
+            theirs = shape_of(saved)
+            if theirs != shape_of(ours) and (theirs.family, theirs.vocab) == (shape_of(ours).family, VOCAB):
+                return saved
+    return None
 
 
 def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
     """Swap the model, the data and the sizes that go with them. The layout stays."""
     settings = flag_io.to_settings(flags)
     parallel, evaluation = settings.parallel, settings.evaluation
-    ways = lcm(parallel.tensor_model_parallel_size, settings.resources.rollout_num_gpus_per_engine)
+    width = settings.resources.rollout_num_gpus_per_engine
+    ways = lcm(parallel.tensor_model_parallel_size, width)
     stages = parallel.pipeline_model_parallel_size
-    miniature = shrink_config(config, ways, stages, parallel.expert_model_parallel_size)
+    miniature = shrink_config(config, ways, stages, parallel.expert_model_parallel_size, width)
+    miniature = _saved_miniature(settings.checkpoints.load, miniature) or miniature
     folder = miniature_folder(miniature)
 
     ranks = gpu_counts(settings)[0] // parallel.model_ranks
     step = lcm(2 * GROUP, ranks)
-    limit = BEFORE_END_OF_THINKING if settings.trains_mtp_only else RESPONSE_LEN
+    unrewarded = settings.trains_mtp_only and settings.reward.rm_type == "deepscaler"  # that rule wants a `</think>`
+    limit = BEFORE_END_OF_THINKING if unrewarded else RESPONSE_LEN
     rounds = min(settings.rollout.num_rollout, settings.scale.rehearsal_rollouts or settings.rollout.num_rollout)
     small = {
         "hf_checkpoint": str(folder),
@@ -104,7 +166,7 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
         "num_iters_per_train_update": 1,
         "rollout_max_response_len": min(limit, settings.rollout.rollout_max_response_len),
         "lr": RATE_WITH_EXPERTS if shape_of(miniature).experts else RATE,
-        "update_weight_buffer_size": 1 << 20,  # several buckets, as at full scale
+        "update_weight_buffer_size": stored_parameters(miniature) // 2,  # several buckets, as at full scale
     }
     if settings.rollout.over_sampling_batch_size:
         small["over_sampling_batch_size"] = 2 * min(2, settings.steps_per_rollout) * step // GROUP

@@ -1,13 +1,18 @@
 """What the trainer allocates on its fullest GPU, in bytes."""
 
 from rocm_rl.config.parameters import expert_parameters, layer_parameters
-from rocm_rl.config.settings import Settings
+from rocm_rl.config.settings import Optimizer, Settings
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.plan.placement import pipeline_stages
 
 PROMPT_TOKENS = 512  # taken where --rollout-max-prompt-len does not say
 CHUNK_LOGITS = 1 << 28  # the head holds this many logits at once
 BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+
+
+def optimizer_bytes(optimizer: Optimizer) -> int:
+    """For each parameter: its fp32 master and both moments."""
+    return 4 + BYTES[optimizer.exp_avg_dtype] + BYTES[optimizer.exp_avg_sq_dtype]
 
 
 def longest_sample(settings: Settings) -> int:
@@ -48,7 +53,7 @@ def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_l
     experts = sum(expert_parameters(shape, layer) for layer in layers)
     dense = sum(layer_parameters(shape, layer) for layer in layers) - experts + tables * table * tp
     held = dense / tp + experts / parallel.expert_model_parallel_size / parallel.expert_split
-    state = 4 + BYTES[optimizer.exp_avg_dtype] + BYTES[optimizer.exp_avg_sq_dtype]
+    state = optimizer_bytes(optimizer)
 
     tokens = _tokens(settings, max(1, gpus // parallel.model_ranks))
     hidden = shape.hidden / (tp if parallel.sequence_parallel else 1)

@@ -13,6 +13,8 @@ from rocm_rl.rocm.catalogue import Fault, FoundFault, catalogue, found_fault
 from rocm_rl.rocm.health import machine_facts
 from rocm_rl.rocm.host import Host
 
+PATCHED_AT_START = "Our engines patch SGLang's source as they import it. `rocm-rl patch` does so for other programs."
+
 
 @dataclass(frozen=True)
 class Job:
@@ -32,6 +34,7 @@ class Workarounds:
     flags: Flags = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     unset: list[str] = field(default_factory=list)
+    patches: list[str] = field(default_factory=list)
     faults: list[FoundFault] = field(default_factory=list)
     avoided: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -43,7 +46,11 @@ def _apply(fault: Fault, job: Job, facts: Facts, found: Workarounds) -> None:
     present = flags.items() <= (job.flags | found.flags).items() and env.items() <= {**job.env, **job.own_env}.items()
     if present and not job.ours and not fault.unset:  # our own plans state what they rely on, wherever it comes from
         return
-    kept_flags = {name: job.own_flags[name] for name in flags if job.own_flags.get(name, flags[name]) != flags[name]}
+    standing = {name: value for name, value in job.own_flags.items() if found.flags.get(name, value) == value}
+    kept_flags = {name: standing[name] for name in flags if standing.get(name, flags[name]) != flags[name]}
+    if fault.overrides and kept_flags:
+        found.warnings.append(f"Your {shlex.join(flag_io.render(kept_flags))} is replaced. {fault.cause}")
+        kept_flags = {}
     kept_env = {name: value for name, value in job.own_env.items() if name in (*env, *fault.unset)}
     kept_env = {name: value for name, value in kept_env.items() if value != env.get(name)}
     found.flags |= flags | kept_flags
@@ -54,13 +61,26 @@ def _apply(fault: Fault, job: Job, facts: Facts, found: Workarounds) -> None:
     found.faults.append(found_fault(fault.id, "advised" if kept else "applied"))
 
 
+def _patch(fault: Fault, patch: str, job: Job, facts: Facts, found: Workarounds) -> None:
+    """A named target has no facts, and is taken to hold its release's own source."""
+    state = facts.get(f"host.{patch}") or "unpatched"
+    if state == "patched":
+        return
+    if job.ours and state == "unpatched" and fault.id not in job.skipped and not fault.is_only_advised(facts):
+        found.patches.append(patch)
+        found.faults.append(found_fault(fault.id, "applied", fix=PATCHED_AT_START))
+        return
+    found.faults.append(found_fault(fault.id, "advised"))
+    if job.ours and state == "unknown":
+        found.warnings.append(f"This SGLang's source is not one that we can patch, so it may have {fault.id}.")
+
+
 def find_workarounds(job: Job, host: Host) -> Workarounds:
     """Each condition sees the job as the earlier workarounds have left it."""
 
     def current_facts() -> Facts:
-        env = {
-            name: value for name, value in {**job.env, **job.own_env, **found.env}.items() if name not in found.unset
-        }
+        given = {**host.presets, **job.env, **job.own_env, **found.env}
+        env = {name: value for name, value in given.items() if name not in found.unset}
         framework = {"framework": "rocm-rl" if job.ours else "other"}
         return machine_facts(host, env) | job.facts(job.flags | found.flags, env) | framework
 
@@ -75,6 +95,8 @@ def find_workarounds(job: Job, host: Host) -> Workarounds:
         action = "advised" if fault.id in job.skipped else fault.action_for(facts)
         if job.ours and fault.ours:
             found.avoided[fault.id] = fault.ours
+        elif fault.patch:
+            _patch(fault, fault.patch, job, facts, found)
         elif action == "applied":
             _apply(fault, job, facts, found)
             facts = current_facts()

@@ -3,7 +3,8 @@
 import shlex
 
 from rocm_rl.config.secrets import HIDDEN, without
-from rocm_rl.plan.model import Command, CommandPlan, Findings, Memory, Plan, Run
+from rocm_rl.plan.model import Command, CommandPlan, Findings, Memory, Needs, Plan, Run
+from rocm_rl.plan.needs import in_gb
 from rocm_rl.rocm.catalogue import FoundFault
 from rocm_rl.rocm.host import GIB
 
@@ -16,10 +17,23 @@ def headline(plan: Findings) -> str:
     return f"Full scale on {plan.host.describe()}: {model}."
 
 
+def _needs(needs: Needs) -> list[str]:
+    lines = []
+    if needs.download_bytes:
+        lines.append(f"{in_gb(needs.download_bytes)} of disk for the model, which is downloaded first")
+    if needs.disk_bytes > needs.download_bytes:
+        lines.append(f"{in_gb(needs.disk_bytes - needs.download_bytes)} of disk for checkpoints")
+    if needs.host_bytes:
+        lines.append(f"{in_gb(needs.host_bytes)} of the host's memory")
+    return lines
+
+
 def brief(plan: Findings) -> list[str]:
     """What is worth saying before every run."""
     lines = [f"{fault.action}: {fault.id}. {fault.fix}" for fault in plan.faults]
     lines += [f"note: {note}" for note in plan.notes]
+    if plan.scale == "full":
+        lines += [f"needs: {line}" for line in _needs(plan.needs)]
     idle = plan.without_effect if isinstance(plan, Plan) else {}
     return lines + [f"without effect: {' '.join(idle)}"] * bool(idle)
 
@@ -75,7 +89,7 @@ def _ours(plan: Plan) -> list[str]:
             for line in section(title, [shlex.join(run.argv)])
         ),
         *_run(plan.runs[0]),
-        *section("Self-test", ["two steps of the miniature on this layout come first"] if plan.self_test else []),
+        *section("Self-test", ["first, the miniature on this layout against transformers"] if plan.self_test else []),
         *section("Avoided by design", [f"{name}: {how}" for name, how in plan.avoided.items()]),
         *section("Without effect", [f"{flag}: {why}" for flag, why in plan.without_effect.items()]),
     ]
@@ -94,6 +108,7 @@ def in_full(plan: Plan | CommandPlan) -> str:
     lines = [
         headline(plan),
         *(_ours(plan) if isinstance(plan, Plan) else _command(plan.runs[0])),
+        *section("Needs, at the peak", _needs(plan.needs)),
         *section("Notes", plan.notes),
         *section("Dropped for the rehearsal", plan.dropped),
         *section("Known faults", fault_lines(sorted(plan.faults, key=lambda fault: fault.action == "blocking"))),

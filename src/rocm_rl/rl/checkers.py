@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 from rocm_rl.plan.model import Run
 from rocm_rl.rl.checks import CheckRecord
-from rocm_rl.rl.metrics import log_prob_gap
+from rocm_rl.rl.gap_watch import GapWatch
+from rocm_rl.rl.metrics import flatten, log_prob_gap
 from rocm_rl.rl.sample import Group, Metrics, Sample
 
-GAP_BOUNDS = {"fp32": 1e-3, "bf16": 0.02}  # in a rehearsal; a real model's gap is reported with no bound
+GAP_BOUNDS = {"fp32": 1e-3, "bf16": 0.02}  # in a rehearsal; a real model's gap is only watched
 IDENTICAL_SAMPLES = (
     "All samples of every group are identical, so the engine may be sampling greedily. "
-    "EAGLE does so on ROCm in SGLang 0.5.17, whatever the temperature."
+    "`rocm-rl parity` tells whether it does."
 )
 
 
@@ -24,6 +25,8 @@ class Checkers:
         self.mixed_groups: list[float] = []
         self.grad_norms: list[float] = []
         self.best_eval = -math.inf
+        self.gap_watch = GapWatch(run)
+        self.all_rewards_tied = False  # in the latest rollout
 
     @property
     def probes_last_push(self) -> bool:
@@ -38,12 +41,21 @@ class Checkers:
         bound = GAP_BOUNDS[dtype] if self.rehearsal else None
         self.record.below(name, gap, bound, "the mean absolute trainer-to-engine log-prob gap", not waived)
 
+    def _watch_gap(self, groups: list[Group], fresh: list[Sample]) -> None:
+        """An asynchronous job has hardly any fresh samples."""
+        gap = log_prob_gap(fresh or flatten(groups))
+        if gap is not None and not self.rehearsal:
+            for warning in self.gap_watch.warnings(gap, stale=not fresh):
+                self.warn(warning)
+
     def rollout(self, groups: list[Group], metrics: Metrics, fresh: list[Sample], untrained: bool) -> None:
         self.mixed_groups.append(metrics["rollout/mixed_groups"])
         identical = all(len({tuple(sample.completion.tokens) for sample in group}) == 1 for group in groups)
         if identical and len(groups[0]) > 1:
             self.warn(IDENTICAL_SAMPLES)
         self.gap("log_prob_gap", fresh)
+        self._watch_gap(groups, fresh)
+        self.all_rewards_tied = metrics["rollout/mixed_groups"] == 0
         if not self.flags.ci_test:
             return
         on, mean = not self.flags.ci_disable_logprobs_checker, metrics["rollout/log_probs"]
@@ -60,7 +72,8 @@ class Checkers:
             difference = abs(mean - metrics["rollout/rollout_log_probs"])
             self.record.below("log_probs_vs_engine", difference, 0.03, "the difference of mean log-probs", on)
         self.record.above("entropy_floor", metrics["rollout/entropy"], 0, "the mean entropy", on)
-        self.record.below("entropy_ceiling", metrics["rollout/entropy"], 0.7, "the mean entropy", on)
+        ceiling = on and self.settings.algorithm.use_rollout_entropy  # as in Miles: a healthy model may lie above it
+        self.record.below("entropy_ceiling", metrics["rollout/entropy"], 0.7, "the mean entropy", ceiling)
 
     def step(self, metrics: Metrics, first_of_rollout: bool) -> None:
         self.grad_norms.append(metrics["train/grad_norm"])
@@ -81,12 +94,14 @@ class Checkers:
             self.record.below("mtp_loss", metrics["train/mtp_loss"], 1.0, "the MTP loss")
         if self.settings.trains_mtp_only:
             outside, inside = metrics["train/max_grad_outside_mtp"], metrics["train/max_grad_in_mtp"]
-            self.record.equal("mtp_only_gradient", outside, 0, "the largest gradient outside the MTP layer")
+            algorithm = self.settings.algorithm
+            if self.all_rewards_tied and not (algorithm.entropy_coef or algorithm.kl_loss_coef or algorithm.kl_coef):
+                self.record.equal("mtp_only_gradient", outside, 0, "the largest gradient outside the MTP layer")
             self.record.above("mtp_gradient", inside, 0, "the largest gradient in the MTP layer")
 
     def push(self, reported: list[int], version: int) -> None:
         odd = next((one for one in reported if one != version), version)
-        self.record.equal("weight_version", odd, version, "the weight version that the engines report")
+        self.record.equal("weight_version", odd, version, "the label that the engines put on their samples")
 
     def evaluation(self, metrics: Metrics) -> None:
         if key := self.flags.ci_metric_checker_key:

@@ -33,7 +33,7 @@ class CheckRecord:
         passed = bound is None or value < bound
         worst = max(value, self._earlier(name, value)) if value == value else value
         status = "reported" if bound is None else self._status(passed, enforced)
-        self._store(Check(name, status, worst, bound, meaning), f"is {value:.3g}, and must be below {bound}")
+        self._store(Check(name, status, worst, bound, meaning), f"is {value:.3g}, and must be below {bound or 0:.3g}")
 
     def above(
         self, name: str, value: float, bound: float, meaning: str, enforced: bool = True, or_equal: bool = False
@@ -45,6 +45,11 @@ class CheckRecord:
     def equal(self, name: str, value: float | str, expected: float | str, meaning: str) -> None:
         check = Check(name, self._status(value == expected, True), value, expected, meaning)
         self._store(check, f"is {value}, and must be {expected}")
+
+    def fail(self, name: str, found: str, meaning: str) -> None:
+        """For a failure that is better told in sentences than by a value and its bound."""
+        self.checks[name] = Check(name, "failed", found, None, meaning)
+        raise CheckFailed(f"Check {name} failed, of {meaning}. {found}")
 
     def disabled(self, name: str, bound: float | str, meaning: str) -> None:
         """For a check that was switched off and cannot be measured on the side."""

@@ -62,4 +62,13 @@ class Sample:
         return np.asarray(self.completion.log_probs, dtype=np.float32)
 
 
+@dataclass(frozen=True)
+class Gradients:
+    """Of one backward pass, gathered from all ranks."""
+
+    by_name: dict[str, np.ndarray]  # under Hugging Face's names
+    norm: float  # as clipping would take it
+    counts: dict[str, float]  # by Megatron's key: how many times that norm counts the parameter
+
+
 Group = list[Sample]

@@ -31,6 +31,8 @@ class Fault(BaseModel, frozen=True, extra="forbid"):
     action: Action = "advised"
     advised_when: list[dict[str, Any]] = []  # cases in which the workaround would do harm
     ours: str | None = None  # how rocm-rl's own runs avoid it by design
+    patch: str | None = None  # of sglang_patches.py, which mends it. Our own engines make it as they start
+    overrides: bool = False  # the workaround replaces even the user's own flag, with which nothing could run
     flags: list[str] = []
     env: dict[str, str] = {}  # a value of $NAME is that fact's
     unset: list[str] = []
@@ -44,8 +46,11 @@ class Fault(BaseModel, frozen=True, extra="forbid"):
     def applies(self, facts: Facts) -> bool:
         return _any_case(self.when, facts)
 
+    def is_only_advised(self, facts: Facts) -> bool:
+        return _any_case(self.advised_when, facts)
+
     def action_for(self, facts: Facts) -> Action:
-        return "advised" if _any_case(self.advised_when, facts) else self.action
+        return "advised" if self.is_only_advised(facts) else self.action
 
 
 class FoundFault(BaseModel, frozen=True):

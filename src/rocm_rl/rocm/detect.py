@@ -15,6 +15,8 @@ from rocm_rl.rocm.health import host_facts, read_text
 from rocm_rl.rocm.host import GPU_MODELS, GpuModel, Host, Platform, usable_cores
 
 BUSY_SHARE = 0.05  # of a GPU's memory; an idle one holds a few hundred MiB
+USE_BUSY = "ROCM_RL_USE_BUSY_GPUS"  # set to 1, GPUs that other processes use count as free
+DIES = 8  # compute dies of each listed AMD GPU. In the modes DPX, QPX and CPX, a device has 4, 2 or 1 of them
 PACKAGES = {  # our name: (module, distributions)
     "torch": ("torch", ["torch"]),
     "triton": ("triton", ["triton", "pytorch-triton-rocm", "triton-rocm"]),
@@ -70,6 +72,20 @@ def _properties(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value in re.findall(r"^(\w+) (\d+)$", read_text(path), re.MULTILINE)}
 
 
+def _amd_model(facts: dict[str, int], memory: int) -> GpuModel:
+    """`facts` are a KFD node's properties. Older kernels leave the architecture out."""
+    listed = next((one for one in GPU_MODELS.values() if facts.get("device_id") in one.device_ids), None)
+    if not listed:
+        version = facts.get("gfx_target_version")
+        arch = f"gfx{version // 10000}{version // 100 % 100}{version % 100:x}" if version else "unknown"
+        return GpuModel(name=arch, platform="rocm", arch=arch, memory=memory)
+    partitions = max(1, DIES // (facts.get("num_xcc") or DIES))
+    # Partitions may each report the memory that they share.
+    memory = min(memory or listed.memory, listed.memory // partitions)
+    tflops = listed.bf16_tflops and listed.bf16_tflops / partitions
+    return listed.model_copy(update={"memory": memory, "bf16_tflops": tflops, "partitions": partitions})
+
+
 def amd_gpus(root: Path) -> list[Gpu]:
     """In KFD's order, which is the order of ROCr's device numbers."""
     gpus = []
@@ -79,14 +95,9 @@ def amd_gpus(root: Path) -> list[Gpu]:
         render = f"renderD{facts.get('drm_render_minor')}"
         if not facts.get("simd_count") or not os.access(root / "dev/dri" / render, os.R_OK | os.W_OK):
             continue
-        version = facts["gfx_target_version"]
-        arch = f"gfx{version // 10000}{version // 100 % 100}{version % 100:x}"
-        memory = _properties(node / "mem_banks/0/properties").get("size_in_bytes", 0)
-        unlisted = GpuModel(name=arch, platform="rocm", arch=arch, memory=memory)
-        model = next((one for one in GPU_MODELS.values() if facts.get("device_id") in one.device_ids), unlisted)
+        model = _amd_model(facts, _properties(node / "mem_banks/0/properties").get("size_in_bytes", 0))
         used = int(read_text(root / "sys/class/drm" / render / "device/mem_info_vram_used") or 0)
-        uuid = f"GPU-{facts.get('unique_id', 0):016x}"
-        gpus.append(Gpu(model.model_copy(update={"memory": memory or model.memory}), used, uuid))
+        gpus.append(Gpu(model, used // model.partitions, f"GPU-{facts.get('unique_id', 0):016x}"))
     return gpus
 
 
@@ -134,7 +145,9 @@ def detect_host(env: Mapping[str, str] = os.environ, root: Path = Path("/")) -> 
     elif "cuda" in stack and not cpu_engine_packages().exists():
         visible = _masked(nvidia_gpus(), env.get("CUDA_VISIBLE_DEVICES"))
         platform = "cuda" if visible else "cpu"
-    busy = tuple(entry for entry, gpu in visible.items() if gpu.used > BUSY_SHARE * gpu.model.memory)
+    busy = tuple(entry for entry, gpu in visible.items() if gpu.used > BUSY_SHARE * gpu.model.memory > 0)
+    if env.get(USE_BUSY) == "1":
+        busy = ()
     return Host(
         platform=platform,
         gpu=next((gpu.model for gpu in visible.values()), None),

@@ -25,7 +25,13 @@ OPTIONAL = {"sglang", *GPU_STACK}
 # Faults that a job would meet here whatever its flags, and those of them that stop every job.
 ANY_JOB = {"layers": "transformer_engine", "flag.attention_backend": "auto", "engine.tp": 2, "engine.graphs": True}
 FATAL = {"kfd-not-in-container", "stacked-rocr-and-cuda-masks", "gfx950-build-on-gfx942", "sgl-kernel-missing"}
-OF_THE_HOST = ("host.", "masks.", "env.", "build.", "allocator.", "stack.rocm")
+OF_THE_HOST = ("host.", "masks.", "env.", "build.", "allocator.", "stack.rocm", "gpu.", "proxy.")
+PATCH_NAMES = {
+    "sglang_rope": "SGLang rope",
+    "sglang_eagle": "SGLang EAGLE",
+    "sglang_expert_scale": "SGLang experts",
+    "sglang_router": "SGLang router",
+}
 
 
 class Finding(BaseModel, frozen=True):
@@ -57,7 +63,7 @@ def _gpus(host: Host) -> list[Finding]:
         found = [Finding(name="GPUs", status="problem" if host.is_amd else "ok", detail=detail)]
     else:
         busy = f"; GPU {', '.join(host.busy_gpus)} in use" if host.busy_gpus else ""
-        detail = f"{count} x {host.gpu.name} ({host.gpu.arch}, {host.gpu.memory / GIB:.0f} GiB){busy}"
+        detail = f"{count} x {host.gpu.label} ({host.gpu.arch}, {host.gpu.memory / GIB:.0f} GiB){busy}"
         found = [Finding(name="GPUs", status="warning" if busy else "ok", detail=detail)]
     if not host.is_amd:
         return found
@@ -88,6 +94,15 @@ def _versions(host: Host) -> list[Finding]:
     return findings
 
 
+def _patch(host: Host, patch: str, name: str) -> Finding:
+    state = host.facts[patch] or "no SGLang"
+    matters = host.is_amd or (patch == "sglang_router" and host.gpu)  # that fault is NVIDIA's too
+    if not matters or state in ("patched", "sound"):
+        return Finding(name=name, status="ok", detail=state)
+    advice = ": our jobs patch it as they start; for others, run `rocm-rl patch`" if state == "unpatched" else ""
+    return Finding(name=name, status="warning", detail=state + advice)
+
+
 def examine(host: Host, env: Mapping[str, str]) -> tuple[list[Finding], list[FoundFault]]:
     facts = machine_facts(host, env) | ANY_JOB
     faults = [
@@ -102,17 +117,11 @@ def examine(host: Host, env: Mapping[str, str]) -> tuple[list[Finding], list[Fou
 
     masks = " ".join(f"{name}={env[name]}" for name in MASKS if name in env) or "none set"
     mask_faults = "stacked-rocr-and-cuda-masks", "ray-rejects-rocr-visible-devices", "verl-hip-cuda-mask-mismatch"
-    rope = host.facts["sglang_rope"] or "no SGLang"
-    unpatched = host.is_amd and rope != "patched"
     return [
         *_gpus(host),
         *_versions(host),
         finding("/dev/shm", f"{host.facts['shm_free_mib']} MiB free", "dev-shm-too-small"),
         finding("NUMA balancing", host.facts["numa_balancing"] or "not in this kernel", "numa-balancing-enabled"),
         finding("masks", masks, *mask_faults),
-        Finding(
-            name="SGLang rope",
-            status="warning" if unpatched else "ok",
-            detail=rope + ": run `rocm-rl patch`" * unpatched,
-        ),
+        *(_patch(host, patch, name) for patch, name in PATCH_NAMES.items()),
     ], faults

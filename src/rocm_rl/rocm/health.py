@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rocm_rl.rocm import sglang_rope
+from rocm_rl.rocm import sglang_patches
 from rocm_rl.rocm.host import Host, Platform, usable_cores
 
 MASKS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
@@ -31,13 +31,52 @@ def _aiter_locks() -> list[str]:
     return [str(lock) for build in builds for pattern in patterns for lock in build.glob(pattern)]
 
 
+def _kib(text: str, name: str) -> int | None:
+    match = re.search(rf"^{name}:\s+(\d+) kB", text, re.MULTILINE)
+    return int(match[1]) << 10 if match else None
+
+
+def _cgroup_limits(root: Path) -> list[int]:
+    """Of our control group and each one above it, as a container or a Slurm job sets them."""
+    limits = []
+    for controllers, path in re.findall(r"^\d+:(.*?):/(.*)$", read_text(root / "proc/self/cgroup"), re.MULTILINE):
+        if controllers not in ("", "memory"):
+            continue
+        file = "memory.limit_in_bytes" if controllers else "memory.max"
+        for group in (Path(path), *Path(path).parents):
+            limit = read_text(root / "sys/fs/cgroup" / controllers / group / file).strip()
+            if limit.isdecimal():
+                limits.append(int(limit))
+    return limits
+
+
+def free_memory(root: Path) -> int | None:
+    """Bytes of the host's memory that a new job can have."""
+    available = _kib(read_text(root / "proc/meminfo"), "MemAvailable")
+    return available and min([available, *_cgroup_limits(root)])
+
+
+def bypassing_proxy(env: Mapping[str, str]) -> str:
+    """The value of no_proxy with loopback added."""
+    hosts = [host.strip() for host in (env.get("no_proxy") or env.get("NO_PROXY", "")).split(",")]
+    return "*" if "*" in hosts else ",".join(dict.fromkeys(filter(None, [*hosts, "127.0.0.1", "localhost"])))
+
+
+def _proxies_loopback(env: Mapping[str, str]) -> bool:
+    proxied = any(env.get(name) for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"))
+    exempt = re.split(r"[\s,]+", env.get("no_proxy") or env.get("NO_PROXY", ""))
+    return proxied and not {"*", "127.0.0.1", "127.0.0.0/8"} & set(exempt)
+
+
 def host_facts(root: Path, platform: Platform) -> dict[str, Any]:
-    shm, rope = root / "dev/shm", sglang_rope.installed()
+    shm = root / "dev/shm"
+    sglang = sglang_patches.installed()
     facts = {
         "shm_free_mib": shutil.disk_usage(shm).free >> 20 if shm.is_dir() else None,
         "numa_balancing": read_text(root / "proc/sys/kernel/numa_balancing").strip() or None,
         "cpuset": usable_cores() < (os.cpu_count() or 0),
-        "sglang_rope": rope and sglang_rope.state(read_text(rope)),
+        "memory_bytes": free_memory(root),
+        **(sglang_patches.states(sglang) if sglang else dict.fromkeys(sglang_patches.PATCHES)),
     }
     if platform != "rocm":
         return facts
@@ -60,6 +99,9 @@ def machine_facts(host: Host, env: Mapping[str, str]) -> dict[str, Any]:
     return {f"{group}.{name}": value for group, facts in groups.items() for name, value in facts.items()} | {
         "platform": host.platform,
         "arch": host.gpu and host.gpu.arch,
+        "gpu.partitions": host.gpu and host.gpu.partitions,
+        "proxy.takes_loopback": _proxies_loopback(env),
+        "proxy.bypass": bypassing_proxy(env),
         "masks.out_of_range": rocr and any(entry.isdecimal() and int(entry) >= len(rocr) for entry in inner),
         "masks.differ": hip is not None and cuda is not None and hip != cuda,
         "masks.renumbered": ",".join(inner or map(str, range(len(rocr or [])))),

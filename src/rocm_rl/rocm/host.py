@@ -20,6 +20,11 @@ class GpuModel(BaseModel, frozen=True):
     memory: int
     bf16_tflops: float | None = None
     device_ids: tuple[int, ...] = ()  # product names vary between drivers; PCI ids do not
+    partitions: int = 1  # into which the whole GPU is split. Memory and speed are those of one
+
+    @property
+    def label(self) -> str:
+        return self.name if self.partitions == 1 else f"1/{self.partitions} of {self.name}"
 
     @property
     def family(self) -> str:
@@ -30,10 +35,10 @@ class GpuModel(BaseModel, frozen=True):
 GPU_MODELS = {
     name: GpuModel(name=name, platform=platform, arch=arch, memory=int(gib * GIB), bf16_tflops=tflops, device_ids=ids)
     for name, platform, arch, gib, tflops, ids in [
-        ("mi300x", "rocm", "gfx942", 192, 1307.4, (0x74A1, 0x74B5)),
-        ("mi325x", "rocm", "gfx942", 256, 1307.4, (0x74A5,)),
-        ("mi350x", "rocm", "gfx950", 288, 2307.0, (0x75A0,)),
-        ("mi355x", "rocm", "gfx950", 288, 2516.6, (0x75A3,)),
+        ("mi300x", "rocm", "gfx942", 192, 1307.4, (0x74A1, 0x74A9, 0x74B5, 0x74BD)),
+        ("mi325x", "rocm", "gfx942", 256, 1307.4, (0x74A5, 0x74B9)),
+        ("mi350x", "rocm", "gfx950", 288, 2307.0, (0x75A0, 0x75B0)),
+        ("mi355x", "rocm", "gfx950", 288, 2516.6, (0x75A3, 0x75B3)),
         ("h100", "cuda", "sm90", 79.65, 989.4, ()),
         ("h200", "cuda", "sm90", 140.4, 989.4, ()),
     ]
@@ -49,6 +54,14 @@ TARGET_STACKS: dict[Platform, dict[str, str]] = {
     "cuda": GPU_STACK | {"flash_attn": "2.8.3", "wgrad_extension": "0.1"},
     "rocm": GPU_STACK | {"rocm": "7.2.0", "wgrad_extension": "0.1"},
 }
+# The variables that SGLang's ROCm images preset, and that the catalogue tests.
+IMAGE_ENV = {
+    "HSA_NO_SCRATCH_RECLAIM": "1",
+    "ROCM_QUICK_REDUCE_QUANTIZATION": "INT8",
+    "SGLANG_ROCM_FUSED_DECODE_MLA": "1",
+    "SGLANG_SET_CPU_AFFINITY": "1",
+    "SGLANG_USE_AITER": "1",
+}
 
 
 class Host(BaseModel, frozen=True):
@@ -59,6 +72,7 @@ class Host(BaseModel, frozen=True):
     cores: int
     stack: dict[str, str]  # installed package -> version
     facts: dict[str, Any] = {}  # of a real host's set-up, for the catalogue: see health.py
+    presets: dict[str, str] = {}  # variables that a named target is taken to have set
 
     @property
     def is_amd(self) -> bool:
@@ -79,10 +93,10 @@ class Host(BaseModel, frozen=True):
 
     def mask(self, gpus: list[str]) -> dict[str, str]:
         """HIP reads both variables, and SGLang only the CUDA one, so on AMD they are kept equal."""
-        return {name: ",".join(gpus) for name in sorted({self.mask_variable, "CUDA_VISIBLE_DEVICES"})}
+        return {name: ",".join(dict.fromkeys(gpus)) for name in sorted({self.mask_variable, "CUDA_VISIBLE_DEVICES"})}
 
     def describe(self) -> str:
-        return f"{len(self.free_gpus)} x {self.gpu.name}" if self.gpu else f"CPU, {self.cores} cores"
+        return f"{len(self.free_gpus)} x {self.gpu.label}" if self.gpu else f"CPU, {self.cores} cores"
 
 
 def usable_cores() -> int:
@@ -98,7 +112,9 @@ def target_host(target: str, stack: Mapping[str, str] | None = None) -> Host:
     platform = gpu.platform if gpu else "cpu"
     versions = {name: version for name, version in {**TARGET_STACKS[platform], **(stack or {})}.items() if version}
     gpus = tuple(map(str, range(int(match[2] or 8)))) if gpu else ()
-    return Host(platform=platform, gpu=gpu, free_gpus=gpus, cores=128 if gpu else usable_cores(), stack=versions)
+    cores = 128 if gpu else usable_cores()
+    presets = IMAGE_ENV if platform == "rocm" else {}
+    return Host(platform=platform, gpu=gpu, free_gpus=gpus, cores=cores, stack=versions, presets=presets)
 
 
 def representative_targets(platform: Platform) -> list[str]:

@@ -7,12 +7,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
+from rocm_rl.rocm import shared_gpu
 from rocm_rl.rocm.diagnosis import diagnose
 from rocm_rl.rocm.host import Host
 
@@ -26,15 +27,18 @@ class Probe:
     seconds: int
     all_ranks: bool = False
     needs_gpu: bool = True
+    shares_gpu: bool = False  # two ranks on the first GPU
+    env: dict[str, str] = field(default_factory=dict)
 
 
 PROBES = {
     "all_gather_object": Probe("rccl-8-rank-param-groups-hang", 120, all_ranks=True, needs_gpu=False),
     "biased_wgrad": Probe("te-fused-wgrad-no-algorithm", 180),
     "graph_capture": Probe("rocm720-watchdog-breaks-capture", 120, all_ranks=True),
-    "fla": Probe("fla-kda-core-dump", 600),  # it tunes its kernels for minutes
+    "fla": Probe("fla-kda-core-dump", 600, env={"FLA_TILELANG": "0"}),  # as a job runs it. It tunes for minutes
     "ipc": Probe("hip-ipc-exporter-ordinal", 120),
 }
+SHARING = Probe("too-few-gpus", 120, shares_gpu=True, env=shared_gpu.ENV)
 
 
 class Outcome(BaseModel, frozen=True):
@@ -69,13 +73,26 @@ def _judge(codes: list[int | None], logs: list[Path], limit: float) -> dict[str,
 
 
 def run_probe(name: str, host: Host, seconds: float | None = None, plant_hang: bool = False) -> Outcome:
-    probe, started = PROBES[name], time.monotonic()
+    return _run(name, PROBES[name], host, seconds, plant_hang)
+
+
+def sharing_refusal(host: Host) -> str | None:
+    """Why two ranks cannot work together on one GPU here, if they cannot."""
+    outcome = _run("share_gpu", SHARING, host)
+    return None if outcome.status == "absent" else outcome.detail
+
+
+def _run(name: str, probe: Probe, host: Host, seconds: float | None = None, plant_hang: bool = False) -> Outcome:
+    started = time.monotonic()
     gpus = list(host.free_gpus) if host.can_use_gpus else []
     if "torch" not in host.stack or (probe.needs_gpu and not gpus):
         reason = "no free GPU" if "torch" in host.stack else "torch is not installed"
         return Outcome(name=name, fault=probe.fault, status="not runnable", detail=reason)
     limit, count = seconds or probe.seconds, (len(gpus) or 2) if probe.all_ranks else 1
-    env = {**os.environ, **host.mask(gpus), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if probe.shares_gpu:
+        gpus = gpus[:1]
+        count = 2
+    env = {**os.environ, **probe.env, **host.mask(gpus), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     env |= {DEADLINE: str(time.time() + limit), HANG: "1" * plant_hang, "PYTHONWARNINGS": "ignore"}
     with tempfile.TemporaryDirectory() as scratch:
         logs, ranks = [Path(scratch, f"{rank}.log") for rank in range(count)], []

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rocm_rl.rocm import shared_gpu
 from rocm_rl.rocm.probes import DEADLINE, HANG, NOT_RUNNABLE
 
 
@@ -42,6 +43,16 @@ def all_gather_object(rank: int, ranks: int, store: str) -> str:
         dist.all_gather_object(gathered, [rank] * (size + rank))
         assert gathered == [[other] * (size + other) for other in range(ranks)], "a rank got the wrong objects"
     return f"{ranks} ranks on {backend}"
+
+
+def share_gpu(rank: int, ranks: int, store: str) -> str:
+    _need_gpu()
+    shared_gpu.pose_as_own_host()
+    dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=ranks)
+    total = torch.ones(1024, device="cuda")
+    dist.all_reduce(total)
+    assert total.eq(ranks).all(), "an all-reduce gave a wrong sum"
+    return f"{ranks} ranks on one GPU"
 
 
 def biased_wgrad(*unused: Any) -> str:
@@ -77,7 +88,7 @@ def fla(*unused: Any) -> str:
     from rocm_rl.compat import fla_0_6
 
     fla_0_6.install()
-    q, k, v = (torch.nn.functional.normalize(torch.randn(1, 200, 8, 64, device="cuda"), dim=-1) for _ in range(3))
+    q, k, v = (torch.nn.functional.normalize(torch.randn(1, 200, 8, 128, device="cuda"), dim=-1) for _ in range(3))
     decay, beta = -torch.rand(1, 200, 8, device="cuda"), torch.rand(1, 200, 8, device="cuda")
 
     def run(rule: Any, dtype: torch.dtype) -> list[torch.Tensor]:

@@ -8,6 +8,7 @@ import sys
 from rocm_rl.errors import RunError
 from rocm_rl.plan.build import make_plan
 from rocm_rl.plan.model import Plan
+from rocm_rl.plan.needs import needs_of
 from rocm_rl.rocm.catalogue import found_fault
 from rocm_rl.rocm.host import Host
 from rocm_rl.suites.options import DATA_SETS, Options
@@ -56,9 +57,11 @@ def plan_suite(suite: Suite, host: Host, meant_for: Host, options: Options) -> P
     }
     first = next(iter(plans.values()))
     variant = suite.variants.get(meant_for.platform)
+    runs = [plan.runs[0].model_copy(update={"name": name}) for name, plan in plans.items()]
     return first.model_copy(
         update={
-            "runs": [plan.runs[0].model_copy(update={"name": name}) for name, plan in plans.items()],
+            "runs": runs,
+            "needs": needs_of(runs, first.needs.download_bytes),
             "faults": ([found_fault(variant.because, "applied")] if variant else []) + first.faults,
             "without_effect": {flag: why for plan in plans.values() for flag, why in plan.without_effect.items()},
         }

@@ -4,11 +4,13 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from rocm_rl.cluster.job import execute
 from rocm_rl.cluster.launches import clear_leftovers
 from rocm_rl.errors import RunError
+from rocm_rl.job import execute
+from rocm_rl.plan.build import plan_for_this_host
 from rocm_rl.plan.placement import require_gpus
 from rocm_rl.report.run_folder import Result
 from rocm_rl.report.screen import Screen
@@ -61,7 +63,8 @@ def _run(suite: Suite, platform: Platform, options: Options, folder: Path, scree
     if host.platform != platform and (host.is_amd or "--require-gpu" in options.flags):
         raise RunError(f"This run is meant for {platform} GPUs, and the host has: {host.describe()}.")
     meant_for = host if host.platform == platform and host.gpu else target_host(targets[-1])
-    plan = plan_suite(suite, host, meant_for, options)
+    make = partial(plan_suite, suite, meant_for=meant_for, options=options)
+    plan = make(host) if suite.launcher else plan_for_this_host(make, host)  # a launcher plans again by itself
     if plan.scale == "rehearsal":
         _plan_for_the_real_machines(suite, targets, options, folder, screen)
     if not suite.launcher:

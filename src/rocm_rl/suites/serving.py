@@ -15,7 +15,7 @@ from rocm_rl.errors import RunError, UsageError
 from rocm_rl.miniature.shrink import QUESTIONS_TASK, miniature_folder, shrink_config
 from rocm_rl.plan import processes
 from rocm_rl.plan.foreign import Given, plan_server
-from rocm_rl.plan.model import CommandPlan
+from rocm_rl.plan.model import CommandPlan, Needs
 from rocm_rl.rocm.catalogue import catalogue
 from rocm_rl.rocm.host import Host
 from rocm_rl.suites.options import Options
@@ -67,7 +67,7 @@ class ServingSuite:
 
 def serving_options(options: Options) -> tuple[argparse.Namespace, ServerFlags]:
     parser = argparse.ArgumentParser("a serving suite", allow_abbrev=False)
-    for switch in ("--rehearse", "--full", "--require-gpu"):
+    for switch in ("--rehearse", "--full", "--require-gpu", "--skip-space-check"):
         parser.add_argument(switch, action="store_true")
     parser.add_argument("--skip-workaround", nargs="+", default=[])
     parser.add_argument("--plant-fault", choices=["scrambled-weights", "failing-perf"])
@@ -126,7 +126,7 @@ def _rehearsal(full: CommandPlan, suite: ServingSuite, host: Host, own: ServerFl
         *(f"{name}={value}: left out" for name, value in suite.server.env.items()),
     ]
     changes = {"scale": "rehearsal", "host": host, "runs": [full.runs[0].model_copy(update=run)], "dropped": dropped}
-    return full.model_copy(update=changes | {"secrets": secrets_in(own.argv())})
+    return full.model_copy(update=changes | {"secrets": secrets_in(own.argv()), "needs": Needs()})
 
 
 def plan_serving(suite: ServingSuite, host: Host, meant_for: Host, options: Options) -> CommandPlan:

@@ -13,6 +13,7 @@ from rocm_rl.errors import RunError, UsageError
 from rocm_rl.miniature.cache import ensure_miniature
 from rocm_rl.miniature.task import QUESTIONS_FILE
 from rocm_rl.plan.model import CommandPlan
+from rocm_rl.plan.needs import require_room_for_downloads
 from rocm_rl.report.run_folder import Result, RunFolder
 from rocm_rl.report.screen import Screen
 from rocm_rl.report.verdict import Outcome, carry_out, refuse_blocked
@@ -63,7 +64,7 @@ def run_serving(suite: ServingSuite, plan: CommandPlan, options: Options, run_di
         workload = _workload(suite, small, options)
         model = small or fetch_model(name)
         with ExitStack() as stack:
-            scratch = stack.enter_context(launches.launch())
+            scratch = stack.enter_context(launches.launch(list(host.free_gpus), screen.say))
             log = stack.enter_context((folder.logs / "server.log").open("a", encoding="utf-8"))
             model = _scrambled(model, scratch) if planted == "scrambled-weights" else model
             server = Server(module, model, arguments, scratch, plan.runs[0].env, log)
@@ -82,8 +83,11 @@ def run_serving(suite: ServingSuite, plan: CommandPlan, options: Options, run_di
                 raise RunError(f"{server.died('while it was measured')}\n{error}\nSee {log.name}") from None
 
     (_, _, module, _, name, *arguments), host = plan.runs[0].argv, plan.host
-    planted = serving_options(options)[0].plant_fault
+    chosen = serving_options(options)[0]
+    planted = chosen.plant_fault
     refuse_blocked(plan)
+    if not chosen.skip_space_check:
+        require_room_for_downloads(plan)
     if planted == "scrambled-weights" and plan.scale == "full":
         raise UsageError("--plant-fault scrambled-weights is for a rehearsal.")
     return carry_out(work, plan, run_dir, screen, platform=host.platform, engine="sglang")

@@ -41,6 +41,14 @@ def encode(name: str, value: Tensor, stored: Tensor) -> None:
         stored.copy_(value)
 
 
+def convert(name: str, source: Tensor, target: Tensor) -> None:
+    """From one stored form to another."""
+    if source.dtype == target.dtype:
+        target.copy_(source)
+    else:
+        encode(name, decode(name, source), target)
+
+
 class Adam:
     """Each shard is a flat view of model weights; Megatron sets its `decoupled_grad` before a step."""
 

@@ -5,16 +5,24 @@ import logging
 PREFIX = "Running with "
 
 
-class AttentionLog(logging.Handler):
-    """Make it after the model: each of TE's attention modules resets the logger's level."""
-
+class AttentionLog:
     def __init__(self) -> None:
-        super().__init__()
         self.backend: str | None = None
         logger = logging.getLogger("DotProductAttention")
-        logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
-        logger.addHandler(self)
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()).startswith(PREFIX):
-            self.backend = message.removeprefix(PREFIX)
+        def keep_info_on(level: int) -> None:
+            """Transformer Engine resets the level each time that it chooses."""
+            logging.Logger.setLevel(logger, min(level, logging.INFO))
+
+        logger.setLevel = keep_info_on  # type: ignore[method-assign, assignment]
+        keep_info_on(logger.getEffectiveLevel())
+        logger.filters = [self._is_news]
+
+    def _is_news(self, record: logging.LogRecord) -> bool:
+        """It chooses anew for every shape, which would fill the log."""
+        message = record.getMessage()
+        if not message.startswith(PREFIX):
+            return True
+        earlier = self.backend
+        self.backend = message.removeprefix(PREFIX)
+        return self.backend != earlier

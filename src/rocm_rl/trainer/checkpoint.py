@@ -11,20 +11,38 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing, tensor_parallel
+import torch.distributed.checkpoint as dcp
+from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
+from megatron.core.dist_checkpointing.strategies.cached_metadata_filesystem_reader import CachedMetadataFileSystemReader
+from megatron.core.dist_checkpointing.strategies.checkpointable import CheckpointableShardedTensor
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.api import CheckpointException
 
 from rocm_rl.compat.megatron_save import plan_save
 from rocm_rl.compat.torch_groups import TIMEOUT
+from rocm_rl.config.settings import MomentType
 from rocm_rl.errors import RunError
 from rocm_rl.trainer import store
+from rocm_rl.trainer.adam import STATES, convert
+from rocm_rl.trainer.model import DTYPES
 from rocm_rl.trainer.optimizer import HostState
 from rocm_rl.trainer.shards import METADATA, Gatherer, in_buckets, shards_of
 from rocm_rl.trainer.trainer import Trainer
 
 OPTIMIZER = "optimizer.state."
+LOADED_AT_ONCE = 1 << 27  # parameters
+Moments = dict[str, MomentType]
+
+
+def _dtypes(moments: Moments) -> dict[str, torch.dtype]:
+    return {name: DTYPES[moments.get(name, "fp32")] for name in STATES}
+
+
+def _read_into(shards: list[ShardedTensor], reader: dcp.FileSystemReader) -> None:
+    """With no collective. A key stands for one tensor, of which a rank has one region."""
+    regions = {shard.key: CheckpointableShardedTensor.from_sh_ten(shard) for shard in shards}
+    dcp.load(regions, storage_reader=reader, planner=dcp.DefaultLoadPlanner(flatten_state_dict=False), no_dist=True)
 
 
 def _optimizer_shards(host: HostState) -> list[ShardedTensor]:
@@ -76,17 +94,21 @@ class Checkpointer:
         self.layout = {"ranks": dist.get_world_size(), "device": trainer.device.type, **dict(self.settings.parallel)}
         self._random_file = f"random_{dist.get_rank()}.safetensors"
         self._group = dist.new_group(backend="gloo", timeout=TIMEOUT)  # the thread's own, so it cannot cross a step
+        optimizer = self.settings.optimizer
+        types = {"exp_avg": optimizer.exp_avg_dtype, "exp_avg_sq": optimizer.exp_avg_sq_dtype}
+        self._moments: Moments = {name: kind for name, kind in types.items() if kind != "fp32"}
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def _hash(self, shards: list[ShardedTensor]) -> dict[str, str]:
         return hash_state(shards, self.trainer.device, self.settings.resources.update_weight_buffer_size)
 
-    def _optimizer(self) -> list[ShardedTensor]:
-        return _optimizer_shards(self.trainer.optimizer.to_host(self.trainer.entries))
+    def _optimizer(self, moments: Moments) -> list[ShardedTensor]:
+        return _optimizer_shards(self.trainer.optimizer.to_host(self.trainer.entries, _dtypes(moments)))
 
-    def hashes(self) -> dict[str, str]:
-        return self._hash(self.trainer.shards + self._optimizer())
+    def hashes(self, moments: Moments | None = None) -> dict[str, str]:
+        """With the moments in the types that a checkpoint holds; by default in our own."""
+        return self._hash(self.trainer.shards + self._optimizer(self._moments if moments is None else moments))
 
     def save(self, folder: Path, facts: dict[str, Any], shelve: bool = False) -> None:
         """`facts` are the manifest's fields that only the driver knows."""
@@ -98,9 +120,11 @@ class Checkpointer:
         weights = [
             replace(s, data=s.data.to("cpu", copy=True)) for s in self.trainer.shards if is_main_replica(s.replica_id)
         ]
-        shards = weights + [shard for shard in self._optimizer() if is_main_replica(shard.replica_id)]
+        shards = weights + [shard for shard in self._optimizer(self._moments) if is_main_replica(shard.replica_id)]
         manifest = store.Manifest(
             **facts,
+            version=2 if self._moments else 1,
+            moments=self._moments,
             optimizer_steps=self.trainer.optimizer.steps,
             mtp=self.settings.algorithm.enable_mtp_training,
             layout=self.layout,
@@ -138,14 +162,24 @@ class Checkpointer:
                 "Is the disk full? Earlier checkpoints are whole."
             ) from None
 
+    def _load_optimizer(self, reader: dcp.FileSystemReader, dtypes: dict[str, torch.dtype]) -> None:
+        """Each rank reads only the parameters whose state it has a part of, a few at a time."""
+        own = self.trainer.optimizer.own_state(self.trainer.entries)
+        for bucket in in_buckets(((piece, piece[0].data.numel()) for piece in own), LOADED_AT_ONCE):
+            host = [
+                (entry, {name: torch.empty(entry.data.shape, dtype=dtypes[name]) for name in STATES})
+                for entry, _, _ in bucket
+            ]
+            _read_into(_optimizer_shards(host), reader)
+            for (_, span, state), (_, values) in zip(bucket, host, strict=True):
+                for name, stored in state.items():
+                    convert(name, values[name].view(-1)[span], stored)
+
     def load(self, checkpoint: Path) -> None:
         trainer, manifest = self.trainer, store.read_manifest(checkpoint)
-        host = trainer.optimizer.blank(trainer.entries)
-        wanted = {str(index): shard for index, shard in enumerate(trainer.shards + _optimizer_shards(host))}
-        loaded = dist_checkpointing.load({index: replace(shard) for index, shard in wanted.items()}, str(checkpoint))
-        for index, shard in wanted.items():
-            shard.data.copy_(loaded[index])
-        trainer.optimizer.from_host(trainer.entries, host)
+        reader = CachedMetadataFileSystemReader(checkpoint)
+        _read_into(trainer.shards, reader)
+        self._load_optimizer(reader, _dtypes(manifest.moments))
         trainer.optimizer.steps = manifest.optimizer_steps
         if manifest.layout == self.layout:  # under another layout the ranks' streams have no counterparts
             random = load_file(checkpoint / self._random_file)

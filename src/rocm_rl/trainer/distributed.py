@@ -10,6 +10,7 @@ import torch.distributed as dist
 from rocm_rl.compat.torch_groups import TIMEOUT
 from rocm_rl.config.settings import Parallel
 from rocm_rl.plan.model import Run
+from rocm_rl.rocm import shared_gpu
 
 
 def join(run: Run, rank: int, store: dist.Store) -> torch.device:
@@ -21,17 +22,20 @@ def join(run: Run, rank: int, store: dist.Store) -> torch.device:
             importlib.import_module(shim).install()
     from megatron.core import jit
 
-    from rocm_rl.compat import fla_0_6, megatron_without_te, mkl_first_call
+    from rocm_rl.compat import fla_0_6, megatron_grad_norm, megatron_unpermute, megatron_without_te, mkl_first_call
 
     megatron_without_te.install()
+    megatron_grad_norm.install()
+    megatron_unpermute.install()
     mkl_first_call.install()
     device, backend = torch.device("cpu"), "gloo"
     if run.placement.devices:
         # With both backends, objects travel over gloo. RCCL has deadlocked in all_gather_object.
-        device, backend = (
-            torch.device("cuda", run.placement.trainer[rank] % run.placement.per_node),
-            "cpu:gloo,cuda:nccl",
-        )
+        backend = "cpu:gloo,cuda:nccl"
+        device = torch.device("cuda", run.placement.trainer[rank] % run.placement.per_node)
+        if run.placement.shares_gpu:
+            device = torch.device("cuda", 0)
+            shared_gpu.pose_as_own_host()
         torch.cuda.set_device(device)
         if run.shape.delta_net:
             fla_0_6.install()

@@ -1,17 +1,22 @@
-"""What `rocm-rl parity` asks of the trainer beyond log-probs. Every method is collective."""
+"""What `rocm-rl parity` and the self-test ask of the trainer. Every method is collective."""
 
+from collections import defaultdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
+from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.transformer.identity_op import IdentityOp
 
-from rocm_rl.rl.sample import Sample
+from rocm_rl.rl.sample import Gradients, Sample
+from rocm_rl.trainer.hf_folder import HfFolder
 from rocm_rl.trainer.microbatch import MicroBatch
 from rocm_rl.trainer.routing import own_share
+from rocm_rl.trainer.shards import Gatherer, shards_of
 from rocm_rl.trainer.trainer import Trainer
-from rocm_rl.trainer.weights import hf_buckets
+from rocm_rl.trainer.weights import hf_buckets, load_weights
 
 # Megatron's modules of a layer, under the names that the referee gives them.
 POINTS = {
@@ -21,6 +26,16 @@ POINTS = {
     "mlp.router": "router",
     "mlp": "mlp",
 }
+
+
+def _summed_over_ranks(values: dict[str, float]) -> dict[str, float]:
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, dict(values))
+    totals: dict[str, float] = defaultdict(float)
+    for part in parts:
+        for key, value in part.items():
+            totals[key] += value
+    return totals
 
 
 class Inspector:
@@ -40,6 +55,35 @@ class Inspector:
             if dist.get_rank() == 0:
                 changed += [name for name, ours in bucket if not ours.cpu().equal(trainer.stored[name].to(ours.dtype))]
         return changed
+
+    def load_weights(self, folder: Path) -> None:
+        """In place of the policy's weights and of their masters."""
+        trainer = self.trainer
+        trainer.stored = HfFolder(folder)
+        load_weights(trainer.shards, trainer.rules, trainer.stored)
+        for entry, span, state in trainer.optimizer.own_state(trainer.entries):
+            state["param"].copy_(entry.data.detach().view(-1)[span])
+
+    def gradients(self, batches: list[list[Sample]]) -> Gradients | None:
+        """On rank 0. No weight changes."""
+        trainer = self.trainer
+        self.enforce_routing(True)
+        trainer.backward(batches)
+        norm = trainer.optimizer.grad_norm()
+        wholes = trainer.optimizer.whole_gradients(trainer.entries)
+        gatherer = Gatherer([shard for entry, whole in wholes for shard in shards_of(entry, whole)], trainer.device)
+        rules = [rule for rule in trainer.rules if rule.keys[0] in gatherer.catalogue]  # buffers have no gradient
+        buckets = hf_buckets(gatherer, rules, 1 << 30)
+        by_name = {name: gradient.cpu().numpy() for bucket in buckets for name, gradient in bucket}
+
+        squares: dict[str, float] = defaultdict(float)
+        for entry, whole in wholes:
+            if is_main_replica(entry.replica_id):
+                squares[entry.key] += float(whole.square().sum())
+        actual = _summed_over_ranks(squares)
+        counted = _summed_over_ranks(trainer.optimizer.counted_gradients(trainer.entries))
+        counts = {key: counted[key] / square for key, square in actual.items() if square}
+        return Gradients(by_name, norm, counts) if dist.get_rank() == 0 else None
 
     def _points(self) -> dict[str, Any]:
         policy = self.trainer.policy

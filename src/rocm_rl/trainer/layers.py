@@ -17,9 +17,9 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.mlp import MLP
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
 
 from rocm_rl.trainer.kernels import HAS_TRITON, fused
+from rocm_rl.trainer.kernels.causal import attend_at_the_end
 from rocm_rl.trainer.kernels.plain import plain_qkv, plain_swiglu
 
 if HAS_TRITON:
@@ -94,11 +94,8 @@ class Attention(nn.Module):
         q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
         if (repeats := q.shape[1] // k.shape[1]) > 1:
             k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
-        whole = q.shape[2] == k.shape[2]
-        mask = None if whole else causal_lower_right(q.shape[2], k.shape[2])
         dropout = self.dropout if self.training else 0.0
-        out = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=whole, scale=self.scale)
-        return out.permute(2, 0, 1, 3)
+        return attend_at_the_end(q, k, v, dropout, self.scale).permute(2, 0, 1, 3)
 
 
 class FusedSelfAttention(SelfAttention):

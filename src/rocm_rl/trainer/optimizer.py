@@ -1,6 +1,7 @@
 """Megatron's distributed optimizer around our Adam: the schedule, clipping, and the state in the model's own shape."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from rocm_rl.config.settings import Optimizer
 from rocm_rl.errors import RunError
-from rocm_rl.trainer.adam import STATES, Adam, decode, encode
+from rocm_rl.trainer.adam import STATES, Adam, convert
 
 # For each parameter's entry: its master weight and moments, by name, on the host.
 HostState = list[tuple[Any, dict[str, Tensor]]]
@@ -43,8 +44,7 @@ class ShardedOptimizer:
 
     def step(self) -> tuple[float, float]:
         """The gradient norm before clipping, and the learning rate."""
-        self.chain.prepare_grads()
-        norm = float(self.chain.get_grad_norm())
+        norm = self.grad_norm()
         if not math.isfinite(norm):
             raise RunError(f"The gradient norm is {norm} at step {self.steps}. The weights were not changed.")
         rate, limit = learning_rate(self.settings, self.steps, self.total_steps), self.settings.clip_grad
@@ -81,25 +81,45 @@ class ShardedOptimizer:
                     mine = slice(0), {}
                 yield entry_of[parameter], part.data_parallel_group, *mine
 
-    def to_host(self, entries: list[Any]) -> HostState:
+    def to_host(self, entries: list[Any], dtypes: dict[str, torch.dtype]) -> HostState:
         """Collective. Only a parameter's main replica gets values; the others get untouched memory."""
         host: HostState = []
         for entry, group, span, state in self._pieces(entries):
-            host.append((entry, {name: torch.empty(entry.data.shape) for name in STATES}))
-            for name, copy in host[-1][1].items():
-                whole = torch.zeros(entry.data.numel(), device=entry.data.device)
+            values = {name: torch.empty(entry.data.shape, dtype=dtypes[name]) for name in STATES}
+            for name, copy in values.items():
+                whole = torch.zeros(entry.data.numel(), dtype=copy.dtype, device=entry.data.device)
                 if state:
-                    whole[span] = decode(name, state[name])
-                dist.all_reduce(whole.view(torch.int32), group=group)
+                    convert(name, state[name], whole[span])
+                dist.all_reduce(whole.view(torch.uint8), group=group)  # each byte is zero on all ranks but one
                 if is_main_replica(entry.replica_id):
                     copy.view(-1).copy_(whole)
+            host.append((entry, values))
         return host
 
-    def blank(self, entries: list[Any]) -> HostState:
-        pieces = self._pieces(entries)
-        return [(entry, {name: torch.empty(entry.data.shape) for name in STATES}) for entry, *_ in pieces]
+    def own_state(self, entries: list[Any]) -> list[tuple[Any, slice, dict[str, Tensor]]]:
+        """For each parameter of which this rank has a part: its entry, that flat range of it, and the state."""
+        return [(entry, span, state) for entry, _, span, state in self._pieces(entries) if state]
 
-    def from_host(self, entries: list[Any], host: HostState) -> None:
-        for (_, _, span, state), (_, values) in zip(self._pieces(entries), host, strict=True):
-            for name, stored in state.items():
-                encode(name, values[name].view(-1)[span], stored)
+    def whole_gradients(self, entries: list[Any]) -> list[tuple[Any, Tensor]]:
+        """Collective. After a backward pass, each rank has the reduced gradient of its own range alone."""
+        gradients = []
+        for entry, group, span, _ in self._pieces(entries):
+            whole = torch.zeros(entry.data.shape, device=entry.data.device)
+            whole.view(-1)[span] = entry.data.main_grad.view(-1)[span]
+            dist.all_reduce(whole, group=group)
+            gradients.append((entry, whole))
+        return gradients
+
+    def counted_gradients(self, entries: list[Any]) -> dict[str, float]:
+        """By key, the squared norm of each gradient that this rank adds to the gradient norm."""
+        counted = {grad.data_ptr(): grad for part in self.parts for grad in part.get_main_grads_for_grad_norm()}
+        squares: dict[str, float] = defaultdict(float)
+        for entry, span, _ in self.own_state(entries):
+            grad = counted.get(entry.data.main_grad.view(-1)[span].data_ptr())
+            if grad is not None:
+                squares[entry.key] += float(grad.float().square().sum())
+        return squares
+
+    def grad_norm(self) -> float:
+        self.chain.prepare_grads()
+        return float(self.chain.get_grad_norm())

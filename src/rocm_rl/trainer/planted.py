@@ -31,6 +31,16 @@ def withheld_tensor(settings: Settings, family: Family) -> str | None:
     )
 
 
+def in_policy(settings: Settings, policy: torch.nn.Module) -> None:
+    """Mark weights that every tensor-parallel rank holds whole as split, as Transformer Engine does."""
+    if settings.checks.plant_fault != "double-counted-gradient":
+        return
+    te = settings.layers.transformer_impl == "transformer_engine"
+    for name, parameter in policy.named_parameters():
+        if ("_down_proj" if te else "kv_layernorm") in name:  # on our own layers, those projections are split
+            parameter.tensor_model_parallel = True  # type: ignore[attr-defined]
+
+
 def before_step(settings: Settings, step: int, batches: list[list[Sample]]) -> None:
     """At the second step, on the last rank."""
     if step == 1 and dist.get_rank() == dist.get_world_size() - 1:

@@ -33,7 +33,7 @@ class _Layer:
         again = torch._C._current_graph_task_id() >= 0
         table = self.replay.tables[self.recomputed if again else -1]
         self.recomputed, self.wanted = self.recomputed + again, None
-        if table is None:
+        if table is None or self.index >= table.shape[1]:
             return values, chosen
         wanted = own_share(table[:, self.index], len(scores), self.replay.tp_rank).long()
         self.wanted = None if again else wanted
@@ -48,16 +48,19 @@ class _Layer:
 
 
 class Replay:
-    """It acts on samples that carry their experts. An MTP layer routes for itself."""
+    """It acts on samples that carry their experts. The engine records none for an MTP layer; the self-test does."""
 
     def __init__(self, policy: Any, shape: ModelShape) -> None:
         self.shape, self.tp_rank, self.enforced = shape, policy.pg_collection.tp.rank(), True
         self.tables: list[Tensor | None] = []  # of each micro-batch: [tokens, layers, top-k]
         self.counts: list[Tensor] = []
         self.layers = []
-        for layer in policy.decoder.layers:
+        by_index = {layer.layer_number - 1: layer for layer in policy.decoder.layers}
+        if hasattr(policy, "mtp"):
+            by_index[shape.layers] = policy.mtp.layers[0].transformer_layer
+        for index, layer in by_index.items():
             if router := getattr(layer.mlp, "router", None):
-                self.layers.append(_Layer(self, layer.layer_number - 1))
+                self.layers.append(_Layer(self, index))
                 router.router_replay = self.layers[-1]
                 router.register_forward_hook(self.layers[-1].count)
 
@@ -71,10 +74,13 @@ class Replay:
         if not (self.layers and self.shape.experts and recorded):
             self.tables.append(None)
             return
-        form = self.shape.layers, self.shape.experts.num_experts_per_tok
-        if [len(one) for one in recorded] != [(len(sample.tokens) - 1) * form[0] * form[1] for sample in batch.samples]:
+        top_k = self.shape.experts.num_experts_per_tok
+        tokens = [len(sample.tokens) - 1 for sample in batch.samples]
+        layers = len(recorded[0]) // (tokens[0] * top_k)
+        covers_layers = layers - self.shape.layers in (0, self.shape.mtp_layers)
+        if not covers_layers or [len(one) for one in recorded] != [count * layers * top_k for count in tokens]:
             raise RunError("The engine's record of routed experts does not cover every token and layer.")
-        table = np.concatenate([*recorded, np.full(form[0] * form[1], -1, np.int16)]).reshape(-1, *form)
+        table = np.concatenate([*recorded, np.full(layers * top_k, -1, np.int16)]).reshape(-1, layers, top_k)
         self.tables.append(torch.from_numpy(table)[batch.token_numbers()].to(batch.layout.device))
 
     def mismatch(self, device: torch.device) -> float:

@@ -17,16 +17,17 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from rocm_rl.config.settings import MomentType
 from rocm_rl.config.shape import ModelShape, shape_of
 from rocm_rl.errors import RunError, UsageError
 from rocm_rl.trainer import pickles
 
 TRACKER, MANIFEST = "latest_checkpointed_iteration.txt", "manifest.json"
-VERSION = 1
+VERSION = 2  # the newest that this release reads
 
 
 class Manifest(BaseModel, frozen=True):
-    version: int = VERSION
+    version: int = 1  # 2 where a moment has 16 bits, which earlier releases would misread
     iteration: int
     prompts_used: int
     optimizer_steps: int
@@ -35,6 +36,7 @@ class Manifest(BaseModel, frozen=True):
     source_name: str
     mtp: bool
     layout: dict[str, Any]
+    moments: dict[str, MomentType] = {}  # the stored type of each that is not fp32. fp16 is scaled as in adam.py
     hashes: dict[str, str] | None = None  # of weights and optimizer state, by layer
     files: dict[str, str] = {}  # SHA-256
 

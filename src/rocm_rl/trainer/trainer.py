@@ -17,12 +17,12 @@ from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import RunError
 from rocm_rl.rl.loss import Targets, token_losses
 from rocm_rl.rl.sample import Metrics, Sample, Scores
-from rocm_rl.trainer import kernels, planted
+from rocm_rl.trainer import kernels, permute_fusion, planted
 from rocm_rl.trainer.attention_log import AttentionLog
 from rocm_rl.trainer.families import family_of
 from rocm_rl.trainer.hf_folder import HfFolder
 from rocm_rl.trainer.microbatch import Layout, MicroBatch
-from rocm_rl.trainer.model import Policy, build_policy
+from rocm_rl.trainer.model import DTYPES, Policy, build_policy
 from rocm_rl.trainer.offload import Parking
 from rocm_rl.trainer.optimizer import ShardedOptimizer
 from rocm_rl.trainer.routing import Replay
@@ -37,7 +37,10 @@ class Trainer:
     """Every method is collective."""
 
     def __init__(self, settings: Settings, shape: ModelShape, weights: Path, device: torch.device) -> None:
-        self.settings, self.device, self.family = settings, device, family_of(planted.shape(settings, shape))
+        self.notes: list[str] = []  # for the user, of what runs otherwise than was planned
+        self.device = device
+        self.settings = settings = self._with_usable_fusions(settings, shape)
+        self.family = family_of(planted.shape(settings, shape))
         self.rules = planted.rules(settings, self.family.rules(settings.algorithm.enable_mtp_training))
         self.temperature = planted.temperature(settings)
         kernels.enabled = settings.layers.fused_kernels
@@ -47,6 +50,7 @@ class Trainer:
         tensor_parallel.model_parallel_cuda_manual_seed(settings.layers.seed, force_reset_rng=True)
 
         self.policy = build_policy(settings, self.family, trained=True)
+        planted.in_policy(settings, self.policy)
         # Tokens carry their own weights, so the token count must not rescale the gradients.
         self.policy.config.finalize_model_grads_func = lambda model, tokens, **rest: finalize_model_grads(model, **rest)
         reduction = DistributedDataParallelConfig(
@@ -70,6 +74,17 @@ class Trainer:
         self.micro_batches = 0  # so far, for the watchdog
         self.replay = Replay(self.policy, shape)
         self.parking, self.attention = Parking(device), AttentionLog()
+
+    def _with_usable_fusions(self, settings: Settings, shape: ModelShape) -> Settings:
+        layers, experts = settings.layers, shape.experts
+        if not (experts and layers.moe_permute_fusion and layers.transformer_impl == "transformer_engine"):
+            return settings
+        sizes = shape.hidden, experts.n_routed_experts, experts.num_experts_per_tok
+        reason = permute_fusion.why_unusable(*sizes, DTYPES[settings.model.dtype], self.device)
+        if not reason:
+            return settings
+        self.notes.append(f"--moe-permute-fusion failed its trial, so tokens are reordered by plain torch. {reason}")
+        return settings.model_copy(update={"layers": layers.model_copy(update={"moe_permute_fusion": False})})
 
     def _load(self, entries: list[Any]) -> list[Any]:
         shards = [shard for entry in entries for shard in shards_of(entry)]
@@ -144,12 +159,16 @@ class Trainer:
             loss = loss + algorithm.mtp_loss_scaling_factor * sums["mtp_loss"]
         return loss, ({name: value.detach() for name, value in sums.items()}, scores)
 
-    def step(self, batches: list[list[Sample]]) -> tuple[Metrics, Scores]:
-        """The step's metrics and its forward pass's scores, on the last stage's first tensor-parallel ranks."""
+    def backward(self, batches: list[list[Sample]]) -> list[Any]:
+        """Leaves the reduced gradients in Megatron's buffers."""
         self.ddp.train()
         self.ddp.zero_grad_buffer()
+        return self._run(self.ddp, batches, self._loss)
+
+    def step(self, batches: list[list[Sample]]) -> tuple[Metrics, Scores]:
+        """The step's metrics and its forward pass's scores, on the last stage's first tensor-parallel ranks."""
         planted.before_step(self.settings, self.optimizer.steps, batches)
-        kept = self._run(self.ddp, batches, self._loss)
+        kept = self.backward(batches)
         dist.all_reduce(loss := sum((sums["loss"] for sums, _ in kept), torch.zeros((), device=self.device)))
         if not loss.isfinite():
             raise RunError(f"The loss is {loss.item()} at step {self.optimizer.steps}. The weights were not changed.")

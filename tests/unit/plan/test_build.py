@@ -52,7 +52,7 @@ def test_missing_fla_blocks_on_a_gpu_alone():
 def test_a_gpu_plan_has_no_cpu_shim(target, model):
     plan = jobs.plan("", target, model)
     for run in (plan.runs[0], plan.self_test):
-        assert run.shims == [] and run.engine.module == "sglang.launch_server"
+        assert run.shims == [] and run.engine.module in ("sglang.launch_server", "rocm_rl.compat.sglang_launch")
     assert not any(word in plan.model_dump_json() for word in ('_cpu"', "CPU_ENGINE", "PYTHONPATH", "torch_native"))
     assert len(jobs.plan("", "cpu", model).runs[0].shims) == 2
 
@@ -109,7 +109,7 @@ def test_a_rehearsal_keeps_the_loop_and_lists_what_it_drops():
     assert settings.parallel.tensor_model_parallel_size == 2
     assert "--sglang-speculative-algorithm EAGLE: left out" in plan.dropped
     on_one_gpu = jobs.plan(f"{WIDE} --rehearse --async", "h100:1")
-    assert on_one_gpu.runs[0].placement.transfer == "ipc" and on_one_gpu.runs[0].settings.model.dtype == "bf16"
+    assert on_one_gpu.runs[0].placement.transfer == "broadcast" and on_one_gpu.runs[0].settings.model.dtype == "bf16"
 
 
 def test_a_converted_reference_gives_way_to_the_original(tmp_path):

@@ -5,19 +5,18 @@ import math
 import numpy as np
 import pytest
 
-from rocm_rl.cluster.self_test import OWN_LAYERS_HINT, compare_step, hint
 from rocm_rl.rl.checkers import IDENTICAL_SAMPLES, Checkers
 from rocm_rl.rl.checks import CheckFailed, CheckRecord
 from rocm_rl.rl.sample import Completion, Sample
 from tests import jobs
 
 FLAGS = (
-    "--rehearse --ci-test --enable-mtp-training --rollout-max-response-len 128 --eval-interval 1 "
+    "--rehearse --ci-test --enable-mtp-training --rollout-max-response-len 128 --eval-interval 1 --use-rollout-entropy "
     "--eval-prompt-data aime f --ci-metric-checker-key eval/aime --ci-metric-checker-threshold 0.5"
 )
 SOUND = {
     **{"rollout/log_probs": -0.3, "rollout/ref_log_probs": -0.3, "rollout/rollout_log_probs": -0.29},
-    **{"rollout/entropy": 0.3, "rollout/mixed_groups": 0.5, "train/step": 0, "train/grad_norm": 1},
+    **{"rollout/entropy": 0.3, "rollout/mixed_groups": 0, "train/step": 0, "train/grad_norm": 1},
     **{"train/ppo_kl": 0, "train/pg_clipfrac": 0, "train/kl_loss": 0, "train/mtp_loss": 0.5, "eval/aime": 0.5},
     **{"train/max_grad_outside_mtp": 0, "train/max_grad_in_mtp": 0.1, "gap": 1e-4, "version": 1},
 }
@@ -81,18 +80,37 @@ def test_the_exceptions():
     assert not {"initial_kl_loss", "log_probs_vs_reference"} & resumed.keys()
 
 
+def test_the_entropy_ceiling_is_armed_as_in_miles():
+    check = check_all({"rollout/entropy": 0.9}, "--no-use-rollout-entropy")[0]["entropy_ceiling"]
+    assert (check.status, check.value) == ("disabled", 0.9)
+
+
 @pytest.mark.parametrize(
-    ("name", "wrong"), [("layers_loss", {"train/loss": 0.2}), ("layers_grad_norm", {"train/grad_norm": 3})]
+    ("changes", "flags"), [({"rollout/mixed_groups": 0.5}, ""), ({}, "--entropy-coef 0.01"), ({}, "--kl-coef 0.1")]
 )
-def test_the_self_test_fails_on_layers_that_differ_and_offers_our_own(name, wrong):
-    ours = {"train/loss": 0.1, "train/grad_norm": 2}
-    compare_step(CheckRecord(), "bf16", ours, ours)
-    with pytest.raises(CheckFailed, match=name) as failure:
-        compare_step(CheckRecord(), "bf16", ours | wrong, ours)
-    assert hint(jobs.plan("", "mi355x").self_test, str(failure.value), []) == OWN_LAYERS_HINT
+def test_short_responses_may_train_the_policy_beside_the_mtp_layer(changes, flags):
+    checks, _ = check_all(changes | {"train/max_grad_outside_mtp": 0.3}, flags)
+    assert "mtp_only_gradient" not in checks and checks["mtp_gradient"].status == "passed"
 
 
-def test_transformer_engine_is_blamed_only_with_evidence():
-    run, trace = jobs.plan("", "mi355x").self_test, 'Traceback:\n File "/x/transformer_engine/linear.py"'
-    assert hint(run, "trainer 0: RuntimeError", [trace]) == OWN_LAYERS_HINT
-    assert hint(run, "engine 0: SGLang died", ["loaded /x/transformer_engine/lib.so"]) == ""
+def gap_warnings(gaps, model=jobs.QWEN3, stale=False):
+    warnings = []
+    checkers = Checkers(jobs.plan("", "mi355x", model).runs[0], CheckRecord(), warnings.append)
+    for gap in gaps:
+        group = [Sample("", "", "", [], Completion([n], [-1], False, 0), log_probs=np.array([gap - 1])) for n in (1, 2)]
+        checkers.rollout([group], SOUND, [] if stale else group, untrained=False)
+    return warnings
+
+
+def test_a_gap_that_is_high_for_the_kind_of_model_warns_once_and_points_to_parity():
+    assert not gap_warnings([0.01] * 20) and not gap_warnings([0.05] * 20, jobs.GLM47)
+    assert not gap_warnings([0.05] * 20, stale=True)
+    for warnings in (gap_warnings([0.05] * 3), gap_warnings([0.28], jobs.GLM47), gap_warnings([0.1], stale=True)):
+        [warning] = warnings
+        assert "stays below" in warning and "rocm-rl parity" in warning
+
+
+def test_a_growing_gap_warns_before_it_is_high():
+    [warning] = gap_warnings(np.linspace(0.005, 0.025, 30))
+    assert "has grown" in warning and "rocm-rl parity" in warning
+    assert not gap_warnings(np.linspace(0.001, 0.005, 30))

@@ -44,6 +44,37 @@ def test_busy_gpus_are_passed_over(node):
     assert plan.scale == "full" and plan.runs[0].env["HIP_VISIBLE_DEVICES"] == "0,2"
 
 
+def describe_first_gpu(node, facts):
+    write(node / "sys/class/kfd/kfd/topology/nodes/8/properties", f"drm_render_minor 128\n{facts}\n")
+    return detect.detect_host({}, node)
+
+
+def test_a_cpx_partition_is_not_taken_for_a_whole_gpu(node):
+    host = describe_first_gpu(node, f"simd_count 152\nnum_xcc 1\ngfx_target_version 90402\ndevice_id {0x74A1}")
+    assert (host.gpu.memory, host.describe()) == (24 << 30, "3 x 1/8 of mi300x")
+    assert {"gpu-partitioned", "does-not-fit"} <= {fault.id for fault in make_plan(ARGV, host).faults}
+    assert "gpu-partitioned" in {fault.id for fault in doctor.examine(host, {})[1]}
+
+
+@pytest.mark.parametrize(
+    ("device", "name", "arch"),
+    [
+        *((device, "mi300x", "gfx942") for device in (0x74A9, 0x74BD)),
+        (0x74B9, "mi325x", "gfx942"),
+        (0x75B0, "mi350x", "gfx950"),
+        (0x75B3, "mi355x", "gfx950"),
+        (0x66AF, "unknown", "unknown"),
+    ],
+)
+def test_a_gpu_is_known_by_its_pci_id_even_without_an_architecture(node, device, name, arch):
+    gpu = describe_first_gpu(node, f"simd_count 1216\ndevice_id {device}").gpu
+    assert (gpu.name, gpu.arch, gpu.partitions) == (name, arch, 1)
+
+
+def test_busy_gpus_are_taken_on_request(node):
+    assert len(detect.detect_host({"ROCM_RL_USE_BUSY_GPUS": "1"}, node).free_gpus) == 4
+
+
 def test_masks_stack(node):
     host = detect.detect_host({"ROCR_VISIBLE_DEVICES": "3,1,2", "HIP_VISIBLE_DEVICES": "1,2"}, node)
     assert (host.free_gpus, host.busy_gpus) == (("2",), ("1",))

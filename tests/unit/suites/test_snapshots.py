@@ -28,4 +28,4 @@ def test_the_plan_is_as_recorded(name, target, capsys):
     if UPDATE:
         snapshot.write_text(shown)
     assert shown == snapshot.read_text()
-    assert ("Known faults" in shown) == ("HIP_" in shown) == (target != "h100")
+    assert ("HIP_" in shown) == (target != "h100")

@@ -51,6 +51,7 @@ def test_learning_rate_schedules():
 
 def test_the_attention_backend_is_read_from_transformer_engines_log():
     log, logger = AttentionLog(), logging.getLogger("DotProductAttention")
+    logger.setLevel(logging.WARNING)  # as TE does just before
     logger.info("Running with FusedAttention backend (sub-backend %s)", 1)
     logger.info("something else")
     assert log.backend == "FusedAttention backend (sub-backend 1)"

@@ -33,12 +33,31 @@
   symptom: (HIP|CUDA) out of memory
   context: [megatron/core/(transformer|optimizer|pipeline_parallel|distributed/param), rocm_rl/trainer/, torch/autograd/]
 
+- id: too-little-disk
+  kind: host-setup
+  source: rocm-rl plan
+  confirmed: true
+  cause: The checkpoints and downloads need more room than their disk has.
+  fix: Keep fewer checkpoints with --max-actor-ckpt-to-keep, or move --save or HF_HOME. --skip-space-check overrides.
+  signature: 'too-little-disk: The job will write'
+
+- id: too-little-host-memory
+  kind: host-setup
+  source: rocm-rl plan
+  confirmed: true
+  cause: The offloaded optimizer and the copy that a save makes need more memory than the host has free.
+  fix: Use 16-bit moments, or more nodes. --skip-space-check overrides.
+  signature: 'too-little-host-memory: The job needs'
+
 - id: ep-without-a2a-backend
   kind: flag-conflict
   source: https://github.com/sgl-project/sglang/pull/22336
   confirmed: true
-  cause: Without an all-to-all backend, --ep-size either has no effect or fails an assertion in the FP8 MoE kernels.
+  cause: >-
+    Without an all-to-all backend, --ep-size has failed an assertion in GLM-5's FP8 MoE kernels. Other FP8 models, and
+    those in bf16, run so in Miles' CI.
   fix: Drop --ep-size, or name a --moe-a2a-backend.
-  when: [{sglang.ep_size: ">1", sglang.moe_a2a_backend: [false, none]}]
+  when: [{model.fp8: true, sglang.ep_size: ">1", sglang.moe_a2a_backend: [false, none]}]
   action: blocking
+  advised_when: [{model.family: {not: glm_moe_dsa}}]
   signature: '(?i)AssertionError.*(ep_size.*(must be|==) 1|MoE.*only supported with ep_size)'

@@ -13,6 +13,17 @@
   flags: [--no-gradient-accumulation-fusion]
   signature: Unable to find any suitable algorithms
 
+- id: flash-backend-without-flash-attn
+  kind: flag-conflict
+  source: https://github.com/redai-infra/Relax/blob/main/amd/qwen3-4b-dapo-math.md
+  confirmed: true
+  cause: Naming flash turns Transformer Engine's other attention kernels off, and flash-attn is not installed.
+  fix: Pass --attention-backend auto.
+  when: [{platform: [rocm, cuda], layers: transformer_engine, flag.attention_backend: flash, stack.flash_attn: false}]
+  action: applied
+  overrides: true
+  flags: [--attention-backend, auto]
+
 - id: te-no-backend-for-thd
   kind: flag-conflict
   source: https://github.com/redai-infra/Relax/blob/main/amd/qwen3-4b-dapo-math.md
@@ -21,9 +32,7 @@
     ROCm's Transformer Engine 2.4 has no attention kernel for causal packed input. Asking for flash turns the other
     kernels off, even when flash-attn is absent. With bshd, Miles and slime refuse --use-dynamic-batch-size.
   fix: Pass --qkv-format bshd --attention-backend auto.
-  when:
-    - {platform: rocm, layers: transformer_engine, stack.te: "<2.5"}
-    - {platform: rocm, layers: transformer_engine, flag.attention_backend: flash, stack.flash_attn: false}
+  when: [{platform: rocm, layers: transformer_engine, stack.te: "<2.5"}]
   action: applied
   advised_when: [{framework: other, flag.use_dynamic_batch_size: true}]
   flags: [--qkv-format, bshd, --attention-backend, auto]
@@ -119,6 +128,53 @@
   action: blocking
   signature: FLA is not installed
 
+- id: fla-tilelang-backward-on-hip
+  kind: jit-build
+  source: https://github.com/unslothai/unsloth/pull/5434
+  confirmed: true
+  cause: >-
+    flash-linear-attention 0.5.0 sends GatedDeltaNet's backward pass to TileLang wherever that imports, as it does in
+    SGLang's images. That kernel is reported broken on HIP.
+  fix: Set FLA_TILELANG=0.
+  when: [{platform: rocm, layers: true, model.delta_net: true}]
+  action: applied
+  env: {FLA_TILELANG: "0"}
+  symptom: 'Error|Fatal Python error|Memory access fault'
+  context: [fla/ops/common/backends/tilelang]
+
+- id: te-latent-gradients-counted-twice
+  kind: numerics
+  source: https://github.com/NVIDIA/Megatron-LM/blob/core_v0.16.1/megatron/core/extensions/transformer_engine.py
+  confirmed: true
+  cause: >-
+    On Transformer Engine, latent attention's two down projections are whole on every tensor-parallel rank, yet marked
+    as split. The gradient norm counts each copy, so it is some percent high and clipping starts early.
+  fix: Set weight.tensor_model_parallel = False on linear_q_down_proj and linear_kv_down_proj.
+  ours: they are marked as whole
+  when: [{layers: transformer_engine, model.latent: true, flag.tensor_model_parallel_size: ">1"}]
+  signature: gradient norm counts \S+_down_proj
+
+- id: te-permute-fusion-triton
+  kind: jit-build
+  source: https://github.com/NVIDIA/TransformerEngine/blob/v2.9/transformer_engine/pytorch/triton/permutation.py
+  confirmed: true
+  cause: Transformer Engine 2.9's fused token reordering calls a function that Triton 3.6 will not compile.
+  fix: Drop --moe-permute-fusion.
+  ours: the fusion is tried once, and left out if it fails
+  when: [{layers: transformer_engine, flag.moe_permute_fusion: true, stack.te: ">=2.9,<2.10", stack.triton: ">=3.6"}]
+  signature: 'Unsupported function referenced: .*get_int_dtype'
+
+- id: moe-unpermute-atomic-sum
+  kind: numerics
+  source: https://github.com/NVIDIA/Megatron-LM/blob/core_v0.16.1/megatron/core/transformer/moe/moe_utils.py
+  confirmed: false
+  cause: >-
+    Without fused permutation, Megatron adds a token's experts atomically in bf16. From three experts on, two passes
+    over the same tokens differ, which can fail --ci-test's first-step KL checks.
+  fix: Pass --moe-permute-fusion, or --deterministic-mode.
+  ours: experts are summed in a fixed order
+  when: [{layers: true, model.top_k: ">2", flag.ci_test: true, flag.moe_permute_fusion: false}]
+
 - id: fla-kda-core-dump
   kind: memory-fault
   source: https://github.com/fla-org/flash-linear-attention/pull/869
@@ -182,8 +238,8 @@
   source: https://github.com/radixark/miles/pull/1620
   confirmed: true
   cause: >-
-    On GLM-4.7-Flash, Megatron's and SGLang's log-probs were reported to differ by about 0.28 on average. Nobody has
-    traced which side is off.
+    On GLM-4.7-Flash, Megatron's and SGLang's log-probs were reported to differ by about 0.28 on average. The cause is
+    very probably moe-scaled-twice-on-hip, which that job's SGLANG_USE_AITER=0 brings on. No AMD run has confirmed it.
   fix: Pass --ci-disable-logprobs-checker. The gap is still measured and shown; the KL and MTP checks stay on.
   when: [{platform: rocm, model.family: glm4_moe_lite, flag.ci_test: true}]
   action: applied

@@ -14,6 +14,65 @@
   symptom: Fatal Python error
   context: [silu_and_mul, glm4_moe_lite\.py]
 
+- id: aiter-moe-shuffle-lost-on-push
+  kind: weight-sync
+  source: https://github.com/sgl-project/sglang/blob/v0.5.17/python/sglang/srt/layers/quantization/unquant.py
+  confirmed: true
+  cause: >-
+    SGLang reorders bf16 expert weights for AITER's kernel once, as it loads them. A push writes them in their plain
+    order, and rollouts turn to nonsense.
+  fix: Set SGLANG_USE_AITER=0, unless your SGLang reorders them again after each push.
+  when: [{platform: rocm, layers: true, engine: sglang, model.experts: true, env.SGLANG_USE_AITER: {not: "0"}}]
+  action: applied
+  advised_when: [{framework: other}]
+  env: {SGLANG_USE_AITER: "0"}
+
+- id: moe-scaled-twice-on-hip
+  kind: numerics
+  source: https://github.com/sgl-project/sglang/blob/v0.5.17/python/sglang/srt/models/glm4_moe_lite.py
+  confirmed: true
+  cause: >-
+    On ROCm without AITER, Triton's MoE kernel applies the routed scaling factor, and the model then applies it again.
+    GLM-4.7-Flash's experts count 3.24 times in place of 1.8, and nothing says so.
+  fix: Run `rocm-rl patch`, after which the model leaves the scaling to the kernel.
+  when:
+    - platform: rocm
+      engine: sglang
+      engine.scales_experts: true
+      model.family: [glm4_moe_lite, glm4_moe, glm_moe_dsa, deepseek_v2, deepseek_v3, deepseek_v32, kimi_k2]
+      env.SGLANG_USE_AITER: {not: ["1", "true", "True"]}
+  patch: sglang_expert_scale
+  signature: routed experts are scaled twice
+
+- id: glm-router-cache-stale
+  kind: weight-sync
+  source: https://github.com/sgl-project/sglang/pull/35883
+  confirmed: true
+  cause: >-
+    SGLang 0.5.17 keeps an fp32 copy of GLM's router, made once. No push reaches it, and SGLang's weight checker skips
+    it, so the engine goes on routing as the untrained model did. NVIDIA is affected too.
+  fix: Run `rocm-rl patch`, which makes the weight itself fp32.
+  when:
+    - layers: true
+      engine: sglang
+      model.family: [glm4_moe_lite, glm4_moe]
+      stack.sglang: "<1"
+      host.sglang_router: {not: sound}
+  patch: sglang_router
+  signature: of before the push, the router's
+
+- id: quick-reduce-quantises-rollouts
+  kind: numerics
+  source: https://github.com/sgl-project/sglang/blob/v0.5.17/docker/rocm.Dockerfile
+  confirmed: true
+  cause: >-
+    SGLang's ROCm images set ROCM_QUICK_REDUCE_QUANTIZATION=INT8, so an engine's larger all-reduces are rounded to 8
+    bits. The trainer's are not, and the log-prob gap grows.
+  fix: Set ROCM_QUICK_REDUCE_QUANTIZATION=NONE for an engine that is trained on.
+  when: [{platform: rocm, layers: true, engine.tp: ">1", env.ROCM_QUICK_REDUCE_QUANTIZATION: [FP, INT8, INT6, INT4]}]
+  action: applied
+  env: {ROCM_QUICK_REDUCE_QUANTIZATION: NONE}
+
 - id: plain-rope-tagged-yarn
   kind: model-config
   source: https://github.com/radixark/miles/pull/1620
@@ -27,7 +86,7 @@
       model.family: glm4_moe_lite
       model.rope_type: default
       stack.transformers: ">=5"
-      host.sglang_rope: {not: patched}
+  patch: sglang_rope
   signature: "KeyError: 'original_max_position_embeddings'"
 
 - id: shared-expert-fusion-fp8-kv
@@ -245,14 +304,17 @@
   source: https://github.com/sgl-project/sglang/pull/37134
   confirmed: false
   cause: >-
-    On ROCm, EAGLE's verification takes the most likely token whatever the temperature, and says nothing. A GRPO group
-    is then all one response, with no advantage.
-  fix: Use an SGLang with PR 37134 and its rejection sampling, or turn speculative decoding off.
+    On ROCm, EAGLE's verification takes the most likely token whatever the temperature, and says nothing. Only a
+    response's first token is sampled, so a GRPO group is nearly all one response, with no advantage.
+  fix: Run `rocm-rl patch` on SGLang 0.5.17. On a release with PR 37134, use its rejection sampling.
   when:
-    - {platform: rocm, sglang.speculative_algorithm: [EAGLE, EAGLE3, NEXTN], stack.sglang: "<=0.5.17"}
+    - {platform: rocm, sglang.speculative_algorithm: [EAGLE, EAGLE3, NEXTN, NGRAM, STANDALONE], stack.sglang: "<=0.5.17"}
     - platform: rocm
       sglang.speculative_algorithm: [EAGLE, EAGLE3, NEXTN]
       sglang.speculative_use_rejection_sampling: false
+  patch: sglang_eagle
+  advised_when: [{stack.sglang: ">0.5.17"}]
+  signature: EAGLE verifies greedily
 
 - id: gfx950-bpreshuffle-gemm-wrong
   kind: numerics

@@ -142,6 +142,31 @@
   when: [{env.SGLANG_SET_CPU_AFFINITY: "1", host.cpuset: true}]
   signature: CPU number \d+ is not eligible
 
+- id: proxy-takes-loopback
+  kind: host-setup
+  source: https://github.com/sgl-project/sglang/blob/v0.5.17/python/sglang/srt/entrypoints/http_server.py
+  confirmed: true
+  cause: >-
+    With http_proxy set, SGLang's warm-up asks the proxy for its own address. After two minutes it gives up, and kills
+    the server.
+  fix: Add 127.0.0.1 and localhost to no_proxy.
+  ours: engines get a no_proxy with loopback in it
+  when: [{engine: sglang, proxy.takes_loopback: true}]
+  action: applied
+  env: {no_proxy: $proxy.bypass}
+  symptom: Initialization failed\. warmup error
+  context: ['ProxyError|Unable to connect to proxy|Response \[(403|407|50[234])\]']
+
+- id: gpu-partitioned
+  kind: host-setup
+  source: https://github.com/ROCm/k8s-device-plugin/tree/master/testdata/topo-mi300-cpx
+  confirmed: true
+  cause: >-
+    The GPUs are in a partition mode such as CPX, where each device is only a part of one, with that part of its memory
+    and speed.
+  fix: As root on the idle host, set the compute partition back to SPX with amd-smi.
+  when: [{platform: rocm, gpu.partitions: ">1"}]
+
 - id: dev-shm-too-small
   kind: host-setup
   source: https://github.com/NVIDIA/nccl/issues/342

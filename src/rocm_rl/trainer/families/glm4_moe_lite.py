@@ -13,11 +13,6 @@ from rocm_rl.trainer.layers import Norm
 from rocm_rl.trainer.mapping import Rule, gated_mlp, rename
 
 
-class LatentNorm(Norm):
-    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
-        super().__init__(config, hidden_size, 1e-6)  # as in transformers, whatever rms_norm_eps says
-
-
 def _whole_latents(module: Any, inputs: Any, output: tuple[Tensor, None]) -> tuple[Tensor, None]:
     whole = tensor_parallel.gather_from_tensor_model_parallel_region(output[0])
     return tensor_parallel.scatter_to_sequence_parallel_region(whole), None
@@ -26,9 +21,13 @@ def _whole_latents(module: Any, inputs: Any, output: tuple[Tensor, None]) -> tup
 class LatentAttention(MLASelfAttention):
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        # Given a column-split latent, Megatron forgets to sum the rotary key's gradient over tensor-parallel
-        # ranks. Given it whole and split by tokens, as Transformer Engine's layer gives it, the sum is made.
-        if config.sequence_parallel and isinstance(self.linear_kv_down_proj, tensor_parallel.ColumnParallelLinear):
+        if not isinstance(self.linear_kv_down_proj, tensor_parallel.ColumnParallelLinear):
+            # Transformer Engine's are whole on every rank, yet marked as split. The norm would count each copy.
+            self.linear_q_down_proj.weight.tensor_model_parallel = False
+            self.linear_kv_down_proj.weight.tensor_model_parallel = False
+        elif config.sequence_parallel:
+            # Given a column-split latent, Megatron forgets to sum the rotary key's gradient over tensor-parallel
+            # ranks. Given it whole and split by tokens, as Transformer Engine's layer gives it, the sum is made.
             self.linear_kv_down_proj.register_forward_hook(_whole_latents)
 
 
@@ -76,8 +75,8 @@ class Family(llama.Family):
             linear_kv_up_proj=backend.column_parallel_linear(),
             core_attention=backend.core_attention(),
             linear_proj=backend.row_parallel_linear(),
-            q_layernorm=LatentNorm,
-            kv_layernorm=LatentNorm,
+            q_layernorm=Norm,
+            kv_layernorm=Norm,
         )
         return ModuleSpec(LatentAttention, params=llama.CAUSAL, submodules=parts)
 

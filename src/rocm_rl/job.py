@@ -6,12 +6,14 @@ from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
-from rocm_rl.cluster.inputs import check_local_inputs, folder_of
-from rocm_rl.cluster.self_test import self_test
+from rocm_rl.checks.self_test import self_test
+from rocm_rl.cluster.inputs import check_local_inputs
 from rocm_rl.cluster.training import train
+from rocm_rl.config.hub import folder_of
 from rocm_rl.config.secrets import without
 from rocm_rl.errors import EngineDied, RankDied, RunError
 from rocm_rl.plan.model import Plan, Run
+from rocm_rl.plan.needs import require_space
 from rocm_rl.report.run_folder import Result, RunFolder
 from rocm_rl.report.screen import Screen
 from rocm_rl.report.verdict import Outcome, carry_out, refuse_blocked
@@ -65,5 +67,6 @@ def execute(plan: Plan, run_dir: Path, screen: Screen, judge: Judge | None = Non
     first = plan.runs[0]
     refuse_blocked(plan)
     check_local_inputs(first, run_dir.absolute())
+    require_space(plan, run_dir.absolute())
     facts = {"platform": first.platform, "engine": first.engine.kind, "layers": first.settings.layers.transformer_impl}
     return carry_out(work, plan, run_dir, screen, **facts)

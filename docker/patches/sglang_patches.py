@@ -1,0 +1,1 @@
+../../src/rocm_rl/rocm/sglang_patches.py

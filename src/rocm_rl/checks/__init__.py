@@ -1,0 +1,1 @@
+"""The self-test that comes before a full-scale job."""

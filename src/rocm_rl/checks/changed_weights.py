@@ -1,0 +1,28 @@
+"""A copy of a miniature in which every weight is another, so that whatever a push misses shows in the log-probs."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rocm_rl.trainer.hf_folder import HfFolder, write_folder
+
+NOISE = 0.3  # as a share of a tensor's own size
+
+
+def _changed(name: str, tensor: Tensor, rng: torch.Generator) -> Tensor:
+    if name.endswith(("mlp.gate.weight", "e_score_correction_bias")):
+        return tensor.roll(1, dims=0)  # a router matters only where it picks other experts
+    size = tensor.square().mean().sqrt()
+    if name.endswith("norm.weight"):
+        size = size.clamp(min=1)  # some are stored as their distance from 1
+    size = size.clamp(min=0.01)  # an untrained bias is zero
+    noise = NOISE * size * torch.randn(tensor.shape, generator=rng)
+    return (tensor + noise).bfloat16().to(tensor.dtype)
+
+
+def write_changed_weights(source: Path, out: Path) -> None:
+    stored = HfFolder(source)
+    rng = torch.Generator().manual_seed(0)
+    tensors = {name: _changed(name, stored[name], rng) for name in sorted(stored)}
+    write_folder(out, [tensors], source)

@@ -1,0 +1,88 @@
+"""Before a full-scale run: the miniature on the job's own layout and kernels, held against transformers in fp32.
+
+1. Engine and trainer score sampled text as the referee does, and the engine really samples.
+2. Each parameter's gradient is the referee's.
+3. The same as 1, after a push that changes every weight.
+4. Two steps of the job's own loop.
+"""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rocm_rl.cluster.training import train
+from rocm_rl.errors import RunError, Terminated
+from rocm_rl.plan.model import Run
+from rocm_rl.report.run_folder import RunFolder
+from rocm_rl.report.screen import Screen
+from rocm_rl.report.verdict import Outcome
+from rocm_rl.rl.checks import CheckRecord
+from rocm_rl.rl.phases import Inputs
+from rocm_rl.rl.sample import Sample
+
+if TYPE_CHECKING:
+    from rocm_rl.cluster.roles import ClusterRoles
+
+OWN_LAYERS_HINT = "\nTransformer Engine seems to be the cause. --transformer-impl local trains without it."
+
+
+def reward(args: Any, sample: Sample) -> float:
+    """Arbitrary, so that a group has mixed rewards whatever the miniature writes."""
+    return float(sum(sample.completion.tokens) % 2)
+
+
+def judge_parity(checks: CheckRecord, parity: dict[str, Any], moment: str) -> None:
+    """`moment` is `before_push` or `after_push`."""
+    when = moment.replace("_", " the ")
+    findings = [f"The {one['side']} is off ({one['place']}): {one['detail']}." for one in parity["findings"]]
+    if findings:
+        checks.fail(f"parity_{moment}", " ".join(findings), f"engine and trainer against transformers, {when}")
+    for path, distance in parity["from_referee"].items():
+        meaning = f"the mean distance of {path} log-probs from transformers', {when},"
+        checks.below(f"{path}_{moment}", distance["gap"], distance["rounding_explains"], meaning)
+
+
+def _compare_with_referee(roles: "ClusterRoles", inputs: Inputs, folder: RunFolder) -> None:
+    # These import Ray, which had to be prepared first, and torch.
+    from rocm_rl.checks import gradients
+    from rocm_rl.checks.changed_weights import write_changed_weights
+    from rocm_rl.parity.analysis import analyse
+    from rocm_rl.parity.observe import observe
+
+    run, checks, original = roles.run, roles.checks, roles.sources.weights
+    judge_parity(checks, analyse(run, observe(roles, inputs, version=0), original), "before_push")
+
+    samples = gradients.fixed_batch(original, run.settings, roles.trainers.replicas)
+    gradients.judge(checks, roles.trainers.gradients(samples), original, samples, run.settings)
+
+    with tempfile.TemporaryDirectory(dir=folder.path) as scratch:  # every node can read the run folder
+        changed = Path(scratch)
+        write_changed_weights(original, changed)
+        roles.trainers.each("call", "inspector", "load_weights", changed)
+        judge_parity(checks, analyse(run, observe(roles, inputs, version=1), changed, earlier=original), "after_push")
+        roles.trainers.each("call", "inspector", "load_weights", original)
+
+
+def hint(run: Run, error: str, trainer_logs: list[str]) -> str:
+    """Transformer Engine is blamed for a mismatch, a crashed rank, or a traceback that passes through its files."""
+    traced = any("/transformer_engine/" in log.rpartition("Traceback")[2] for log in trainer_logs if "Traceback" in log)
+    suspect = traced or any(mark in error for mark in ("Check gradient", "The trainer is off", "process of trainer"))
+    return OWN_LAYERS_HINT if suspect and run.settings.layers.transformer_impl == "transformer_engine" else ""
+
+
+def self_test(run: Run, parent: RunFolder, screen: Screen, record: CheckRecord) -> None:
+    screen.say("Self-test: the miniature on this job's layout, against transformers. --skip-self-test leaves it out.")
+    outcome = Outcome()
+    with RunFolder.open(parent.path / "self-test") as folder:
+        try:
+            train(run, folder, screen, outcome, lambda roles, inputs: _compare_with_referee(roles, inputs, folder))
+        except Terminated:
+            raise Terminated("Stopped by SIGTERM during the self-test. Nothing was trained.") from None
+        except RunError as error:
+            logs = [log.read_text(errors="replace") for log in folder.logs.glob("trainer-*.log")]
+            raise RunError(f"The self-test failed. {error}{hint(run, str(error), logs)}") from None
+        finally:
+            for name, check in outcome.checks.checks.items():
+                record.checks[f"self_test/{name}"] = replace(check, name=f"self_test/{name}")
+    screen.say("Self-test passed.")

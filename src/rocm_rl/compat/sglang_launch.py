@@ -1,0 +1,50 @@
+"""SGLang with the changes that a plan asks for: `python -m rocm_rl.compat.sglang_launch SERVER_FLAGS`.
+
+Patches are made as modules are imported, so a job needs no `rocm-rl patch`, and no right to write to the installation.
+"""
+
+import contextlib
+import os
+import runpy
+from functools import partial
+from typing import Any
+
+from rocm_rl.compat import import_hooks, sglang_faults
+from rocm_rl.config.sglang_versions import PATCHES_VARIABLE, PLANTED_VARIABLE
+from rocm_rl.rocm import sglang_patches, shared_gpu
+
+
+def module_of(file: str) -> str:
+    return "sglang." + file.removesuffix(".py").replace("/", ".")
+
+
+def _verify_as_on_hip(eagle_utils: Any) -> None:
+    """So that a rehearsal of a ROCm job on NVIDIA runs the patched branch. Its kernel exists on both."""
+    if hasattr(eagle_utils, "_verify_uses_greedy"):  # 1.0.1, whose HIP branch needs no patch
+        return
+    eagle_utils._is_hip = eagle_utils._is_hip or eagle_utils._is_cuda
+
+
+def _all_ranks_on_device_zero(engine: Any) -> None:
+    engine.maybe_reindex_device_id = lambda gpu_id: contextlib.nullcontext(0)
+
+
+def install() -> None:
+    """Call it in each of the server's processes, before SGLang is imported."""
+    patches = list(filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")))
+    for patch in patches:
+        for file in sglang_patches.files_of(patch):
+            import_hooks.edit_source(module_of(file), partial(sglang_patches.patched, patch, file))
+    if "sglang_eagle" in patches:
+        import_hooks.after_import(module_of(sglang_patches.EAGLE), _verify_as_on_hip)
+    if shared_gpu.is_shared():
+        shared_gpu.pose_as_own_host()
+        import_hooks.after_import("sglang.srt.entrypoints.engine", _all_ranks_on_device_zero)
+    sglang_faults.plant(os.environ.get(PLANTED_VARIABLE))
+
+
+if __name__ == "__mp_main__":  # in each worker that SGLang spawns
+    install()
+elif __name__ == "__main__":
+    install()
+    runpy.run_module("sglang.launch_server", run_name="__main__")

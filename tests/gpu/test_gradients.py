@@ -1,0 +1,46 @@
+"""Each layout's gradients in bf16, parameter by parameter, against transformers in one fp32 process."""
+
+import pytest
+
+from tests import jobs
+from tests.gpu.running import TP2
+from tests.gradient_ranks import check_gradients
+
+CP2 = "--context-parallel-size 2"
+RECOMPUTE = "--recompute-granularity full --use-dynamic-batch-size --max-tokens-per-gpu 128"
+EXPERTS = "--expert-tensor-parallel-size 1 --moe-grouped-gemm --moe-permute-fusion --enable-mtp-training"
+STAGES = "--pipeline-model-parallel-size 2 --decoder-last-pipeline-num-layers 23"
+QWEN35 = f"{jobs.QWEN35} --no-rope-fusion"
+# By the number of ranks. Data parallelism takes those that a layout leaves.
+LAYOUTS = {
+    8: {"glm47": f"{jobs.GLM47} {TP2} {STAGES} {CP2} --expert-model-parallel-size 4 {EXPERTS} {RECOMPUTE}"},
+    4: {
+        "glm4": f"{jobs.GLM4} {TP2} {CP2} {RECOMPUTE} --calculate-per-token-loss",
+        "glm4-own-layers": f"{jobs.GLM4} {TP2} {CP2} {RECOMPUTE} --transformer-impl local",
+        "mimo": f"{jobs.MIMO} {RECOMPUTE} --enable-mtp-training",
+        "mimo-packed": f"{jobs.MIMO} {TP2} {RECOMPUTE} --enable-mtp-training --qkv-format thd",
+        "qwen3": f"{jobs.QWEN3} --pipeline-model-parallel-size 2",
+        "qwen35": f"{QWEN35} --tensor-model-parallel-size 4 --sequence-parallel --recompute-granularity full",
+        "qwen35-bf16-gradients": f"{QWEN35} --tensor-model-parallel-size 4 --no-accumulate-allreduce-grads-in-fp32",
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    done = {}
+
+    def on(ranks):
+        if ranks not in done:
+            cases = {name: f"--hf-checkpoint {flags}" for name, flags in LAYOUTS[ranks].items()}
+            done[ranks] = None  # so that ranks which have failed are not started again
+            done[ranks] = check_gradients(tmp_path_factory.mktemp("ranks"), ranks, cases)
+        return done[ranks]
+
+    return on
+
+
+@pytest.mark.parametrize(("ranks", "name"), [(ranks, name) for ranks, cases in LAYOUTS.items() for name in cases])
+def test_matches_one_process(results, ranks, name):
+    checks = results(ranks)[name]
+    assert [check.status for check in checks.values()] == ["passed"] * 3, checks

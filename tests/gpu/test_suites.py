@@ -1,0 +1,35 @@
+"""The five training suites, each with its whole layout, on Transformer Engine and SGLang."""
+
+import pytest
+
+from rocm_rl.rocm.host import target_host
+from rocm_rl.suites.options import Options
+from rocm_rl.suites.planning import plan_suite
+from rocm_rl.suites.registry import all_suites
+from tests import jobs
+from tests.gpu.running import FOLDER, PORTABLE, planned
+
+SUITES = {name: suite for name, suite in all_suites().items() if suite.kind == "training"}
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("name", SUITES)
+def test_suite(name):
+    done = jobs.cli("suite", "run", name, "--run-dir", FOLDER, "--rehearse", *PORTABLE.split())
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
+    run = jobs.Finished(FOLDER / name)
+    assert (run.result["layers"], run.result["engine"]) == ("transformer_engine", "sglang")
+    assert "Attention backend" in run.result["attention"]
+    assert run.checks["push_verified"]["status"] == "passed"
+
+    node = target_host("mi355x")
+    real, rehearsed = plan_suite(SUITES[name], node, node, Options()).runs[0], planned(run)
+    for role in ("trainer", "engines", "transfer"):
+        assert rehearsed["placement"][role] == getattr(real.placement, role)
+    for size, ways in real.settings.parallel:
+        if size.endswith("parallel_size") and ways:
+            assert rehearsed["settings"]["parallel"][size] == ways
+    if real.engine.drafts:
+        assert run.checks["draft_updated"]["status"] == "passed"
+        assert min(run.series("rollout/spec_accept_length")) > 1

@@ -1,0 +1,81 @@
+"""The start of a launch, and of a server."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from rocm_rl.cluster import launches, progress
+from rocm_rl.engine.server import Server
+from tests import jobs
+
+# Stands where SGLang would. Each of two ranks meets the other as SGLang's do, and asks what AITER asks.
+RANKS = """
+import os, urllib.request
+assert urllib.request.proxy_bypass("127.0.0.1") and urllib.request.proxy_bypass("corp.example")
+import torch.distributed as dist
+rank = int(os.fork() > 0)
+dist.init_process_group("gloo", os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"], rank=rank, world_size=2)
+store = dist.distributed_c10d._get_default_store()
+while isinstance(store, dist.PrefixStore):
+    store = store.underlying_store
+assert isinstance(store, dist.TCPStore) and store.host == "127.0.0.1"
+dist.barrier()
+"""
+
+
+def test_a_wide_server_meets_at_a_tcp_store_on_loopback_and_bypasses_the_proxy(tmp_path):
+    (tmp_path / "ranks.py").write_text(RANKS)
+    env = {"PYTHONPATH": str(tmp_path), "http_proxy": "http://127.0.0.1:9", "no_proxy": "corp.example"}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
+    start = f"""
+from pathlib import Path
+from {Server.__module__} import Server
+server = Server("ranks", Path("model"), ["--tp-size", "2"], Path({str(tmp_path)!r}))
+raise SystemExit(server.process.wait())
+"""
+    subprocess.run([sys.executable, "-c", start], env=os.environ | env, check=True)
+
+
+@pytest.fixture
+def gpus(tmp_path, monkeypatch):
+    """What each look at the host finds busy."""
+    looks = []
+    monkeypatch.setenv("ROCM_RL_CACHE", str(tmp_path))
+    monkeypatch.setattr(launches, "detect_host", lambda: SimpleNamespace(busy_gpus=looks.pop(0)))
+    monkeypatch.setattr(launches.time, "sleep", lambda seconds: None)
+    with launches.launch(["0", "1"]):
+        pass
+    return looks
+
+
+def test_the_next_launch_waits_for_the_memory_of_our_own_gpus_alone(gpus):
+    gpus += [("0", "1", "5"), ("1", "5"), ("5",)]
+    said = []
+    launches.clear_leftovers(said.append)
+    assert not gpus and len(said) == 1 and "GPU 0, 1" in said[0]
+    launches.clear_leftovers(said.append)  # it does not look again
+
+
+def test_the_wait_has_an_end(gpus, monkeypatch):
+    monkeypatch.setattr(launches, "RELEASE_SECONDS", -1)
+    gpus += [("0",)]
+    launches.clear_leftovers(pytest.fail)
+    assert gpus == [("0",)]
+
+
+def test_bytes_written_count_as_progress(tmp_path):
+    before = progress.blocks_read_and_written()
+    (tmp_path / "shard").write_bytes(bytes(progress.BLOCK))
+    assert progress.blocks_read_and_written() > before
+
+
+def test_nox_uses_the_python_that_it_is_given_and_builds_none(tmp_path):
+    (python := tmp_path / "python").write_text('#!/bin/sh\necho "given $*"\n')
+    python.chmod(0o755)
+    env = os.environ | {"ROCM_RL_PYTHON": str(python), "PYTHON": "false"}
+    command = [sys.executable, "-m", "nox", "-s", "e2e_rocm"]
+    done = subprocess.run(command, env=env, cwd=jobs.ROOT, capture_output=True, text=True)
+    assert "given -m rocm_rl suite run --platform rocm" in done.stdout and "setup" not in done.stdout + done.stderr
