@@ -10,11 +10,12 @@ PAGE = Path(__file__).parent.parent / "docs/faults.md"
 INTRODUCTION = """# Known faults
 
 `scripts/fault_page.py` writes this page from the catalogue. [Troubleshooting](troubleshooting.md) has the commands
-that use it. The entries are a model's summaries of public reports. None has been reproduced here: we have no AMD GPU.
+that use it. The entries are a model's summaries of public reports and source code. None has been seen on an AMD GPU,
+for we have none. [Hardware](hardware.md) names the few that were reproduced elsewhere.
 
 The last column says what a plan does when a job meets the fault's condition. It *applies* a workaround that the source
 confirms and that does no harm, *blocks* what cannot run, and otherwise *advises*. Our own jobs *avoid* some by design.
-Others show only in a *log*.
+Others show only in a *log*. What [`rocm-rl patch`](troubleshooting.md#patch) mends is *patched* in our own engines.
 """
 
 
@@ -22,12 +23,21 @@ def _cell(text: str) -> str:
     return html.escape(text, quote=False).replace("|", "&#124;").replace("*", "&#42;")
 
 
+def _action(fault: Fault) -> str:
+    if fault.ours:
+        return f"avoided: {fault.ours}"
+    if not fault.source.startswith("https:"):  # the plan's own refusals
+        return "blocks"
+    if not fault.when:
+        return "log"
+    action = {"applied": "applies", "advised": "advises", "blocking": "blocks"}[fault.action]
+    return f"{action}; patched" if fault.patch else action
+
+
 def _row(fault: Fault) -> str:
     name = f"[{fault.id}]({fault.source})" if fault.source.startswith("https:") else fault.id
-    action = {"applied": "applies", "advised": "advises", "blocking": "blocks"}[fault.action] if fault.when else "log"
-    action = f"avoided: {fault.ours}" if fault.ours else action if fault.source.startswith("https:") else "blocks"
-    fix = fault.fix + " (Not confirmed.)" * (not fault.confirmed)
-    return f"| {name} | {_cell(fault.cause)} | {_cell(fix)} | {_cell(action)} |"
+    fix = fault.fix if fault.confirmed else f"{fault.fix} (Not confirmed.)"
+    return f"| {name} | {_cell(fault.cause)} | {_cell(fix)} | {_cell(_action(fault))} |"
 
 
 def page() -> str:

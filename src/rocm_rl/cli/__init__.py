@@ -14,7 +14,7 @@ COMMANDS = {
     "plan": "what a command would run, and the known faults that it meets",
     "doctor": "check this host; --probe runs small reproducers of known faults",
     "diagnose": "find the first real error in logs, and name its cause",
-    "patch": "apply the rope fix to the installed SGLang",
+    "patch": "mend the known faults of the installed SGLang",
     "install-sglang": "add SGLang for the CPU to this environment",
     "suite": "list or run the workloads that qualify a stack",
     "eval": "GSM8K accuracy of an SGLang server",
