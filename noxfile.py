@@ -74,7 +74,7 @@ def chaos(session: nox.Session) -> None:
 
 @nox.session
 def explain(session: nox.Session) -> None:
-    """Parity, the nightly gate, eval and bench, against real servers with planted faults."""
+    """Parity, the gradient check, SGLang's patches, the nightly gate, eval and bench, with planted faults."""
     run(session, "python", "-m", "pytest", "tests/explain", *session.posargs)
 
 

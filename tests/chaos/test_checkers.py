@@ -48,6 +48,16 @@ def test_the_self_test_names_a_fault_of_the_engine(tmp_path, planted, words, fau
 
 
 @pytest.mark.parametrize(
+    "model",
+    [jobs.QWEN35, *(pytest.param(model, marks=pytest.mark.slow) for model in (jobs.MIMO, jobs.GLM4, jobs.GLM47))],
+)
+def test_the_self_test_passes_a_sound_stack(tmp_path, model):
+    """Qwen3.5 has tensors that are never trained: its vision tower."""
+    flags = f"{jobs.SMALL} --num-rollout 1 --rehearse --self-test --sglang-trust-remote-code"
+    assert jobs.train(tmp_path, flags, model).checks["self_test/decode_after_push"]["status"] == "passed"
+
+
+@pytest.mark.parametrize(
     ("fault", "name"), [("undetached-mtp", "mtp_only_gradient"), ("swapped-mtp-halves", "mtp_loss")]
 )
 def test_planted_mtp_faults_fail_their_checkers(tmp_path, fault, name):

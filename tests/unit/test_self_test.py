@@ -1,4 +1,4 @@
-"""The self-test's verdicts. tests/integration, tests/chaos and tests/gpu plant its faults in real runs."""
+"""The self-test's verdicts. tests/explain, tests/chaos and tests/gpu plant its faults in real runs."""
 
 import numpy as np
 import pytest

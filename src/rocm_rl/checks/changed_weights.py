@@ -1,5 +1,6 @@
-"""A copy of a miniature in which every weight is another, so that whatever a push misses shows in the log-probs."""
+"""A copy of a miniature in which every trained weight is another, so that what a push misses shows in log-probs."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -21,8 +22,10 @@ def _changed(name: str, tensor: Tensor, rng: torch.Generator) -> Tensor:
     return (tensor + noise).bfloat16().to(tensor.dtype)
 
 
-def write_changed_weights(source: Path, out: Path) -> None:
+def write_changed_weights(source: Path, out: Path, untrained: Collection[str] = ()) -> None:
+    """The `untrained` tensors, such as a vision tower's, stay as they are: an ordinary push does not send them."""
     stored = HfFolder(source)
     rng = torch.Generator().manual_seed(0)
     tensors = {name: _changed(name, stored[name], rng) for name in sorted(stored)}
+    tensors |= {name: stored[name] for name in untrained}
     write_folder(out, [tensors], source)

@@ -2,7 +2,7 @@
 
 1. Engine and trainer score sampled text as the referee does, and the engine really samples.
 2. Each parameter's gradient is the referee's.
-3. The same as 1, after a push that changes every weight.
+3. The same as 1, after a push that changes every trained weight.
 4. Two steps of the job's own loop.
 """
 
@@ -58,7 +58,7 @@ def _compare_with_referee(roles: "ClusterRoles", inputs: Inputs, folder: RunFold
 
     with tempfile.TemporaryDirectory(dir=folder.path) as scratch:  # every node can read the run folder
         changed = Path(scratch)
-        write_changed_weights(original, changed)
+        write_changed_weights(original, changed, roles.trainers.each("call", "inspector", "untrained_tensors")[0])
         roles.trainers.each("call", "inspector", "load_weights", changed)
         judge_parity(checks, analyse(run, observe(roles, inputs, version=1), changed, earlier=original), "after_push")
         roles.trainers.each("call", "inspector", "load_weights", original)

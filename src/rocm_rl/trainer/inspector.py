@@ -48,6 +48,9 @@ class Inspector:
     def routing_mismatch(self) -> float:
         return self.trainer.replay.mismatch(self.trainer.device)
 
+    def untrained_tensors(self) -> list[str]:
+        return self.trainer.untrained
+
     def changed_tensors(self) -> list[str]:
         """Those that a push would send otherwise than they are stored."""
         trainer, changed = self.trainer, []

@@ -25,7 +25,7 @@ def measured(tmp_path_factory):
 
     def start(source, **env):
         env |= {"PYTHONPATH": str(source), "TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
-        command = [sys.executable, "-W", "ignore", "-m", "tests.integration.hip_branches"]
+        command = [sys.executable, "-W", "ignore", "-m", "tests.explain.hip_branches"]
         return subprocess.Popen(command, env=os.environ | env, cwd=jobs.ROOT, stdout=subprocess.PIPE, text=True)
 
     processes = {
