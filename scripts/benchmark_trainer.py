@@ -16,11 +16,11 @@ from random_model import write_model
 
 from rocm_rl.config.parameters import training_flops
 from rocm_rl.plan.build import make_plan
-from rocm_rl.rl.batching import schedule
-from rocm_rl.rl.sample import Completion, Sample
 from rocm_rl.rocm.detect import detect_host
 from rocm_rl.rocm.host import GIB
+from rocm_rl.rollout.sample import Completion, Sample
 from rocm_rl.trainer import distributed
+from rocm_rl.trainer.batching import schedule
 
 PROMPT = 128
 

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from rocm_rl.checks.record import CheckFailed, CheckRecord
 from rocm_rl.miniature.cache import ensure_miniature
 from rocm_rl.plan.build import make_plan
-from rocm_rl.rl.batching import schedule
-from rocm_rl.rl.checks import CheckFailed, CheckRecord
 from rocm_rl.rocm.detect import detect_host
 from rocm_rl.rocm.host import target_host
+from rocm_rl.trainer.batching import schedule
 from tests import jobs
 from tests.integration.ranks import run_ranks
 

@@ -6,18 +6,18 @@ from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
+from rocm_rl.checks.record import CheckFailed, CheckRecord
 from rocm_rl.checks.self_test import self_test
-from rocm_rl.cluster.inputs import check_local_inputs
-from rocm_rl.cluster.training import train
 from rocm_rl.config.hub import folder_of
 from rocm_rl.config.secrets import without
 from rocm_rl.errors import EngineDied, RankDied, RunError
+from rocm_rl.launch.inputs import check_local_inputs
+from rocm_rl.launch.training import train
 from rocm_rl.plan.model import Plan, Run
 from rocm_rl.plan.needs import require_space
 from rocm_rl.report.run_folder import Result, RunFolder
 from rocm_rl.report.screen import Screen
 from rocm_rl.report.verdict import Outcome, carry_out, refuse_blocked
-from rocm_rl.rl.checks import CheckFailed, CheckRecord
 from rocm_rl.trainer.store import TRACKER, find
 
 Judge = Callable[[RunFolder, CheckRecord], None]

@@ -17,11 +17,11 @@ import torch
 import torch.distributed as dist
 from tokenizers import Tokenizer
 
+from rocm_rl.algorithms.advantages import token_weights
 from rocm_rl.miniature.shrink import ASSISTANT, END, USER
 from rocm_rl.miniature.task import example
-from rocm_rl.rl.advantages import token_weights
-from rocm_rl.rl.batching import schedule
-from rocm_rl.rl.sample import Completion, Sample
+from rocm_rl.rollout.sample import Completion, Sample
+from rocm_rl.trainer.batching import schedule
 from tests import jobs
 
 

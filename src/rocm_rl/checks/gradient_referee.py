@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rocm_rl.algorithms.grpo import Targets, token_losses
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import read_config, shape_of
 from rocm_rl.engine.reference import load_plain_model
 from rocm_rl.miniature.mtp import PlainMtp, one_tensor_per_expert
-from rocm_rl.rl.loss import Targets, token_losses
-from rocm_rl.rl.sample import Sample
+from rocm_rl.rollout.sample import Sample
 from rocm_rl.trainer.hf_folder import HfFolder
 
 DECISIVE = 100.0  # as a router's bias. Its scores lie between 0 and 1

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rocm_rl.algorithms.advantages import token_weights
 from rocm_rl.checks.gradient_referee import GradientReferee
+from rocm_rl.checks.record import CheckRecord
 from rocm_rl.config.settings import Settings
 from rocm_rl.miniature.shrink import SPECIAL_TOKENS, VOCAB
-from rocm_rl.rl.advantages import token_weights
-from rocm_rl.rl.checks import CheckRecord
-from rocm_rl.rl.sample import Completion, Gradients, Sample
+from rocm_rl.rollout.sample import Completion, Gradients, Sample
 
 # A gradient's distance from the referee's is a share of its norm. docs/suites.md has the measurements.
 FP32_BOUND = 1e-3

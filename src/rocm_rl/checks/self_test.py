@@ -11,18 +11,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rocm_rl.cluster.training import train
+from rocm_rl.checks.record import CheckRecord
 from rocm_rl.errors import RunError, Terminated
+from rocm_rl.launch.training import train
+from rocm_rl.phases import Inputs
 from rocm_rl.plan.model import Run
 from rocm_rl.report.run_folder import RunFolder
 from rocm_rl.report.screen import Screen
 from rocm_rl.report.verdict import Outcome
-from rocm_rl.rl.checks import CheckRecord
-from rocm_rl.rl.phases import Inputs
-from rocm_rl.rl.sample import Sample
+from rocm_rl.rollout.sample import Sample
 
 if TYPE_CHECKING:
-    from rocm_rl.cluster.roles import ClusterRoles
+    from rocm_rl.launch.roles import ClusterRoles
 
 OWN_LAYERS_HINT = "\nTransformer Engine seems to be the cause. --transformer-impl local trains without it."
 

@@ -4,8 +4,8 @@ import argparse
 import json
 
 from rocm_rl.config.hub import fetch_file
-from rocm_rl.rl.data import label_of, messages_of, prompt_keys
-from rocm_rl.rl.rows import read_rows
+from rocm_rl.data.prompts import label_of, messages_of, prompt_keys
+from rocm_rl.data.rows import read_rows
 
 
 def main(argv: list[str]) -> int:

@@ -6,9 +6,9 @@ import sys
 
 from rocm_rl.config.hub import fetch_file
 from rocm_rl.config.settings import Reward
-from rocm_rl.rl.data import label_of
-from rocm_rl.rl.rewards import SECONDS_PER_ANSWER, Grader
-from rocm_rl.rl.rows import read_rows
+from rocm_rl.data.prompts import label_of
+from rocm_rl.data.rows import read_rows
+from rocm_rl.rewards.grader import SECONDS_PER_ANSWER, Grader
 
 
 def main(argv: list[str]) -> int:

@@ -108,7 +108,7 @@ class TrainerActor:
         return self.trainer.attention.backend
 
     def connect(self, engines: list[Any]) -> None:
-        from rocm_rl.trainer import push
+        from rocm_rl.weight_sync import transports as push
 
         def link(engine: int, method: str, *args: Any) -> Callable[[], Any]:
             return partial(ray.get, engines[engine].call.remote(method, *args))
@@ -128,7 +128,7 @@ class TrainerActor:
 
         With `checkpoint` the weights come from its files and not from the trainer.
         """
-        from rocm_rl.trainer import planted
+        from rocm_rl.checks import trainer_faults as planted
         from rocm_rl.trainer.export import CheckpointReader
         from rocm_rl.trainer.weights import hf_buckets, stored_buckets
 

@@ -9,7 +9,8 @@ import runpy
 from functools import partial
 from typing import Any
 
-from rocm_rl.compat import import_hooks, sglang_faults
+from rocm_rl.checks import sglang_faults
+from rocm_rl.compat import import_hooks
 from rocm_rl.config.sglang_versions import PATCHES_VARIABLE, PLANTED_VARIABLE
 from rocm_rl.rocm import sglang_patches, shared_gpu
 

@@ -18,7 +18,7 @@ from rocm_rl.compat import mkl_first_call
 from rocm_rl.config.shape import read_config
 from rocm_rl.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.miniature.mtp import one_tensor_per_expert
-from rocm_rl.rl.sample import Completion, Sampling
+from rocm_rl.rollout.sample import Completion, Sampling
 
 
 @contextmanager

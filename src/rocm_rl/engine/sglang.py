@@ -15,7 +15,7 @@ from rocm_rl.config.sglang_versions import has_update_sessions
 from rocm_rl.engine.server import Server
 from rocm_rl.errors import RunError
 from rocm_rl.plan.model import EnginePlan
-from rocm_rl.rl.sample import Completion, Sampling
+from rocm_rl.rollout.sample import Completion, Sampling
 
 
 def _version(label: str) -> int:

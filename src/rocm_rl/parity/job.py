@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from rocm_rl.cluster.inputs import check_local_inputs
-from rocm_rl.cluster.training import cluster, environment
 from rocm_rl.errors import RunError
+from rocm_rl.launch.inputs import check_local_inputs
+from rocm_rl.launch.training import cluster, environment
 from rocm_rl.plan.model import Plan
 from rocm_rl.report.figures import parity_lines
 from rocm_rl.report.run_folder import Result, RunFolder

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rocm_rl.cluster.roles import ClusterRoles
-from rocm_rl.rl.metrics import flatten
-from rocm_rl.rl.phases import Inputs
-from rocm_rl.rl.sample import Sample
+from rocm_rl.launch.roles import ClusterRoles
+from rocm_rl.phases import Inputs
+from rocm_rl.rollout.metrics import flatten
+from rocm_rl.rollout.sample import Sample
 
 GROUP, GROUPS, TRACED_TOKENS = 4, 4, 256
 

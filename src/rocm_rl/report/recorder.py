@@ -7,7 +7,7 @@ from typing import Any
 from rocm_rl.config.settings import Tracking
 from rocm_rl.report.run_folder import RunFolder
 from rocm_rl.report.screen import Screen
-from rocm_rl.rl.sample import Group, Metrics
+from rocm_rl.rollout.sample import Group, Metrics
 
 AXES = ("train", "rollout", "perf", "eval", "weights")
 

@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rocm_rl.checks.record import CheckRecord
 from rocm_rl.errors import RunError
 from rocm_rl.plan.model import Findings
 from rocm_rl.report import plan_text
 from rocm_rl.report.run_folder import Result, RunFolder
 from rocm_rl.report.screen import Screen
 from rocm_rl.report.signals import INTERRUPTED, stops_interrupt
-from rocm_rl.rl.checks import CheckRecord
 
 
 @dataclass

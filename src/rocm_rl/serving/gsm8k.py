@@ -7,8 +7,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from rocm_rl.data.rows import read_rows
 from rocm_rl.errors import UsageError
-from rocm_rl.rl.rows import read_rows
 
 TEST_SET = "hf://datasets/openai/gsm8k/main/test-00000-of-00001.parquet"
 STOPS = ["Question", "Assistant:", "<|separator|>"]

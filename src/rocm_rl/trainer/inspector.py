@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.transformer.identity_op import IdentityOp
 
-from rocm_rl.rl.sample import Gradients, Sample
+from rocm_rl.rollout.sample import Gradients, Sample
 from rocm_rl.trainer.hf_folder import HfFolder
 from rocm_rl.trainer.microbatch import MicroBatch
 from rocm_rl.trainer.routing import own_share

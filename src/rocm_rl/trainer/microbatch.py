@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rocm_rl.rl.sample import Sample
+from rocm_rl.rollout.sample import Sample
 from rocm_rl.trainer.layers import Packing
 
 

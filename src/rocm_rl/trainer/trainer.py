@@ -12,12 +12,13 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from rocm_rl.algorithms.grpo import Targets, token_losses
+from rocm_rl.checks import trainer_faults as planted
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import RunError
-from rocm_rl.rl.loss import Targets, token_losses
-from rocm_rl.rl.sample import Metrics, Sample, Scores
-from rocm_rl.trainer import kernels, permute_fusion, planted
+from rocm_rl.rollout.sample import Metrics, Sample, Scores
+from rocm_rl.trainer import kernels, permute_fusion
 from rocm_rl.trainer.attention_log import AttentionLog
 from rocm_rl.trainer.families import family_of
 from rocm_rl.trainer.hf_folder import HfFolder

@@ -1,0 +1,122 @@
+"""What must hold after each phase. `--ci-test` arms Miles' checkers; a rehearsal arms those that prove it ran."""
+
+import math
+from collections.abc import Callable
+
+from rocm_rl.checks.gap_watch import GapWatch
+from rocm_rl.checks.record import CheckRecord
+from rocm_rl.plan.model import Run
+from rocm_rl.rollout.metrics import flatten, log_prob_gap
+from rocm_rl.rollout.sample import Group, Metrics, Sample
+
+GAP_BOUNDS = {"fp32": 1e-3, "bf16": 0.02}  # in a rehearsal; a real model's gap is only watched
+IDENTICAL_SAMPLES = (
+    "All samples of every group are identical, so the engine may be sampling greedily. "
+    "`rocm-rl parity` tells whether it does."
+)
+
+
+class Checkers:
+    def __init__(self, run: Run, record: CheckRecord, warn: Callable[[str], None]) -> None:
+        self.record, self.warn = record, warn
+        self.settings, self.flags, self.shape = run.settings, run.settings.checks, run.shape
+        self.rehearsal = run.scale == "rehearsal"
+        self.replays = run.settings.algorithm.use_rollout_routing_replay  # the reference model routes for itself
+        self.mixed_groups: list[float] = []
+        self.grad_norms: list[float] = []
+        self.best_eval = -math.inf
+        self.gap_watch = GapWatch(run)
+        self.all_rewards_tied = False  # in the latest rollout
+
+    @property
+    def probes_last_push(self) -> bool:
+        return self.rehearsal or self.flags.ci_test
+
+    def gap(self, name: str, samples: list[Sample]) -> None:
+        """`samples` were written by the very weights that scored them."""
+        if (gap := log_prob_gap(samples)) is None:
+            return
+        dtype = self.settings.model.dtype
+        waived = self.flags.ci_disable_logprobs_checker and dtype != "fp32"  # the waiver is for 16-bit kernels
+        bound = GAP_BOUNDS[dtype] if self.rehearsal else None
+        self.record.below(name, gap, bound, "the mean absolute trainer-to-engine log-prob gap", not waived)
+
+    def _watch_gap(self, groups: list[Group], fresh: list[Sample]) -> None:
+        """An asynchronous job has hardly any fresh samples."""
+        gap = log_prob_gap(fresh or flatten(groups))
+        if gap is not None and not self.rehearsal:
+            for warning in self.gap_watch.warnings(gap, stale=not fresh):
+                self.warn(warning)
+
+    def rollout(self, groups: list[Group], metrics: Metrics, fresh: list[Sample], untrained: bool) -> None:
+        self.mixed_groups.append(metrics["rollout/mixed_groups"])
+        identical = all(len({tuple(sample.completion.tokens) for sample in group}) == 1 for group in groups)
+        if identical and len(groups[0]) > 1:
+            self.warn(IDENTICAL_SAMPLES)
+        self.gap("log_prob_gap", fresh)
+        self._watch_gap(groups, fresh)
+        self.all_rewards_tied = metrics["rollout/mixed_groups"] == 0
+        if not self.flags.ci_test:
+            return
+        on, mean = not self.flags.ci_disable_logprobs_checker, metrics["rollout/log_probs"]
+        if untrained and "rollout/ref_log_probs" in metrics:
+            difference = abs(mean - metrics["rollout/ref_log_probs"])
+            self.record.below(
+                "log_probs_vs_reference",
+                difference,
+                5e-3 if self.replays else 1e-8,
+                "the untrained mean log-prob's offset",
+                on,
+            )
+        if fresh or not self.rehearsal:  # at a rehearsal's learning rate, stale samples are far off by design
+            difference = abs(mean - metrics["rollout/rollout_log_probs"])
+            self.record.below("log_probs_vs_engine", difference, 0.03, "the difference of mean log-probs", on)
+        self.record.above("entropy_floor", metrics["rollout/entropy"], 0, "the mean entropy", on)
+        ceiling = on and self.settings.algorithm.use_rollout_entropy  # as in Miles: a healthy model may lie above it
+        self.record.below("entropy_ceiling", metrics["rollout/entropy"], 0.7, "the mean entropy", ceiling)
+
+    def step(self, metrics: Metrics, first_of_rollout: bool) -> None:
+        self.grad_norms.append(metrics["train/grad_norm"])
+        if not self.flags.ci_test:
+            return
+        on, drift = not self.flags.ci_disable_kl_checker, "the KL between the scoring pass and the first step"
+        if first_of_rollout and self.shape.latent:
+            self.record.below("ppo_kl", metrics["train/ppo_kl"], 1e-8, drift, on)
+        elif first_of_rollout:
+            self.record.below("ppo_kl", abs(metrics["train/ppo_kl"]), 1e-9, drift, on)
+            self.record.below("pg_clipfrac", metrics["train/pg_clipfrac"], 1e-10, "the first step's clipped share", on)
+        if self.replays:
+            bound, meaning = self.flags.ci_routing_threshold, "the share of tokens routed unlike the engine"
+            self.record.below("routing_replay", metrics["train/routing_mismatch"], math.nextafter(bound, 2), meaning)
+        elif metrics["train/step"] == 0 and "train/kl_loss" in metrics:
+            self.record.below("initial_kl_loss", abs(metrics["train/kl_loss"]), 1e-9, "the KL to the reference", on)
+        if "train/mtp_loss" in metrics:
+            self.record.below("mtp_loss", metrics["train/mtp_loss"], 1.0, "the MTP loss")
+        if self.settings.trains_mtp_only:
+            outside, inside = metrics["train/max_grad_outside_mtp"], metrics["train/max_grad_in_mtp"]
+            algorithm = self.settings.algorithm
+            if self.all_rewards_tied and not (algorithm.entropy_coef or algorithm.kl_loss_coef or algorithm.kl_coef):
+                self.record.equal("mtp_only_gradient", outside, 0, "the largest gradient outside the MTP layer")
+            self.record.above("mtp_gradient", inside, 0, "the largest gradient in the MTP layer")
+
+    def push(self, reported: list[int], version: int) -> None:
+        odd = next((one for one in reported if one != version), version)
+        self.record.equal("weight_version", odd, version, "the label that the engines put on their samples")
+
+    def evaluation(self, metrics: Metrics) -> None:
+        if key := self.flags.ci_metric_checker_key:
+            found = key if key in metrics else f"missing among {', '.join(metrics)}"
+            self.record.equal("eval_metric_key", found, key, "the gated metric")
+            self.best_eval = max(self.best_eval, metrics[key])
+
+    def finish(self) -> None:
+        if (threshold := self.flags.ci_metric_checker_threshold) is not None:
+            meaning = f"the best {self.flags.ci_metric_checker_key}"
+            self.record.above("eval_metric", self.best_eval, threshold, meaning, or_equal=True)
+        if not (self.rehearsal and self.grad_norms):
+            return
+        built_in = not self.settings.reward.custom_rm_path  # a user's reward may be constant on the miniature's sums
+        if not self.settings.trains_mtp_only:
+            share = sum(self.mixed_groups) / len(self.mixed_groups)
+            self.record.above("mixed_rewards", share, 0, "the share of groups with mixed rewards", built_in)
+        self.record.above("gradient_norm", max(self.grad_norms), 0, "the largest gradient norm", built_in)

@@ -1,0 +1,82 @@
+"""Rows of a user's file in any format, with errors that name the file, the line and the cause."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from rocm_rl.data.formats import at_line, json_line, records
+from rocm_rl.errors import UsageError
+
+DEEPEST = 32  # lists and objects within one another
+
+
+@dataclass(frozen=True)
+class Row:
+    fields: dict[str, Any]
+    path: Path
+    line: int
+    offset: int | None = None  # in bytes, where the format allows reading on from there
+
+    def error(self, cause: str) -> UsageError:
+        return at_line(self.path, self.line, cause)
+
+    def find(self, *keys: str) -> str | None:
+        """The first of `keys` that the row has, as the row spells it."""
+        for key in keys:
+            spellings = [name for name in self.fields if name.strip().casefold() == key.casefold()]
+            if key in spellings or len(spellings) == 1:
+                return key if key in spellings else spellings[0]
+            if spellings:
+                raise self.error(f"both {spellings[0]!r} and {spellings[1]!r} could be {key!r}")
+        return None
+
+    def get(self, *keys: str) -> Any:
+        key, (outer, _, inner) = self.find(*keys), keys[0].partition(".")
+        if key is None and inner and isinstance(nested := self.fields.get(outer), dict):  # reward_model.ground_truth
+            return replace(self, fields=nested).get(inner)
+        if key is None:
+            raise self.error(f"no field {' or '.join(map(repr, keys))}; it has {', '.join(map(repr, self.fields))}")
+        return self.fields[key]
+
+    def text(self, *keys: str) -> str:
+        """A field that is text or a number. Spreadsheets turn 7 into 7.0; that is undone."""
+        value = self.get(*keys)
+        if isinstance(value, float | Decimal) and math.isfinite(value):
+            return f"{Decimal(str(value)).normalize():f}"  # never as 5e-05, which a grader reads as 5 x e - 5
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            raise self.error(f"{keys[0]!r} must be text or a number, not {json.dumps(value, default=str)[:40]}")
+        return str(value)
+
+
+def _row(fields: Any, path: Path, line: int, offset: int | None) -> Row:
+    if not isinstance(fields, dict):
+        raise at_line(path, line, f"expected a JSON object, found a {type(fields).__name__}")
+    level: list[Any] = [fields]
+    for _ in range(DEEPEST):
+        inside = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+        if not (level := [item for item in inside if isinstance(item, dict | list)]):
+            return Row(fields, path, line, offset)
+    raise at_line(path, line, f"the row nests more than {DEEPEST} levels deep")
+
+
+def read_rows(path: Path, keys: tuple[str, ...] = ()) -> Iterator[Row]:
+    """A table's header is the first line that holds one of `keys`."""
+    found = False
+    try:
+        for fields, line, offset in records(path, keys):
+            found = True
+            yield _row(fields, path, line, offset)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
+    if not found:
+        raise UsageError(f"{path} has no rows.")
+
+
+def reread_row(path: Path, offset: int, line: int) -> Row:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return _row(json_line(file.readline().decode("utf-8-sig"), path, line), path, line, offset)

@@ -1,0 +1,1 @@
+"""Rewards: the built-in rules, and users' functions."""

@@ -1,1 +1,0 @@
-"""The algorithm and the loop, free of Ray, Megatron and SGLang."""

@@ -1,0 +1,1 @@
+"""Prompts -> graded groups of samples, on one event loop."""

@@ -1,0 +1,107 @@
+"""Advantages, loss, batching and metrics against closed forms."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rocm_rl.algorithms.advantages import group_advantages, set_advantages, token_weights
+from rocm_rl.algorithms.grpo import Targets, kl_estimate, token_losses
+from rocm_rl.config.settings import Algorithm, Batching
+from rocm_rl.rollout.metrics import log_prob_gap, pass_rates, rollout_metrics
+from rocm_rl.rollout.sample import Completion, Sample
+from rocm_rl.trainer.batching import deal, schedule
+
+
+def sample(length=2, reward=0.0, **fields):
+    return Sample("", "", "", [1], Completion([1] * length, [-1.0] * length, False, 0), reward=reward, **fields)
+
+
+def test_advantages_are_standardised_in_the_group():
+    np.testing.assert_allclose(group_advantages([1, 0, 0, 1]), np.array([1, -1, -1, 1]) * math.sqrt(3) / 2, atol=1e-5)
+    assert not group_advantages([0.1] * 3).any() and not group_advantages([5]).any()
+
+
+def test_a_kl_penalty_comes_off_the_reward():
+    group = [sample(reward=1, log_probs=np.full(2, drift), ref_log_probs=np.zeros(2)) for drift in (0.0, 0.5)]
+    set_advantages([group], Algorithm(kl_coef=0.1))
+    assert [one.advantage for one in group] == pytest.approx([0.5**0.5, -(0.5**0.5)], abs=1e-4)
+
+
+def test_token_weights():
+    samples = [sample(1), sample(3)]
+    assert token_weights(samples, per_token=False) == [1 / 2, 1 / 6]
+    assert token_weights(samples, per_token=True) == [1 / 4, 1 / 4]
+
+
+def losses(ratios, advantages, drift=0.0, **algorithm):
+    log_probs = torch.tensor(ratios).log().requires_grad_()
+    zeros = torch.zeros(len(ratios))
+    terms = token_losses(
+        log_probs, zeros + 2, Targets(torch.tensor(advantages), zeros, zeros - drift, zeros), Algorithm(**algorithm)
+    )
+    terms["loss"].sum().backward()
+    return {name: term.tolist() for name, term in terms.items()} | {"gradient": log_probs.grad.tolist()}
+
+
+def test_clipping_is_asymmetric_and_stops_the_gradient():
+    terms = losses([1.25, 1.5, 0.5, 0.5, 1.5], [1.0, 1, 1, -1, -1], eps_clip=0.2, eps_clip_high=0.28)
+    assert terms["loss"] == pytest.approx([-1.25, -1.28, -0.5, 0.8, 1.5])
+    assert terms["gradient"] == pytest.approx([-1.25, 0, -0.5, 0, 1.5])
+    assert terms["pg_clipfrac"] == [0, 1, 0, 1, 0]
+
+
+@pytest.mark.parametrize(("drift", "weight"), [(0.5, math.exp(0.5)), (1.0, 2), (math.nan, 1)])
+def test_tis_weighs_by_the_clamped_ratio(drift, weight):
+    assert losses([1.0], [1.0], drift, use_tis=True)["loss"] == pytest.approx([-weight])
+
+
+def test_entropy_and_kl_enter_with_their_weights():
+    terms = losses([math.e], [0.0], entropy_coef=0.1, use_kl_loss=True, kl_loss_coef=0.5, kl_loss_type="k3")
+    assert terms["loss"] == pytest.approx([-0.2 + 0.5 / math.e], abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["k1", "k3", "low_var_kl"])
+def test_kl_estimators_are_unbiased(kind):
+    p, q = torch.tensor([0.5, 0.3, 0.2]), torch.tensor([0.2, 0.2, 0.6])
+    assert (p @ kl_estimate((p / q).log(), kind)).item() == pytest.approx((p @ (p / q).log()).item(), rel=1e-5)
+
+
+def test_the_clamped_estimator_survives_a_huge_ratio():
+    log_ratio = torch.tensor([-200.0], requires_grad=True)
+    value = kl_estimate(log_ratio, "low_var_kl")
+    value.backward()
+    assert (value.item(), log_ratio.grad.item()) == (10, 0)
+
+
+@settings(derandomize=True, max_examples=200, database=None, deadline=None)
+@given(st.lists(st.integers(1, 60), min_size=4, max_size=40), st.sampled_from([1, 2, 4]), st.booleans(), st.booleans())
+def test_a_schedule_uses_each_sample_once_within_the_budget(lengths, ranks, balance, padded):
+    lengths = lengths[: len(lengths) // ranks * ranks]
+    batching = Batching(use_dynamic_batch_size=True, balance_data=balance, qkv_format="bshd" if padded else "thd")
+    plan = schedule(lengths, ranks, batching, budget=50)
+    assert sorted(index for rank in plan for batch in rank for index in batch) == list(range(len(lengths)))
+    assert len({len(rank) for rank in plan}) == 1
+    for sizes in ([lengths[index] for index in batch] for rank in plan for batch in rank):
+        assert len(sizes) == 1 or 0 < (max(sizes) * len(sizes) if padded else sum(sizes)) <= 50
+
+
+def test_balancing_evens_out_tokens():
+    lengths = [100, 1, 90, 2, 80, 3, 70, 4]
+    totals = {on: [sum(lengths[i] for i in hand) for hand in deal(lengths, 2, on)] for on in (False, True)}
+    assert totals == {False: [340, 10], True: [175, 175]}
+
+
+def test_pass_at_k():
+    group = [sample(reward=reward) for reward in (1, -1, -1, -1)]
+    assert pass_rates([group]) == {"pass@1": 0.25, "pass@2": 0.5, "pass@4": 1}
+
+
+def test_the_gap_does_not_cancel_and_missing_metrics_are_left_out():
+    assert log_prob_gap([sample(log_probs=np.array([-0.5, -1.5]))]) == 0.5
+    metrics = rollout_metrics([[sample(), sample()]], per_token=False, passrate=False)
+    assert "rollout/log_probs" not in metrics and metrics["rollout/zero_std/count_0.0"] == 1
+    assert rollout_metrics([], per_token=False, passrate=True) == {}
