@@ -67,6 +67,12 @@ def amd_kernels(session: nox.Session) -> None:
 
 
 @nox.session
+def loops(session: nox.Session) -> None:
+    """Real runs of the streaming loops, of the Python interface, and on what the last release stored."""
+    run(session, "python", "-m", "pytest", "tests/loops", *session.posargs)
+
+
+@nox.session
 def chaos(session: nox.Session) -> None:
     """Real runs that hang, are killed, fill their disk, or span two nodes."""
     run(session, "python", "-m", "pytest", "tests/chaos", *session.posargs)

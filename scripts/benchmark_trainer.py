@@ -18,9 +18,10 @@ from rocm_rl.config.parameters import training_flops
 from rocm_rl.plan.build import make_plan
 from rocm_rl.rocm.detect import detect_host
 from rocm_rl.rocm.host import GIB
-from rocm_rl.rollout.sample import Completion, Sample
+from rocm_rl.rollout.sample import Sample
 from rocm_rl.trainer import distributed
 from rocm_rl.trainer.batching import schedule
+from rocm_rl.trainer.record import records_of
 
 PROMPT = 128
 
@@ -39,8 +40,9 @@ def matmul_tflops(size: int = 8192, count: int = 300) -> float:
 
 def _sample(length: int, vocab: int) -> Sample:
     tokens = random.choices(range(vocab), k=length)
-    completion = Completion(tokens[PROMPT:], [-1.0] * (length - PROMPT), True, 0)
-    sample = Sample("", "", "", tokens[:PROMPT], completion, advantage=random.gauss(0, 1), token_weight=1 / length)
+    sample = Sample(tokens=tokens[:PROMPT], advantage=random.gauss(0, 1))
+    sample.append(tokens[PROMPT:], [-1.0] * (length - PROMPT), weight_version=0)
+    sample.token_weights = sample.loss_mask / length
     sample.ref_log_probs = sample.rollout_log_probs
     return sample
 
@@ -65,7 +67,7 @@ def main() -> None:
     for length, run in zip(options.lengths, runs, strict=True):
         samples, batching = [_sample(length, run.shape.vocab) for _ in range(options.samples)], run.settings.batching
         [hand] = schedule([length] * len(samples), 1, batching, batching.max_tokens_per_gpu)
-        batches, seconds = [[samples[index] for index in batch] for batch in hand], []
+        batches, seconds = records_of(samples, hand), []
         torch.cuda.reset_peak_memory_stats()
         for _ in range(1 + options.steps):
             started = time.perf_counter()

@@ -8,7 +8,7 @@ import pickle
 import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from rocm_rl.plan.build import make_plan
 from rocm_rl.rocm.detect import detect_host
 from rocm_rl.rocm.host import target_host
 from rocm_rl.trainer.batching import schedule
+from rocm_rl.trainer.record import records_of
 from tests import jobs
 from tests.integration.ranks import run_ranks
 
@@ -49,7 +50,7 @@ def _check(run, device):
     samples = gradients.fixed_batch(folder, settings, replicas)
     lengths = [len(sample.tokens) for sample in samples]
     batches = schedule(lengths, replicas, settings.batching, settings.batching.max_tokens_per_gpu)
-    mine = [[samples[index] for index in batch] for batch in batches[parallel_state.get_data_parallel_rank()]]
+    mine = records_of(samples, batches[parallel_state.get_data_parallel_rank()])
     measured = Inspector(trainer).gradients(mine)
     record = CheckRecord()
     if measured:
@@ -72,12 +73,17 @@ def main(folder, rank):
     for run in runs.values():  # transformers must import each model before Megatron has imported FLA
         load_plain_model(Path(run.settings.model.hf_checkpoint), "auto")
     device = distributed.join(first, rank, dist.FileStore(str(folder / "store"), ranks))
+    from rocm_rl.checks.trainer_faults import patches
+
     results = {}
     for name, run in runs.items():
         if rank == 0:
             print(f"case {name}", flush=True)
         distributed.arrange(run.settings.parallel)
-        results[name] = _check(run, device)
+        with ExitStack() as planted:
+            for patch in patches(run.settings):
+                planted.enter_context(patch)
+            results[name] = _check(run, device)
     if rank == 0:
         (folder / "results").write_bytes(pickle.dumps(results))
     dist.barrier()

@@ -1,4 +1,45 @@
 """RL post-training on AMD Instinct GPUs. Only the names in `__all__` are public; the rest is internal."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rocm_rl.algorithms.base import Algorithm, Requirements, Tokens
+    from rocm_rl.algorithms.grpo import GRPO
+    from rocm_rl.api.jobs import TrainResult, make_plan, train
+    from rocm_rl.errors import RunError, UsageError
+    from rocm_rl.rollout.sample import Sample
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = [
+    "GRPO",
+    "Algorithm",
+    "Requirements",
+    "RunError",
+    "Sample",
+    "Tokens",
+    "TrainResult",
+    "UsageError",
+    "__version__",
+    "make_plan",
+    "train",
+]
+# Each name is imported when it is first used, so that `import rocm_rl` takes no time.
+_MODULES = {
+    "algorithms.base": ("Algorithm", "Requirements", "Tokens"),
+    "algorithms.grpo": ("GRPO",),
+    "api.jobs": ("TrainResult", "make_plan", "train"),
+    "errors": ("RunError", "UsageError"),
+    "rollout.sample": ("Sample",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -21,6 +21,10 @@ class RankDied(RunError):
     """The job survives this by resuming from its last checkpoint."""
 
 
+class StepRefused(RunError):
+    """A loss or gradient is not finite. Every rank has left its weights as they were."""
+
+
 class Terminated(RunError):
     """SIGTERM has been obeyed."""
 

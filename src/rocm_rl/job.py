@@ -12,13 +12,13 @@ from rocm_rl.config.hub import folder_of
 from rocm_rl.config.secrets import without
 from rocm_rl.errors import EngineDied, RankDied, RunError
 from rocm_rl.launch.inputs import check_local_inputs
-from rocm_rl.launch.training import train
 from rocm_rl.plan.model import Plan, Run
 from rocm_rl.plan.needs import require_space
 from rocm_rl.report.run_folder import Result, RunFolder
 from rocm_rl.report.screen import Screen
 from rocm_rl.report.verdict import Outcome, carry_out, refuse_blocked
 from rocm_rl.trainer.store import TRACKER, find
+from rocm_rl.training import train
 
 Judge = Callable[[RunFolder, CheckRecord], None]
 
@@ -56,7 +56,7 @@ def execute(plan: Plan, run_dir: Path, screen: Screen, judge: Judge | None = Non
             try:
                 _train_through_deaths(run, folder.part(run.name), screen, outcome)
             except CheckFailed as failure:
-                if str(failure).startswith("Check log_prob"):
+                if failure.check.startswith(("log_prob", "push_verified")):
                     outcome.facts["advice"] = without(
                         plan.secrets, shlex.join(["rocm-rl", "parity", *plan.command[2:]])
                     )

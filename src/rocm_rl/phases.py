@@ -1,221 +1,139 @@
 """The phases of a round: generate, train, save, push, evaluate."""
 
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TypeVar
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
-from rocm_rl.algorithms.advantages import set_advantages, token_weights
 from rocm_rl.checks.checkers import Checkers
-from rocm_rl.config.parameters import training_flops
-from rocm_rl.data.prompts import Prompts
-from rocm_rl.errors import EngineDied, Terminated
-from rocm_rl.plan.model import Run
-from rocm_rl.rollout.metrics import eval_metrics, flatten, rollout_metrics
-from rocm_rl.rollout.roles import Recorder, Roles
-from rocm_rl.rollout.sample import Group, Metrics, Sample, Scores
-from rocm_rl.rollout.sampler import Sampler
-from rocm_rl.trainer.batching import worth_training
+from rocm_rl.errors import Terminated
+from rocm_rl.launch.services import Services
+from rocm_rl.report.recorder import Recorder
+from rocm_rl.report.timings import Timings
+from rocm_rl.rollout.filters import group_filter
+from rocm_rl.rollout.generation import Rollout, Rollouts
+from rocm_rl.rollout.metrics import eval_metrics, log_prob_gap
+from rocm_rl.rollout.sample import Group, Metrics, flatten
+from rocm_rl.rollout.sampler import new_group
+from rocm_rl.rollout.stream import Stream
+from rocm_rl.rollout.whole_rounds import WholeRounds
+from rocm_rl.update import PolicyUpdate, keep_scores
 
-T = TypeVar("T")
 PROBE_TOKENS = 128
-MOST_WAVES = 10  # of over-sampled prompts, for one rollout
-
-
-@dataclass(frozen=True)
-class Inputs:
-    prompts: Prompts
-    eval_sets: dict[str, Prompts]
-    sampler: Sampler
-    first_rollout: int = 0
-    prompts_used: int = 0  # before the first rollout
-
-
-@dataclass(frozen=True)
-class Rollout:
-    groups: list[Group]
-    seconds: float
-
-
-def _keep(samples: list[Sample], scores: Scores) -> None:
-    for sample, (log_probs, entropy) in zip(samples, scores, strict=True):
-        sample.log_probs, sample.entropy = log_probs, entropy
 
 
 class Phases:
-    def __init__(
-        self,
-        run: Run,
-        inputs: Inputs,
-        roles: Roles,
-        checkers: Checkers,
-        recorder: Recorder,
-        terminated: Callable[[], bool],
-    ) -> None:
+    def __init__(self, up: Services, checkers: Checkers, recorder: Recorder, terminated: Callable[[], bool]) -> None:
+        self.roles = up.roles
+        self.data = up.data
+        self.generation = up.generation
+        self.grader = up.grader
+        self.settings = settings = up.roles.run.settings
+        self.checkers = checkers
+        self.recorder = recorder
         self.terminated = terminated
-        self.trained = self._saved = inputs.first_rollout  # rounds
-        self.run, self.settings, self.inputs = run, run.settings, inputs
-        self.roles, self.checkers, self.recorder = roles, checkers, recorder
-        self._seconds: Metrics = defaultdict(float)
-        self._round_started = time.monotonic()
-        self._lengths: list[tuple[int, int]] = []  # of each trained sample, and of its response
-        self._positions = {inputs.first_rollout: inputs.prompts_used}  # rollout -> prompts used before it
+        self.timings = Timings(up.roles.run)
+        self.update = PolicyUpdate(up.roles, checkers, recorder, self.timings)
+        self.trained = self._saved = up.data.first_rollout  # rounds
+        self._version = self.trained  # of the engines' weights
 
-    @contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
-        started = time.monotonic()
-        yield
-        self._seconds[f"perf/{name}_time"] += time.monotonic() - started
+        keeps = group_filter(settings.rollout.dynamic_sampling_filter_path, up.grader.args)
+        kind = Stream if settings.loop.streams else WholeRounds
+        self.rollouts: Rollouts = kind(
+            settings, up.generation, self._group_at, keeps, recorder, self.trained, up.data.saved_rollouts
+        )
+        up.generation.replace_engines = lambda: self._push_to_idle_engines(self.trained)
+
+    def _group_at(self, index: int) -> Group:
+        seed = self.settings.rollout.rollout_seed if self.settings.data.rollout_shuffle else None
+        [prompt] = self.data.prompts.take(index, 1, seed)
+        return new_group(prompt, index, self.settings.rollout.n_samples_per_prompt)
 
     def generate(self, rollout_id: int) -> Rollout:
-        """Runs beside the other phases in an asynchronous loop. It changes only the next rollout's position."""
-        started, rollout, sampler = time.monotonic(), self.settings.rollout, self.inputs.sampler
-        seed = rollout.rollout_seed if self.settings.data.rollout_shuffle else None
-        position, wave, wanted = self._positions[rollout_id], self.settings.started_prompts, rollout.rollout_batch_size
-        groups: list[Group] = []
-        with self.recorder.progress(f"rollout {rollout_id}", wanted) as advance:
-            for waves_left in reversed(range(MOST_WAVES)):
-                prompts, position = self.inputs.prompts.take(position, wave, seed), position + wave
-                asked = self.roles.engines, prompts, rollout.n_samples_per_prompt
-                if wave == wanted and not rollout.dynamic_sampling_filter_path:
-                    groups = sampler.sample(*asked, sampler.training, advance)
-                    break
-                passed, refused = sampler.sample_until(*asked, wanted - len(groups), advance)
-                if len(groups := groups + passed) == wanted:
-                    break
-                if not waves_left:
-                    self.recorder.warn(f"Too few groups of {MOST_WAVES} waves passed the filter. Refused ones fill up.")
-                    groups += refused[: wanted - len(groups)]
-        self._positions[rollout_id + 1] = position
-        return Rollout(groups, time.monotonic() - started)
-
-    def _score(self, samples: list[Sample]) -> None:
-        with self._timed("log_probs"):
-            _keep(samples, self.roles.score(samples))
-
-    def _trained(self, batch: list[Sample]) -> list[Sample]:
-        """Token weights are those of the whole batch, so leaving idle samples out changes no gradient."""
-        per_token, batching = self.settings.algorithm.calculate_per_token_loss, self.settings.batching
-        for sample, weight in zip(batch, token_weights(batch, per_token), strict=True):
-            sample.token_weight = weight
-        if not self.settings.skips_idle_samples:
-            return batch
-        replicas = len(self.run.placement.trainer) // self.settings.parallel.model_ranks
-        unit = replicas * (1 if batching.use_dynamic_batch_size else batching.micro_batch_size)
-        return [batch[index] for index in worth_training([sample.advantage for sample in batch], unit)]
+        self.timings.start_round(self.roles.engines.idle_seconds())
+        with self.timings.timed("trainer_idle"):
+            rollout = self.rollouts.take(rollout_id, self._version, self.obey_termination)
+        self.timings.seconds["rollout"] = rollout.seconds
+        self.recorder.keep_rollout(rollout_id, rollout.groups)
+        self.grader.require_rewards(flatten(rollout.groups), f"rollout {rollout_id}")
+        return rollout
 
     def train(self, rollout_id: int, rollout: Rollout) -> None:
-        algorithm, size, scores_first = self.settings.algorithm, self.settings.step_samples, self.settings.scores_first
-        set_advantages(rollout.groups, algorithm)
-        samples = flatten(rollout.groups)
-        batches = [self._trained(samples[start : start + size]) for start in range(0, len(samples), size)]
-        self._seconds["perf/rollout_time"] = rollout.seconds
-        self._lengths = [(len(sample.tokens), sample.response_length) for sample in flatten(batches)]
-        with self._timed("train"), self.recorder.progress(f"training {rollout_id}", 2 * len(batches)) as advance:
-            self.roles.hand_to_trainer()
-            for batch in batches:  # in the very micro-batches of the steps, so that the first ratio is exactly 1
-                if scores_first:
-                    self._score(batch)
-                if algorithm.needs_reference:
-                    with self._timed("ref_log_probs"):
-                        for sample, (log_probs, _) in zip(batch, self.roles.score(batch, reference=True), strict=True):
-                            sample.ref_log_probs = log_probs
-                advance()
-            if scores_first:
-                set_advantages(rollout.groups, algorithm)  # again, now that a KL penalty can be taken off
-                self._report_rollout(rollout_id, rollout.groups)
-            for batch in batches:
-                with self._timed("actor_train"):
-                    metrics, scores = self.roles.step(batch)
-                if not scores_first:
-                    _keep(batch, scores)
-                    self._report_rollout(rollout_id, rollout.groups)
-                self.recorder.log(metrics)
-                self.checkers.step(metrics, first_of_rollout=batch is batches[0])
-                advance()
+        with self.timings.timed("train"):
+            self.update.train(rollout_id, rollout.groups, partial(self._mark_trained, rollout_id))
 
+    def _mark_trained(self, rollout_id: int) -> None:
+        self.rollouts.mark_trained(rollout_id)
         self.trained = rollout_id + 1
 
-    def surviving(self, work: Callable[[], T]) -> T:
-        """For work on the engines. When the last of them dies, a push replaces them, and it goes on."""
-        while True:
-            try:
-                return work()
-            except EngineDied:
-                self.push(self.trained)
-
     def obey_termination(self) -> None:
-        if not self.terminated():
-            return
-        if self._saved < self.trained:
-            self.roles.abandon_engines()
-            self.save(self.trained - 1)
-        saved = f"Iteration {self.trained - 1} is saved; --load resumes it." if self.trained else "Nothing was trained."
-        raise Terminated(f"Stopped by SIGTERM. {saved}")
-
-    def _report_rollout(self, rollout_id: int, groups: list[Group]) -> None:
-        per_token = self.settings.algorithm.calculate_per_token_loss
-        metrics = rollout_metrics(groups, per_token, self.settings.tracking.log_passrate)
-        staleness = rollout_id - metrics["rollout/weight_version"]
-        self.recorder.log({"rollout/step": rollout_id, "rollout/staleness": staleness, **metrics})
-        self.recorder.keep(rollout_id, groups[0])
-        fresh = [sample for sample in flatten(groups) if sample.completion.weight_version == rollout_id]
-        self.checkers.rollout(groups, metrics, fresh, untrained=rollout_id == 0)
+        if self.terminated():
+            raise Terminated
 
     def save(self, rollout_id: int) -> None:
-        with self._timed("save"), self.recorder.progress("saving"):
-            self.roles.save(rollout_id, self._positions[rollout_id + 1])
+        with self.timings.timed("save"), self.recorder.progress("saving"):
+            self.roles.save(rollout_id, self.rollouts.snapshot())
         self._saved = rollout_id + 1
 
+    def save_last_round(self) -> bool:
+        """For a run that is ending. Returns whether the trainer could save a round that was not saved yet."""
+        if not self.roles.trainers.sound:
+            return False
+        unsaved = self._saved < self.trained and not self.update.is_half_done
+        if unsaved:
+            self.roles.abandon_engines()
+            self.save(self.trained - 1)
+        self.roles.finish_saving()
+        return unsaved
+
+    def what_is_saved(self) -> str:
+        if not self._saved:
+            return "Nothing was trained."
+        sources = self.roles.sources
+        folder = sources.save if self._saved > self.data.first_rollout else sources.checkpoint
+        return f"Iteration {self._saved - 1} is saved; --load {folder} resumes it."
+
     def push(self, version: int) -> None:
-        with self._timed("update_weights"), self.recorder.progress("pushing weights"):
+        self.rollouts.pause()
+        self._push_to_idle_engines(version)
+
+    def _push_to_idle_engines(self, version: int) -> None:
+        with self.timings.timed("update_weights"), self.recorder.progress("pushing weights"):
             self.checkers.push(self.roles.push(version), version)
+        self._version = version
         self.recorder.log({"weights/step": version, "weights/weight_version": version})
 
     def evaluate(self, rollout_id: int) -> None:
-        sampler, count = self.inputs.sampler, self.settings.evaluation.n_samples_per_eval_prompt
+        self.rollouts.pause()
+        size = self.settings.evaluation.n_samples_per_eval_prompt
+        sampling = self.generation.sampler.evaluation
         metrics: Metrics = {}
-        for name, prompts in self.inputs.eval_sets.items():
-            with self._timed("eval"), self.recorder.progress(f"evaluating {name}", len(prompts)) as advance:
-                groups = sampler.sample(
-                    self.roles.engines, prompts.take(0, len(prompts)), count, sampler.evaluation, advance
-                )
+        for name, prompts in self.data.eval_sets.items():
+            with self.timings.timed("eval"), self.recorder.progress(f"evaluating {name}", len(prompts)) as advance:
+                groups = self.generation.sample(prompts.take(0, len(prompts)), size, sampling, advance)
+            self.recorder.keep_evaluation(name, rollout_id, groups)
+            self.grader.require_rewards(flatten(groups), f"the evaluation of {name}")
             metrics |= eval_metrics(name, groups, self.settings.tracking.log_passrate)
         self.recorder.log({"eval/step": rollout_id, **metrics})
         self.checkers.evaluation(metrics)
 
-    def start_round(self) -> None:
-        self._round_started, self._seconds = time.monotonic(), defaultdict(float)
-
     def end_round(self, rollout_id: int) -> None:
-        total, training = time.monotonic() - self._round_started, self._seconds["perf/actor_train_time"]
-        waiting = total - self._seconds["perf/train_time"]
-        tokens = sum(length for length, _ in self._lengths)
-        tflops = training_flops(self.run.shape, self._lengths) / training / len(self.run.placement.trainer) / 1e12
-        metrics = {
-            "perf/step": rollout_id,
-            "perf/step_time": total,
-            "perf/train_wait_time": waiting,
-            "perf/wait_time_ratio": waiting / total,
-            "perf/actor_train_tok_per_s": tokens / training,
-            "perf/actor_train_tflops": tflops,
-        }
-        if self.run.peak_tflops:
-            metrics["perf/actor_train_mfu"] = tflops / self.run.peak_tflops
-        self.recorder.log(metrics | self._seconds)
+        self.recorder.log(self.timings.metrics(rollout_id, self.roles.engines.idle_seconds()))
 
     def finish(self) -> None:
-        """A short run may train on nothing that was sampled after a push, so sample and score once more."""
         if self.checkers.probes_last_push:
-            sampler, size = self.inputs.sampler, self.settings.step_samples
-            count = min(size, self.settings.rollout.n_samples_per_prompt)
-            sampling = sampler.shortened(PROBE_TOKENS)
             with self.recorder.progress("checking the last push"):
-                prompts = self.inputs.prompts.take(0, -(-size // count))
-                samples = flatten(sampler.sample(self.roles.engines, prompts, count, sampling, lambda: None))[:size]
-                self.roles.hand_to_trainer()
-                self._score(samples)
-            self.checkers.gap("log_prob_gap_after_push", samples)
+                self._probe_last_push()
         self.checkers.finish()
+
+    def _probe_last_push(self) -> None:
+        """A short run may train on nothing that was sampled after a push, so sample and score once more."""
+        count = self.settings.step_samples
+        size = min(count, self.settings.rollout.n_samples_per_prompt)
+        training = self.generation.sampler.training
+        sampling = replace(training, max_new_tokens=min(PROBE_TOKENS, training.max_new_tokens))
+        prompts = self.data.prompts.take(0, math.ceil(count / size))
+        samples = flatten(self.generation.sample(prompts, size, sampling))[:count]
+        self.roles.hand_to_trainer()
+        keep_scores(samples, self.roles.trainers.score(samples))
+        self.checkers.gap("log_prob_gap_after_push", log_prob_gap(samples))

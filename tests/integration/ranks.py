@@ -9,7 +9,7 @@ import random
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +17,12 @@ import torch
 import torch.distributed as dist
 from tokenizers import Tokenizer
 
-from rocm_rl.algorithms.advantages import token_weights
+from rocm_rl.algorithms.choice import needs_reference
 from rocm_rl.miniature.shrink import ASSISTANT, END, USER
 from rocm_rl.miniature.task import example
-from rocm_rl.rollout.sample import Completion, Sample
+from rocm_rl.rollout.sample import Sample, mean_weights
 from rocm_rl.trainer.batching import schedule
+from rocm_rl.trainer.record import records_of
 from tests import jobs
 
 
@@ -34,9 +35,10 @@ class Case:
     load: Path | None = None
     sleep: bool = False  # leave the device and come back, between steps
     noise: bool = False  # random tokens in place of the miniature's task
+    masked: bool = False
 
 
-def recorded_rollout(step, tokenizer=None):
+def recorded_rollout(step, tokenizer=None, masked=False):
     """Eight samples of uneven lengths, the same in every process. Token 0 pads, and transformers never trains it."""
     rng, samples = random.Random(step), []
     for number in range(8):
@@ -45,8 +47,15 @@ def recorded_rollout(step, tokenizer=None):
             question, answer = example(number, rng)
             prompt = tokenizer.encode(f"{USER}{question}{ASSISTANT}").ids
             response = tokenizer.encode(answer + END).ids[: len(response)]
-        completion = Completion(response, [-rng.random() for _ in response], False, step)
-        samples.append(Sample("", "", "", prompt, completion, advantage=rng.gauss(0, 1)))
+        sample = Sample(tokens=prompt)
+        sample.append(response, [-rng.random() for _ in response], step)
+        sample.advantage = rng.gauss(0, 1)
+        if masked:  # as observations would be; and one sample is left out altogether
+            sample.loss_mask[1::3] = 0
+            sample.rollout_log_probs[1::3] = 50
+            if number == 5:
+                sample.leave_out()
+        samples.append(sample)
     return samples
 
 
@@ -79,30 +88,29 @@ def _everyones(value):
     return [one for one in values if one]
 
 
-def _step(trainer, run, step, noise=False):
+def _step(trainer, run, step, noise=False, masked=False):
     from megatron.core import parallel_state
 
     settings = run.settings
     samples = recorded_rollout(
-        step, None if noise else Tokenizer.from_file(f"{settings.model.hf_checkpoint}/tokenizer.json")
+        step, None if noise else Tokenizer.from_file(f"{settings.model.hf_checkpoint}/tokenizer.json"), masked
     )
     for number, sample in enumerate(samples if settings.algorithm.use_rollout_routing_replay else ()):
         draws = np.random.default_rng(number).random((len(sample.tokens) - 1, run.shape.layers, 8))
-        sample.completion = replace(sample.completion, experts=draws.argsort()[..., :4].astype(np.int16).ravel())
+        sample.routed_experts = draws.argsort()[..., :4].astype(np.int16)
     replicas, replica = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
     lengths = [len(sample.tokens) for sample in samples]
     mine = schedule(lengths, replicas, settings.batching, settings.batching.max_tokens_per_gpu)[replica]
-    batches = [[samples[index] for index in batch] for batch in mine]
-    for name in ("log_probs", "ref_log_probs")[: 1 + settings.algorithm.needs_reference]:
-        scores = trainer.score(batches, reference=name == "ref_log_probs")
+    for name in ("log_probs", "ref_log_probs")[: 1 + needs_reference(settings)]:
+        scores = trainer.score(records_of(samples, mine), reference=name == "ref_log_probs")
         for part in _everyones(list(zip((index for batch in mine for index in batch), scores, strict=False))):
             for index, (log_probs, entropy) in part:
                 setattr(samples[index], name, log_probs)
                 samples[index].entropy = entropy if name == "log_probs" else samples[index].entropy
-    weights = token_weights(samples, settings.algorithm.calculate_per_token_loss)
+    weights = mean_weights(samples, settings.algorithm.calculate_per_token_loss)
     for sample, weight in zip(samples, weights, strict=True):
-        sample.token_weight = weight
-    return samples, _everyones(trainer.step(batches)[0])[0]
+        sample.token_weights = weight
+    return samples, _everyones(trainer.step(records_of(samples, mine))[0])[0]
 
 
 def _run(case, run):
@@ -123,14 +131,14 @@ def _run(case, run):
         checkpointer.load(case.load)
     seen = {"start": weights(), "start_hashes": checkpointer.hashes(), "samples": [], "metrics": []}
     for step in case.steps:
-        samples, metrics = _step(trainer, run, step, case.noise)
+        samples, metrics = _step(trainer, run, step, case.noise, case.masked)
         seen["samples"].append(samples)
         seen["metrics"].append(metrics)
         if case.sleep:
-            trainer.sleep(weights=False)
-            trainer.sleep(weights=True)
+            trainer.offload_optimizer()
+            trainer.offload_weights()
             seen["bytes_asleep"] = sum(p.untyped_storage().nbytes() for p in trainer.policy.parameters())
-            trainer.wake()
+            trainer.reload()
     seen |= {"end": weights(), "end_hashes": checkpointer.hashes()}
     if case.save:
         facts = {"config": read_config(folder), "source": folder, "source_name": folder, "prompts_used": 0}

@@ -25,18 +25,20 @@ def saves(tmp_path_factory):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, saves):
     flags = f"--rollout-temperature {TEMPERATURE} --micro-batch-size 4 {ALGORITHM}"
-    cases = {family: Case(family, flags, range(3), noise=True) for family in FAMILIES}
+    cases = {family: Case(family, flags, range(3), noise=True, masked=True) for family in FAMILIES}
     for family in FAMILIES:
         cases[f"{family} untouched"] = Case(family, "--enable-mtp-training" * (family in MTP), range(0), saves / family)
     for family in MTP:
-        cases[f"{family} mtp"] = Case(family, "--enable-mtp-training --calculate-per-token-loss", range(1), noise=True)
+        cases[f"{family} mtp"] = Case(
+            family, "--enable-mtp-training --calculate-per-token-loss", range(1), noise=True, masked=True
+        )
     return run_cases(tmp_path_factory.mktemp("ranks"), 1, cases)
 
 
 def referee_scores(model, sample):
     logits = model(torch.tensor([sample.tokens])).logits[0, len(sample.prompt_tokens) - 1 : -1]
     every = (logits / TEMPERATURE).log_softmax(-1)
-    return every.gather(1, torch.tensor(sample.completion.tokens)[:, None])[:, 0], -(every.exp() * every).sum(-1)
+    return every.gather(1, torch.tensor(sample.response_tokens)[:, None])[:, 0], -(every.exp() * every).sum(-1)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -44,8 +46,8 @@ def test_log_probs_and_entropy_match_transformers(results, family):
     model = load_plain_model(jobs.miniature(family), torch.float32).requires_grad_(False)
     for sample in results[family]["samples"][0]:
         log_probs, entropy = referee_scores(model, sample)
-        np.testing.assert_allclose(sample.log_probs, log_probs, atol=1e-4, rtol=0)
-        np.testing.assert_allclose(sample.entropy, entropy, atol=1e-4, rtol=0)
+        np.testing.assert_allclose(sample.log_probs, log_probs.numpy() * sample.loss_mask, atol=1e-4, rtol=0)
+        np.testing.assert_allclose(sample.entropy, entropy.numpy() * sample.loss_mask, atol=1e-4, rtol=0)
         np.testing.assert_array_equal(sample.ref_log_probs, sample.log_probs)
 
 
@@ -60,10 +62,12 @@ def test_three_steps_match_a_plain_torch_loop(results, family):
         references = [[referee_scores(model, sample)[0] for sample in recorded_rollout(step)] for step in range(3)]
     for step, metrics in enumerate(results[family]["metrics"]):
         loss = 0
-        for sample, reference in zip(recorded_rollout(step), references[step], strict=True):
+        for sample, reference in zip(recorded_rollout(step, masked=True), references[step], strict=True):
             log_probs, entropy = referee_scores(model, sample)
             policy = -sample.advantage * (log_probs - log_probs.detach()).exp()
-            loss += (policy + 0.1 * (log_probs - reference) ** 2 / 2 - 0.05 * entropy).mean() / 8
+            losses = policy + 0.1 * (log_probs - reference) ** 2 / 2 - 0.05 * entropy
+            if sample.status != "failed":
+                loss += losses[sample.loss_mask > 0].mean() / 7
         optimizer.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
@@ -95,10 +99,10 @@ def test_mtp_loss_matches_the_plain_torch_layer(results, family):
     for name, tensor in mtp.published().items():
         tensor.copy_(stored[name])
     losses = []
-    for sample in recorded_rollout(0):
+    for sample in recorded_rollout(0, masked=True):
         tokens = torch.tensor([sample.tokens])
         drafted = mtp(model.model(tokens).last_hidden_state[:, :-2], model.model.embed_tokens(tokens[:, 1:-1]))
         every = torch.nn.functional.cross_entropy(model.lm_head(drafted)[0], tokens[0, 2:], reduction="none")
-        losses.append(every[-sample.response_length :])
+        losses.append(every[-sample.response_length :][sample.loss_mask > 0])
     ours = results[f"{family} mtp"]["metrics"][0]["train/mtp_loss"]
     assert ours == pytest.approx(torch.cat(losses).mean().item(), abs=1e-4)

@@ -57,5 +57,6 @@ def test_colocated_after_a_self_test(colocated):
 
 def test_over_sampling_aborts_the_surplus_and_none_of_it_reaches_the_next_rollout(colocated):
     assert '"POST /abort_request HTTP/1.1" 200' in (colocated.folder / "logs/engine-0.log").read_text()
-    assert colocated.result["samples_by_engine"] == [3 * 16]  # two rollouts, and the check of the last push
+    assert colocated.series("rollout/staleness") == [0, 0]
+    assert colocated.result["samples_by_engine"][0] < 2 * 32 + 16  # what two rollouts and the last check have started
     assert colocated.series("rollout/weight_version") == [0, 1]

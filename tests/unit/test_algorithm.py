@@ -8,41 +8,66 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rocm_rl.algorithms.advantages import group_advantages, set_advantages, token_weights
-from rocm_rl.algorithms.grpo import Targets, kl_estimate, token_losses
-from rocm_rl.config.settings import Algorithm, Batching
+from rocm_rl.algorithms.base import Tokens
+from rocm_rl.algorithms.choice import algorithm_of, skips_idle_samples
+from rocm_rl.algorithms.kl import kl_estimate
+from rocm_rl.config.settings import AlgorithmSettings, Batching
 from rocm_rl.rollout.metrics import log_prob_gap, pass_rates, rollout_metrics
-from rocm_rl.rollout.sample import Completion, Sample
-from rocm_rl.trainer.batching import deal, schedule
+from rocm_rl.rollout.sample import Sample, mean_weights
+from rocm_rl.trainer.batching import partition, schedule, worth_training
+from tests import jobs
 
 
-def sample(length=2, reward=0.0, **fields):
-    return Sample("", "", "", [1], Completion([1] * length, [-1.0] * length, False, 0), reward=reward, **fields)
+def sample(length=2, masked=0, **fields):
+    """The masked tokens come last, with values that would show in any mean."""
+    made = Sample(tokens=[1], **fields)
+    made.append([1] * length, [-1.0] * length, weight_version=2)
+    made.append([1] * masked, [math.nan] * masked, weight_version=0, trained=False)
+    return made
+
+
+def grpo(**flags):
+    return algorithm_of(AlgorithmSettings(**flags))
 
 
 def test_advantages_are_standardised_in_the_group():
-    np.testing.assert_allclose(group_advantages([1, 0, 0, 1]), np.array([1, -1, -1, 1]) * math.sqrt(3) / 2, atol=1e-5)
-    assert not group_advantages([0.1] * 3).any() and not group_advantages([5]).any()
+    def advantages(rewards):
+        return grpo().advantages([sample(reward=reward) for reward in rewards])
+
+    np.testing.assert_allclose(advantages([1, 0, 0, 1]), np.array([1, -1, -1, 1]) * math.sqrt(3) / 2, atol=1e-5)
+    assert not advantages([0.1] * 3).any() and not advantages([5]).any()
 
 
 def test_a_kl_penalty_comes_off_the_reward():
-    group = [sample(reward=1, log_probs=np.full(2, drift), ref_log_probs=np.zeros(2)) for drift in (0.0, 0.5)]
-    set_advantages([group], Algorithm(kl_coef=0.1))
-    assert [one.advantage for one in group] == pytest.approx([0.5**0.5, -(0.5**0.5)], abs=1e-4)
+    drifts = np.array([0, 0, 99.0]), np.array([0.5, 0.5, 0])
+    group = [sample(masked=1, reward=1, log_probs=drift, ref_log_probs=np.zeros(3)) for drift in drifts]
+    assert grpo(kl_coef=0.1).advantages(group) == pytest.approx([0.5**0.5, -(0.5**0.5)], abs=1e-4)
 
 
-def test_token_weights():
-    samples = [sample(1), sample(3)]
-    assert token_weights(samples, per_token=False) == [1 / 2, 1 / 6]
-    assert token_weights(samples, per_token=True) == [1 / 4, 1 / 4]
+def test_token_weights_count_only_what_is_trained():
+    samples = [sample(1, masked=1), sample(3), sample(0, masked=1)]
+    assert [list(one) for one in mean_weights(samples, per_token=False)] == [[1 / 2, 0], [1 / 6] * 3, [0]]
+    assert [list(one) for one in mean_weights(samples, per_token=True)] == [[1 / 4, 0], [1 / 4] * 3, [0]]
 
 
-def losses(ratios, advantages, drift=0.0, **algorithm):
+@pytest.mark.parametrize(
+    ("advantages", "unit", "kept"),
+    [([0, 1, 0, -1], 1, [1, 3]), ([0, 0, 0, 1, 1, -2], 2, [0, 3, 4, 5]), ([0, 0, 0, 0], 2, [0, 1])],
+)
+def test_idle_samples_are_left_out_as_far_as_the_ranks_allow(advantages, unit, kept):
+    assert worth_training(list(map(bool, advantages)), unit) == kept
+
+
+def test_a_subclass_with_a_loss_of_its_own_is_given_every_sample(tmp_path):
+    (tmp_path / "mine.py").write_text("import rocm_rl\nclass Mine(rocm_rl.GRPO):\n    def loss(self, tokens): ...")
+    assert skips_idle_samples(jobs.plan().runs[0].settings)
+    assert not skips_idle_samples(jobs.plan(f"--custom-algorithm-path {tmp_path}/mine.py:Mine").runs[0].settings)
+
+
+def losses(ratios, advantages, drift=0.0, **flags):
     log_probs = torch.tensor(ratios).log().requires_grad_()
     zeros = torch.zeros(len(ratios))
-    terms = token_losses(
-        log_probs, zeros + 2, Targets(torch.tensor(advantages), zeros, zeros - drift, zeros), Algorithm(**algorithm)
-    )
+    terms = grpo(**flags).loss(Tokens(log_probs, zeros + 2, torch.tensor(advantages), zeros, zeros - drift, zeros))
     terms["loss"].sum().backward()
     return {name: term.tolist() for name, term in terms.items()} | {"gradient": log_probs.grad.tolist()}
 
@@ -91,7 +116,7 @@ def test_a_schedule_uses_each_sample_once_within_the_budget(lengths, ranks, bala
 
 def test_balancing_evens_out_tokens():
     lengths = [100, 1, 90, 2, 80, 3, 70, 4]
-    totals = {on: [sum(lengths[i] for i in hand) for hand in deal(lengths, 2, on)] for on in (False, True)}
+    totals = {on: [sum(lengths[i] for i in hand) for hand in partition(lengths, 2, on)] for on in (False, True)}
     assert totals == {False: [340, 10], True: [175, 175]}
 
 
@@ -102,6 +127,15 @@ def test_pass_at_k():
 
 def test_the_gap_does_not_cancel_and_missing_metrics_are_left_out():
     assert log_prob_gap([sample(log_probs=np.array([-0.5, -1.5]))]) == 0.5
-    metrics = rollout_metrics([[sample(), sample()]], per_token=False, passrate=False)
+    metrics = rollout_metrics(2, [[sample(), sample()]], per_token=False, passrate=False)
     assert "rollout/log_probs" not in metrics and metrics["rollout/zero_std/count_0.0"] == 1
-    assert rollout_metrics([], per_token=False, passrate=True) == {}
+
+
+def test_masked_tokens_and_failed_samples_enter_no_metric():
+    failed = sample(5, reward=7, log_probs=np.zeros(5))
+    failed.leave_out()
+    group = [sample(masked=1, reward=1, log_probs=np.array([-0.5, -1.5, 99])), failed]
+    metrics = rollout_metrics(3, [group, [failed]], per_token=False, passrate=True)
+    expected = {"raw_reward": 1, "reward_failures": 2, "log_probs": -1, "rollout_log_probs": -1, "staleness": 1}
+    assert {name: metrics[f"rollout/{name}"] for name in expected} == expected
+    assert (log_prob_gap(group), log_prob_gap(group, version=2), log_prob_gap(group, version=0)) == (0.5, 0.5, None)

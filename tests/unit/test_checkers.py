@@ -7,7 +7,7 @@ import pytest
 
 from rocm_rl.checks.checkers import IDENTICAL_SAMPLES, Checkers
 from rocm_rl.checks.record import CheckFailed, CheckRecord
-from rocm_rl.rollout.sample import Completion, Sample
+from rocm_rl.rollout.sample import Sample
 from tests import jobs
 
 FLAGS = (
@@ -18,16 +18,28 @@ SOUND = {
     **{"rollout/log_probs": -0.3, "rollout/ref_log_probs": -0.3, "rollout/rollout_log_probs": -0.29},
     **{"rollout/entropy": 0.3, "rollout/mixed_groups": 0, "train/step": 0, "train/grad_norm": 1},
     **{"train/ppo_kl": 0, "train/pg_clipfrac": 0, "train/kl_loss": 0, "train/mtp_loss": 0.5, "eval/aime": 0.5},
-    **{"train/max_grad_outside_mtp": 0, "train/max_grad_in_mtp": 0.1, "gap": 1e-4, "version": 1},
+    **{
+        "train/max_grad_outside_mtp": 0,
+        "train/max_grad_in_mtp": 0.1,
+        "rollout/staleness": 0,
+        "gap": 1e-4,
+        "version": 1,
+    },
 }
+
+
+def sample(tokens, log_probs, version):
+    made = Sample(log_probs=np.array(log_probs))
+    made.append(tokens, [-1] * len(tokens), version)
+    return made
 
 
 def check_all(changes=(), flags="", model=jobs.MIMO, target="cpu"):
     metrics, record, warnings = SOUND | dict(changes), CheckRecord(), []
     checkers = Checkers(jobs.plan(f"{FLAGS} {flags}", target, model).runs[0], record, warnings.append)
     log_probs = np.array([-1 + metrics["gap"], -1 - metrics["gap"]])  # the means are equal
-    group = [Sample("", "", "", [], Completion([1, 2], [-1, -1], False, 0), log_probs=log_probs)] * 2
-    checkers.rollout([group], metrics, group, untrained=metrics["train/step"] == 0)
+    group = [sample([1, 2], log_probs, metrics["train/step"])] * 2
+    checkers.rollout(metrics["train/step"], [group], metrics)
     checkers.step(metrics, first_of_rollout=True)
     checkers.push([1, metrics["version"]], 1)
     checkers.evaluation(metrics)
@@ -97,8 +109,8 @@ def gap_warnings(gaps, model=jobs.QWEN3, stale=False):
     warnings = []
     checkers = Checkers(jobs.plan("", "mi355x", model).runs[0], CheckRecord(), warnings.append)
     for gap in gaps:
-        group = [Sample("", "", "", [], Completion([n], [-1], False, 0), log_probs=np.array([gap - 1])) for n in (1, 2)]
-        checkers.rollout([group], SOUND, [] if stale else group, untrained=False)
+        group = [sample([n], [gap - 1], 0 if stale else 1) for n in (1, 2)]
+        checkers.rollout(1, [group], SOUND)
     return warnings
 
 

@@ -1,62 +1,60 @@
-"""The GRPO loss, token by token."""
+"""GRPO: rewards standardised within each prompt's group, under PPO's clipped loss."""
 
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from rocm_rl.config.settings import Algorithm
+from rocm_rl.algorithms.base import Algorithm, Requirements, Tokens
+from rocm_rl.algorithms.kl import kl_estimate
+from rocm_rl.rollout.sample import Sample
 
-
-@dataclass(frozen=True)
-class Targets:
-    """One value for each response token."""
-
-    advantages: Tensor
-    old_log_probs: Tensor
-    rollout_log_probs: Tensor
-    ref_log_probs: Tensor | None
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def kl_estimate(log_ratio: Tensor, kind: str) -> Tensor:
-    """Estimates KL(p, q) from log p - log q at a token drawn from p."""
-    if kind == "k1":
-        return log_ratio
-    if kind == "k2":
-        return log_ratio.square() / 2
-    if kind == "k3":
-        return torch.expm1(-log_ratio) + log_ratio
-    bounded = log_ratio.clamp(-20, 20)  # an overflow would pass the clamp below as a NaN gradient
-    return (torch.expm1(-bounded) + bounded).clamp(-10, 10)
+class GRPO(Algorithm):
+    def requirements(self) -> Requirements:
+        flags = self.settings
+        other_loss = flags.entropy_coef or flags.kl_loss_coef or type(self).loss is not GRPO.loss
+        return Requirements(
+            ref_log_probs=flags.use_kl_loss or flags.kl_coef > 0,
+            log_probs_first=flags.kl_coef > 0,
+            every_sample=bool(other_loss),
+        )
 
+    def advantages(self, group: list[Sample]) -> np.ndarray:
+        rewards = np.array([sample.reward - self._kl_penalty(sample) for sample in group])
+        if rewards.min() == rewards.max():  # exactly zero, also for a group of one
+            return np.zeros_like(rewards)
+        return (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6)
 
-def token_losses(log_probs: Tensor, entropy: Tensor, targets: Targets, algorithm: Algorithm) -> dict[str, Tensor]:
-    """`loss`, and the other per-token terms that are logged under `train/`."""
-    ratio = (log_probs - targets.old_log_probs).exp()
-    high = algorithm.eps_clip if algorithm.eps_clip_high is None else algorithm.eps_clip_high
-    plain = -targets.advantages * ratio
-    clipped = -targets.advantages * ratio.clamp(1 - algorithm.eps_clip, 1 + high)
-    policy = torch.maximum(plain, clipped)
-    drift = (targets.old_log_probs - targets.rollout_log_probs).nan_to_num(0, 0, 0)
-    terms = {
-        "pg_clipfrac": (clipped > plain).float(),
-        "ppo_kl": targets.old_log_probs - log_probs,
-        "ois": ratio,
-        "ois_square": ratio.square(),
-        "entropy_loss": entropy,
-        "train_rollout_logprob_abs_diff": drift.abs(),
-        "train_rollout_kl": kl_estimate(-drift, "low_var_kl"),
-    }
-    if algorithm.use_tis:
-        importance = drift.exp()
-        weight = importance.clamp(algorithm.tis_clip_low, algorithm.tis_clip)
-        terms |= {"tis": importance, "tis_abs": (importance - 1).abs(), "tis_clipfrac": (weight != importance).float()}
-        policy = policy * weight
-    loss = policy
-    if algorithm.entropy_coef:
-        loss = loss - algorithm.entropy_coef * entropy
-    if algorithm.use_kl_loss and targets.ref_log_probs is not None:
-        terms["kl_loss"] = kl_estimate(log_probs - targets.ref_log_probs, algorithm.kl_loss_type)
-        if algorithm.kl_loss_coef:
-            loss = loss + algorithm.kl_loss_coef * terms["kl_loss"]
-    return {"loss": loss, "pg_loss": policy, **terms}
+    def _kl_penalty(self, sample: Sample) -> float:
+        if sample.log_probs is None or sample.ref_log_probs is None:
+            return 0.0
+        return self.settings.kl_coef * float(sample.trained(sample.log_probs - sample.ref_log_probs).sum())
+
+    def loss(self, tokens: Tokens) -> "dict[str, Tensor]":
+        flags = self.settings
+        ratio = (tokens.log_probs - tokens.old_log_probs).exp()
+        high = flags.eps_clip if flags.eps_clip_high is None else flags.eps_clip_high
+        plain = -tokens.advantages * ratio
+        clipped = -tokens.advantages * ratio.clamp(1 - flags.eps_clip, 1 + high)
+        policy = plain.maximum(clipped)
+        terms = {"pg_clipfrac": (clipped > plain).float()}
+
+        if flags.use_tis:
+            importance = tokens.drift.exp()
+            weight = importance.clamp(flags.tis_clip_low, flags.tis_clip)
+            policy = policy * weight
+            terms["tis"] = importance
+            terms["tis_abs"] = (importance - 1).abs()
+            terms["tis_clipfrac"] = (weight != importance).float()
+
+        loss = policy
+        if flags.entropy_coef:
+            loss = loss - flags.entropy_coef * tokens.entropy
+        if flags.use_kl_loss and tokens.ref_log_probs is not None:
+            terms["kl_loss"] = kl_estimate(tokens.log_probs - tokens.ref_log_probs, flags.kl_loss_type)
+            if flags.kl_loss_coef:
+                loss = loss + flags.kl_loss_coef * terms["kl_loss"]
+        return {"loss": loss, "pg_loss": policy, **terms}

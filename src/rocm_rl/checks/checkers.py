@@ -6,8 +6,8 @@ from collections.abc import Callable
 from rocm_rl.checks.gap_watch import GapWatch
 from rocm_rl.checks.record import CheckRecord
 from rocm_rl.plan.model import Run
-from rocm_rl.rollout.metrics import flatten, log_prob_gap
-from rocm_rl.rollout.sample import Group, Metrics, Sample
+from rocm_rl.rollout.metrics import log_prob_gap
+from rocm_rl.rollout.sample import Group, Metrics, flatten
 
 GAP_BOUNDS = {"fp32": 1e-3, "bf16": 0.02}  # in a rehearsal; a real model's gap is only watched
 IDENTICAL_SAMPLES = (
@@ -32,29 +32,31 @@ class Checkers:
     def probes_last_push(self) -> bool:
         return self.rehearsal or self.flags.ci_test
 
-    def gap(self, name: str, samples: list[Sample]) -> None:
-        """`samples` were written by the very weights that scored them."""
-        if (gap := log_prob_gap(samples)) is None:
+    def gap(self, name: str, gap: float | None) -> None:
+        """The gap is over tokens that were written by the very weights that scored them, if there were any."""
+        if gap is None:
             return
         dtype = self.settings.model.dtype
         waived = self.flags.ci_disable_logprobs_checker and dtype != "fp32"  # the waiver is for 16-bit kernels
         bound = GAP_BOUNDS[dtype] if self.rehearsal else None
         self.record.below(name, gap, bound, "the mean absolute trainer-to-engine log-prob gap", not waived)
 
-    def _watch_gap(self, groups: list[Group], fresh: list[Sample]) -> None:
-        """An asynchronous job has hardly any fresh samples."""
-        gap = log_prob_gap(fresh or flatten(groups))
+    def _watch_gap(self, groups: list[Group], fresh_gap: float | None) -> None:
+        """An asynchronous job has hardly any tokens of the current weights."""
+        gap = log_prob_gap(flatten(groups)) if fresh_gap is None else fresh_gap
         if gap is not None and not self.rehearsal:
-            for warning in self.gap_watch.warnings(gap, stale=not fresh):
+            for warning in self.gap_watch.warnings(gap, stale=fresh_gap is None):
                 self.warn(warning)
 
-    def rollout(self, groups: list[Group], metrics: Metrics, fresh: list[Sample], untrained: bool) -> None:
+    def rollout(self, rollout_id: int, groups: list[Group], metrics: Metrics) -> None:
+        untrained = rollout_id == 0
         self.mixed_groups.append(metrics["rollout/mixed_groups"])
-        identical = all(len({tuple(sample.completion.tokens) for sample in group}) == 1 for group in groups)
+        identical = all(len({tuple(sample.response_tokens) for sample in group}) == 1 for group in groups)
         if identical and len(groups[0]) > 1:
             self.warn(IDENTICAL_SAMPLES)
-        self.gap("log_prob_gap", fresh)
-        self._watch_gap(groups, fresh)
+        fresh_gap = log_prob_gap(flatten(groups), version=rollout_id)
+        self.gap("log_prob_gap", fresh_gap)
+        self._watch_gap(groups, fresh_gap)
         self.all_rewards_tied = metrics["rollout/mixed_groups"] == 0
         if not self.flags.ci_test:
             return
@@ -68,7 +70,8 @@ class Checkers:
                 "the untrained mean log-prob's offset",
                 on,
             )
-        if fresh or not self.rehearsal:  # at a rehearsal's learning rate, stale samples are far off by design
+        # At a rehearsal's learning rate, stale tokens are far off by design.
+        if metrics["rollout/staleness"] == 0 or not self.rehearsal:
             difference = abs(mean - metrics["rollout/rollout_log_probs"])
             self.record.below("log_probs_vs_engine", difference, 0.03, "the difference of mean log-probs", on)
         self.record.above("entropy_floor", metrics["rollout/entropy"], 0, "the mean entropy", on)

@@ -1,6 +1,5 @@
 """The job's loss and its gradients, from transformers in one process."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rocm_rl.algorithms.grpo import Targets, token_losses
+from rocm_rl.algorithms.base import Tokens
+from rocm_rl.algorithms.choice import algorithm_of
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import read_config, shape_of
 from rocm_rl.engine.reference import load_plain_model
@@ -23,6 +23,7 @@ DECISIVE = 100.0  # as a router's bias. Its scores lie between 0 and 1
 class GradientReferee:
     def __init__(self, folder: Path, dtype: torch.dtype, settings: Settings) -> None:
         self.settings = settings
+        self.algorithm = algorithm_of(settings.algorithm)
         self.shape = shape_of(read_config(str(folder)))
         self.model = load_plain_model(folder, dtype)
         self.trunk = getattr(self.model.model, "language_model", self.model.model)
@@ -45,19 +46,21 @@ class GradientReferee:
         hidden = self.trunk(tokens[:, :-1], use_cache=False).last_hidden_state
         every = (head(hidden[0, -length:]).float() / self.settings.rollout.rollout_temperature).log_softmax(-1)
         log_probs = every.gather(1, response)[:, 0]
-        targets = Targets(
-            advantages=torch.tensor(sample.advantage),
+        seen = Tokens(
+            log_probs=log_probs,
+            entropy=-(every.exp() * every).sum(-1),
+            advantages=torch.as_tensor(sample.advantage).expand(length),
             old_log_probs=log_probs.detach(),
             rollout_log_probs=torch.from_numpy(sample.rollout_log_probs),
             ref_log_probs=torch.as_tensor(sample.ref_log_probs),
         )
-        losses = token_losses(log_probs, -(every.exp() * every).sum(-1), targets, algorithm)["loss"]
+        losses = self.algorithm.loss(seen)["loss"]
         if self.mtp:
             drafted = self.mtp(hidden.detach(), self.trunk.embed_tokens(tokens[:, 1:]).detach())
             logits = drafted[0, -length - 1 : -1] @ head.weight.detach().T
             draft_log_probs = logits.float().log_softmax(-1).gather(1, response)[:, 0]
             losses = losses - algorithm.mtp_loss_scaling_factor * draft_log_probs
-        return losses.sum() * sample.token_weight
+        return losses @ torch.as_tensor(sample.token_weights, dtype=torch.float32)
 
     @torch.no_grad()
     def record_routes(self, sample: Sample) -> None:
@@ -74,13 +77,13 @@ class GradientReferee:
         self.loss(sample)
         for hook in hooks:
             hook.remove()
-        sample.completion = replace(sample.completion, experts=routes.ravel())
+        sample.routed_experts = routes
 
     def _follow_routes(self, sample: Sample) -> None:
         """A router's bias decides which experts it picks, and not their weights. Each token gets its own."""
-        if sample.completion.experts is None:
+        if sample.routed_experts is None:
             return
-        routes = torch.from_numpy(sample.completion.experts).long().view(len(sample.tokens) - 1, len(self.layers), -1)
+        routes = torch.from_numpy(sample.routed_experts).long()
         for index, moe in self.moe_blocks.items():
             bias = torch.zeros(len(routes), len(moe.gate.weight))
             moe.gate.e_score_correction_bias = bias.scatter(1, routes[:, index], DECISIVE)

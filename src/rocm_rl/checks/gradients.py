@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rocm_rl.algorithms.advantages import token_weights
+from rocm_rl.algorithms.choice import algorithm_of
 from rocm_rl.checks.gradient_referee import GradientReferee
 from rocm_rl.checks.record import CheckRecord
 from rocm_rl.config.settings import Settings
 from rocm_rl.miniature.shrink import SPECIAL_TOKENS, VOCAB
-from rocm_rl.rollout.sample import Completion, Gradients, Sample
+from rocm_rl.rollout.sample import Sample
+from rocm_rl.trainer.record import Gradients
 
 # A gradient's distance from the referee's is a share of its norm. docs/suites.md has the measurements.
 FP32_BOUND = 1e-3
@@ -36,14 +37,14 @@ def fixed_batch(folder: Path, settings: Settings, replicas: int) -> list[Sample]
     samples = []
     for _ in range(math.lcm(8, replicas * settings.batching.micro_batch_size)):
         response = tokens(rng.randint(8, 150))
-        completion = Completion(response, [math.nan] * len(response), False, 0)  # so the importance weight is 1
-        sample = Sample("", "", "", tokens(rng.randint(2, 9)), completion, advantage=rng.gauss(0.5, 1))
+        sample = Sample(tokens=tokens(rng.randint(2, 9)), advantage=rng.gauss(0.5, 1))
+        sample.append(response, [math.nan] * len(response), weight_version=0)  # so the importance weight is 1
         sample.ref_log_probs = np.full(len(response), -math.log(VOCAB), np.float32)
         samples.append(sample)
-    weights = token_weights(samples, settings.algorithm.calculate_per_token_loss)
+    weights = algorithm_of(settings.algorithm).token_weights(samples)
     referee = GradientReferee(folder, torch.float32, settings)
     for sample, weight in zip(samples, weights, strict=True):
-        sample.token_weight = weight
+        sample.token_weights = weight
         referee.record_routes(sample)
     return samples
 

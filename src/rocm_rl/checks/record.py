@@ -9,7 +9,9 @@ Status = Literal["passed", "failed", "disabled", "reported"]
 
 
 class CheckFailed(RunError):
-    pass
+    def __init__(self, check: str, complaint: str) -> None:
+        super().__init__(f"Check {check} failed{complaint}")
+        self.check = check
 
 
 @dataclass
@@ -49,7 +51,7 @@ class CheckRecord:
     def fail(self, name: str, found: str, meaning: str) -> None:
         """For a failure that is better told in sentences than by a value and its bound."""
         self.checks[name] = Check(name, "failed", found, None, meaning)
-        raise CheckFailed(f"Check {name} failed, of {meaning}. {found}")
+        raise CheckFailed(name, f", of {meaning}. {found}")
 
     def disabled(self, name: str, bound: float | str, meaning: str) -> None:
         """For a check that was switched off and cannot be measured on the side."""
@@ -67,4 +69,4 @@ class CheckRecord:
         check.count += self.checks[check.name].count if check.name in self.checks else 0
         self.checks[check.name] = check
         if check.status == "failed":
-            raise CheckFailed(f"Check {check.name} failed: {check.meaning} {complaint}.")
+            raise CheckFailed(check.name, f": {check.meaning} {complaint}.")

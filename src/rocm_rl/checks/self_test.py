@@ -9,27 +9,24 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rocm_rl.checks.record import CheckRecord
 from rocm_rl.errors import RunError, Terminated
-from rocm_rl.launch.training import train
-from rocm_rl.phases import Inputs
+from rocm_rl.launch.services import Services
 from rocm_rl.plan.model import Run
 from rocm_rl.report.run_folder import RunFolder
 from rocm_rl.report.screen import Screen
 from rocm_rl.report.verdict import Outcome
 from rocm_rl.rollout.sample import Sample
-
-if TYPE_CHECKING:
-    from rocm_rl.launch.roles import ClusterRoles
+from rocm_rl.training import train
 
 OWN_LAYERS_HINT = "\nTransformer Engine seems to be the cause. --transformer-impl local trains without it."
 
 
-def reward(args: Any, sample: Sample) -> float:
+def reward(sample: Sample) -> float:
     """Arbitrary, so that a group has mixed rewards whatever the miniature writes."""
-    return float(sum(sample.completion.tokens) % 2)
+    return float(sum(sample.response_tokens) % 2)
 
 
 def judge_parity(checks: CheckRecord, parity: dict[str, Any], moment: str) -> None:
@@ -43,25 +40,28 @@ def judge_parity(checks: CheckRecord, parity: dict[str, Any], moment: str) -> No
         checks.below(f"{path}_{moment}", distance["gap"], distance["rounding_explains"], meaning)
 
 
-def _compare_with_referee(roles: "ClusterRoles", inputs: Inputs, folder: RunFolder) -> None:
+def _compare_with_referee(up: Services, folder: RunFolder) -> None:
     # These import Ray, which had to be prepared first, and torch.
     from rocm_rl.checks import gradients
     from rocm_rl.checks.changed_weights import write_changed_weights
     from rocm_rl.parity.analysis import analyse
     from rocm_rl.parity.observe import observe
+    from rocm_rl.trainer.worker import TrainerWorker
 
-    run, checks, original = roles.run, roles.checks, roles.sources.weights
-    judge_parity(checks, analyse(run, observe(roles, inputs, version=0), original), "before_push")
+    roles = up.roles
+    run, checks = roles.run, roles.checks
+    original = roles.sources.weights
+    judge_parity(checks, analyse(run, observe(up, version=0), original), "before_push")
 
     samples = gradients.fixed_batch(original, run.settings, roles.trainers.replicas)
     gradients.judge(checks, roles.trainers.gradients(samples), original, samples, run.settings)
 
     with tempfile.TemporaryDirectory(dir=folder.path) as scratch:  # every node can read the run folder
         changed = Path(scratch)
-        write_changed_weights(original, changed, roles.trainers.each("call", "inspector", "untrained_tensors")[0])
-        roles.trainers.each("call", "inspector", "load_weights", changed)
-        judge_parity(checks, analyse(run, observe(roles, inputs, version=1), changed, earlier=original), "after_push")
-        roles.trainers.each("call", "inspector", "load_weights", original)
+        write_changed_weights(original, changed, roles.trainers.run(TrainerWorker.untrained_tensors)[0])
+        roles.trainers.run(TrainerWorker.load_weights, changed)
+        judge_parity(checks, analyse(run, observe(up, version=1), changed, earlier=original), "after_push")
+        roles.trainers.run(TrainerWorker.load_weights, original)
 
 
 def hint(run: Run, error: str, trainer_logs: list[str]) -> str:
@@ -76,7 +76,7 @@ def self_test(run: Run, parent: RunFolder, screen: Screen, record: CheckRecord) 
     outcome = Outcome()
     with RunFolder.open(parent.path / "self-test") as folder:
         try:
-            train(run, folder, screen, outcome, lambda roles, inputs: _compare_with_referee(roles, inputs, folder))
+            train(run, folder, screen, outcome, lambda up: _compare_with_referee(up, folder), saves_on_failure=False)
         except Terminated:
             raise Terminated("Stopped by SIGTERM during the self-test. Nothing was trained.") from None
         except RunError as error:

@@ -1,11 +1,13 @@
-"""SGLang's share of `--plant-fault`: the faults that we patch, put back on any platform."""
+"""SGLang's share of `--plant-fault`: the faults that we patch, put back as this module is imported."""
 
+import os
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rocm_rl.checks.injected import FAULT_VARIABLE
 from rocm_rl.compat import import_hooks
 from rocm_rl.rocm.sglang_patches import VERIFY, VERIFY_PATCHED
 
@@ -43,3 +45,6 @@ def plant(fault: str | None) -> None:
         import_hooks.after_import(GLM, _scale_again)
     elif fault == "stale-router":
         import_hooks.after_import(GLM, _cache_router)
+
+
+plant(os.environ.get(FAULT_VARIABLE))

@@ -1,56 +1,91 @@
-"""The trainer's share of `--plant-fault`. Each function returns what it is given unless its fault is planted."""
+"""The trainer's share of `--plant-fault`, as patches to make before a `Trainer` is built."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
-from rocm_rl.rollout.sample import Sample
-from rocm_rl.trainer.families import Family
+from rocm_rl.trainer import trainer as trainer_module
+from rocm_rl.trainer.families import Family, family_of
 from rocm_rl.trainer.mapping import Rule, swap_column_halves
+from rocm_rl.trainer.model import build_policy
+from rocm_rl.trainer.record import MicroBatches
+from rocm_rl.trainer.trainer import Trainer
+from rocm_rl.trainer.weights import Bucket
 
 LAYER = 1
 
 
-def shape(settings: Settings, shape: ModelShape) -> ModelShape:
-    return shape.model_copy(update={"norm_eps": 1e-2}) if settings.checks.plant_fault == "trainer-epsilon" else shape
-
-
-def temperature(settings: Settings) -> float:
-    return 1.0 if settings.checks.plant_fault == "no-temperature" else settings.rollout.rollout_temperature
-
-
-def withheld_tensor(settings: Settings, family: Family) -> str | None:
-    return (
-        f"{family.trunk}layers.{LAYER}.input_layernorm.weight"
-        if settings.checks.plant_fault == "stale-tensor"
-        else None
+def _wrong_epsilon() -> Any:
+    return patch.object(
+        trainer_module, "family_of", lambda shape: family_of(shape.model_copy(update={"norm_eps": 1e-2}))
     )
 
 
-def in_policy(settings: Settings, policy: torch.nn.Module) -> None:
+def _no_temperature() -> Any:
+    return patch.object(Trainer, "temperature", 1.0)
+
+
+def _undetached_mtp() -> Any:
+    return patch.object(Trainer, "mtp_input", staticmethod(lambda hidden: hidden))
+
+
+def _withheld_tensor() -> Any:
+    from rocm_rl.weight_sync.sender import Sender  # it imports Ray
+
+    def send_bucket(sender: Sender, bucket: Bucket) -> None:
+        withheld = f"{sender.trainer.family.trunk}layers.{LAYER}.input_layernorm.weight"
+        original(sender, [(name, tensor) for name, tensor in bucket if name != withheld])
+
+    original = Sender.send_bucket
+    return patch.object(Sender, "send_bucket", send_bucket)
+
+
+def _double_counted_gradient() -> Any:
     """Mark weights that every tensor-parallel rank holds whole as split, as Transformer Engine does."""
-    if settings.checks.plant_fault != "double-counted-gradient":
-        return
-    te = settings.layers.transformer_impl == "transformer_engine"
-    for name, parameter in policy.named_parameters():
-        if ("_down_proj" if te else "kv_layernorm") in name:  # on our own layers, those projections are split
-            parameter.tensor_model_parallel = True  # type: ignore[attr-defined]
+
+    def build(settings: Settings, family: Family, trained: bool) -> Any:
+        policy = build_policy(settings, family, trained=trained)
+        te = settings.layers.transformer_impl == "transformer_engine"
+        mark = "_down_proj" if te else "kv_layernorm"  # on our own layers, those projections are split
+        for name, parameter in policy.named_parameters():
+            if mark in name:
+                parameter.tensor_model_parallel = True
+        return policy
+
+    return patch.object(trainer_module, "build_policy", build)
 
 
-def before_step(settings: Settings, step: int, batches: list[list[Sample]]) -> None:
-    """At the second step, on the last rank."""
-    if step == 1 and dist.get_rank() == dist.get_world_size() - 1:
-        if settings.checks.plant_fault == "hung-rank":
-            threading.Event().wait()
-        if settings.checks.plant_fault == "nan-gradient":
-            batches[0][0].advantage = float("nan")
+def _hang_before_step(batches: MicroBatches) -> None:
+    threading.Event().wait()
 
 
-def _halves_swapped(rule: Rule) -> Rule:
+def _spoil_advantage(batches: MicroBatches) -> None:
+    columns = batches[0][0].columns
+    columns["advantage"] = columns["advantage"] * float("nan")
+
+
+def _at_second_step(act: Callable[[MicroBatches], None]) -> Any:
+    """On the last rank."""
+
+    def step(trainer: Trainer, batches: MicroBatches) -> Any:
+        if trainer.optimizer.steps == 1 and dist.get_rank() == dist.get_world_size() - 1:
+            act(batches)
+        return original(trainer, batches)
+
+    original = Trainer.step
+    return patch.object(Trainer, "step", step)
+
+
+def _swap_mtp_halves(rule: Rule) -> Rule:
+    if not rule.keys[0].endswith("eh_proj.weight"):
+        return rule
     return replace(
         rule,
         to_megatron=lambda weight: swap_column_halves(*rule.to_megatron(weight)),
@@ -58,24 +93,48 @@ def _halves_swapped(rule: Rule) -> Rule:
     )
 
 
-def _rows_scaled(rule: Rule) -> Rule:
+def _perturb_router(rule: Rule) -> Rule:
     def scaled(weight: torch.Tensor, factor: float) -> list[torch.Tensor]:
         return [torch.cat([weight[:2] * factor, weight[2:]])]
 
+    if rule.keys[0] != f"decoder.layers.{LAYER}.mlp.router.weight":
+        return rule
     return replace(rule, to_megatron=lambda weight: scaled(weight, 2), to_hf=lambda weight: scaled(weight, 0.5))
 
 
-def rules(settings: Settings, rules: list[Rule]) -> list[Rule]:
-    """These are made on the way in and undone on the way out, as a wrong mapping would be."""
-
-    def planted(rule: Rule) -> Rule:
-        fault, key = settings.checks.plant_fault, rule.keys[0]
-        if fault == "swapped-mtp-halves" and key.endswith("eh_proj.weight"):
-            return _halves_swapped(rule)
-        if fault == "perturbed-router" and key == f"decoder.layers.{LAYER}.mlp.router.weight":
-            return _rows_scaled(rule)
-        if fault == "swapped-gate-up" and key.startswith(f"decoder.layers.{LAYER}.mlp.") and key[-2:] in ("_w", "_v"):
-            return replace(rule, keys=tuple(one[:-1] + {"w": "v", "v": "w"}[one[-1]] for one in rule.keys))
+def _swap_gate_and_up(rule: Rule) -> Rule:
+    if not (rule.keys[0].startswith(f"decoder.layers.{LAYER}.mlp.") and rule.keys[0].endswith(("_w", "_v"))):
         return rule
+    return replace(rule, keys=tuple(key[:-1] + {"w": "v", "v": "w"}[key[-1]] for key in rule.keys))
 
-    return [planted(rule) for rule in rules]
+
+def _wrong_mapping(change: Callable[[Rule], Rule]) -> Any:
+    """It is made on the way in and undone on the way out, as a real mistake in a rule would be."""
+
+    def family_with_mistake(shape: ModelShape) -> Family:
+        family: Any = family_of(shape)
+        right = family.rules
+        family.rules = lambda mtp: list(map(change, right(mtp)))
+        return family
+
+    return patch.object(trainer_module, "family_of", family_with_mistake)
+
+
+FAULTS: dict[str | None, Callable[[], Any]] = {
+    "trainer-epsilon": _wrong_epsilon,
+    "no-temperature": _no_temperature,
+    "undetached-mtp": _undetached_mtp,
+    "stale-tensor": _withheld_tensor,
+    "double-counted-gradient": _double_counted_gradient,
+    "hung-rank": lambda: _at_second_step(_hang_before_step),
+    "nan-gradient": lambda: _at_second_step(_spoil_advantage),
+    "swapped-mtp-halves": lambda: _wrong_mapping(_swap_mtp_halves),
+    "perturbed-router": lambda: _wrong_mapping(_perturb_router),
+    "swapped-gate-up": lambda: _wrong_mapping(_swap_gate_and_up),
+}
+
+
+def patches(settings: Settings) -> list[Any]:
+    """None, if the job's fault is not the trainer's."""
+    make = FAULTS.get(settings.checks.plant_fault)
+    return [make()] if make else []

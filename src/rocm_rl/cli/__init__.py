@@ -9,7 +9,7 @@ from rocm_rl import __version__
 from rocm_rl.errors import RunError, UsageError
 
 COMMANDS = {
-    "train": "train with GRPO; takes Miles, slime and Relax flags",
+    "train": "train with GRPO or your own algorithm; takes Miles, slime and Relax flags",
     "demo": "a short real run on SmolLM2-135M-Instruct whose reward rises",
     "plan": "what a command would run, and the known faults that it meets",
     "doctor": "check this host; --probe runs small reproducers of known faults",

@@ -3,7 +3,6 @@
 import json
 import re
 from statistics import mean
-from typing import Any
 
 from rocm_rl.checks.record import CheckRecord
 from rocm_rl.cli.train import launch
@@ -22,7 +21,7 @@ FLAGS = """
 WINDOW, RISE = 5, 0.3
 
 
-def reward(args: Any, sample: Sample) -> float:
+def reward(sample: Sample) -> float:
     """1 when the last number in the response is the sum."""
     return float(re.findall(r"\d+", sample.response)[-1:] == [sample.label])
 

@@ -8,7 +8,10 @@ from rocm_rl.config.hub import fetch_file
 from rocm_rl.config.settings import Reward
 from rocm_rl.data.prompts import label_of
 from rocm_rl.data.rows import read_rows
-from rocm_rl.rewards.grader import SECONDS_PER_ANSWER, Grader
+from rocm_rl.rewards.grader import Grader
+from rocm_rl.rewards.rules import SECONDS_PER_ANSWER
+from rocm_rl.rollout.event_loop import EventLoop
+from rocm_rl.rollout.sample import Sample
 
 
 def main(argv: list[str]) -> int:
@@ -20,10 +23,14 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--label-key", default="label")
     options = parser.parse_args(argv)
     rows = read_rows(fetch_file(options.file), (options.response_key,))
-    pairs = [(row.text(options.response_key), label_of(row, options.label_key)) for row in rows]
-    with Grader(Reward(rm_type=options.rm_type, reward_key=options.reward_key)) as grader:
-        for reward in [grader.submit_text(*pair) for pair in pairs]:
-            print(json.dumps({"reward": reward.result()}))
-    if grader.timeouts:
-        print(f"{grader.timeouts} answers took over {SECONDS_PER_ANSWER} s to compare, and got 0.", file=sys.stderr)
+    samples = [Sample(response=row.text(options.response_key), label=label_of(row, options.label_key)) for row in rows]
+    with Grader(Reward(rm_type=options.rm_type, reward_key=options.reward_key)) as grader, EventLoop() as loop:
+        grades = [loop.submit(grader.grade_once(sample)) for sample in samples]
+        for sample, grade in zip(samples, grades, strict=True):
+            grade.result()
+            print(json.dumps({"reward": sample.reward}))
+    if grader.rule.timeouts:
+        print(
+            f"{grader.rule.timeouts} answers took over {SECONDS_PER_ANSWER} s to compare, and got 0.", file=sys.stderr
+        )
     return 0

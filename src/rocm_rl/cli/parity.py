@@ -12,8 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from rocm_rl.cli.measuring import positive
-from rocm_rl.cli.plan import chosen_host, show
-from rocm_rl.cli.train import launch_options
+from rocm_rl.cli.options import chosen_host, launch_options, show
 from rocm_rl.config import flags as flag_io
 from rocm_rl.config.hub import cache_dir, fetch_model
 from rocm_rl.config.settings import Checkpoints, Evaluation, Tracking
@@ -31,6 +30,7 @@ UNUSED = {
     "use_kl_loss",
     "kl_loss_coef",
     "kl_coef",
+    "custom_algorithm_path",
 }
 # The optimizer never steps, so its state goes where there is room.
 FIXED = {"self_test": False, "check_weight_update_equal": True, "optimizer_cpu_offload": True}

@@ -6,13 +6,11 @@ import re
 from itertools import takewhile
 from pathlib import Path
 
-from rocm_rl.cli.suite import add_folder_options
+from rocm_rl.cli.options import add_folder_options, add_target_options, chosen_host, launch_options, show
 from rocm_rl.errors import UsageError
 from rocm_rl.plan.build import make_plan
 from rocm_rl.plan.foreign import Given, plan_foreign_job, plan_server
 from rocm_rl.plan.model import CommandPlan, Plan
-from rocm_rl.report import plan_text
-from rocm_rl.rocm.detect import PACKAGES, detect_host
 from rocm_rl.rocm.host import Host, representative_targets, target_host
 from rocm_rl.suites.options import Options
 from rocm_rl.suites.planning import plan_suite
@@ -20,34 +18,9 @@ from rocm_rl.suites.registry import find_suites
 from rocm_rl.suites.serving import ServingSuite, plan_serving
 
 
-def add_target_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", help="plan for cpu, or a GPU and a count such as mi355x:8 (default: this host)")
-    parser.add_argument("--stack", default="", help="its versions, as in rocm=7.2.0,sglang=0.5.17; te= means absent")
-    parser.add_argument("--json", action="store_true", help="print JSON alone on standard output")
-
-
-def chosen_host(options: argparse.Namespace) -> Host:
-    stack = {}
-    for entry in filter(None, options.stack.split(",")):
-        name, equals, version = entry.strip().partition("=")
-        if not equals or name not in ("rocm", *PACKAGES):
-            raise UsageError(f"--stack takes NAME=VERSION, not {entry!r}. Names: rocm, {', '.join(PACKAGES)}.")
-        stack[name] = version
-    if options.target:
-        return target_host(options.target, stack)
-    host = detect_host()
-    return host.model_copy(update={"stack": {name: value for name, value in (host.stack | stack).items() if value}})
-
-
-def show(plan: Plan | CommandPlan, as_json: bool) -> int:
-    print(plan.as_json() if as_json else plan_text.in_full(plan))
-    return int(bool(plan.blocking))
-
-
 def plan_command(words: list[str], host: Host, skipped: list[str]) -> Plan | CommandPlan:
-    from rocm_rl.cli.train import launch_options
-
-    words = words[words[:1] == ["env"] :]
+    if words[:1] == ["env"]:
+        words = words[1:]
     assignments = list(takewhile(lambda word: re.match(r"[A-Za-z_]\w*=", word), words))
     own_env, words = dict(word.split("=", 1) for word in assignments), words[len(assignments) :]
     for end, word in enumerate(words, 1):

@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import os
 import sys
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rocm_rl.cli.options import add_folder_options
 from rocm_rl.config import flags as flag_io
 from rocm_rl.errors import Terminated, UsageError
 from rocm_rl.rocm.detect import detect_host
@@ -20,12 +20,6 @@ if TYPE_CHECKING:
 
 REHEARSED_JOB = "nightly-8-gpu-mi35x-glm51"
 IMAGE_SUFFIX = "-rocm720"  # of a job's name in the workflow for that image
-
-
-def add_folder_options(parser: argparse.ArgumentParser) -> None:
-    for kind, variable in (("model", "ROCM_RL_MODELS"), ("data", "ROCM_RL_DATA")):
-        meaning = f"folder of local copies (default: ${variable}); what it lacks is downloaded"
-        parser.add_argument(f"--{kind}-dir", type=Path, default=os.environ.get(variable) or None, help=meaning)
 
 
 def _list(options: argparse.Namespace) -> int:

@@ -84,3 +84,28 @@ class Watchdog:
         return RunError(
             f"Nothing moved for {self.seconds:.0f} s during {phase}: {culprit}.\nEvery stack is in {stacks}"
         )
+
+
+class Deadline:
+    """Of one wait. It moves on whenever one of the actors that are waited for does."""
+
+    def __init__(self, watchdog: Watchdog, phase: str) -> None:
+        self.watchdog = watchdog
+        self.phase = phase
+        self.restart()
+
+    def restart(self) -> None:
+        self._moved = self._looked = time.monotonic()
+        self._marks: list[Any] | None = None
+
+    def check(self, waited_for: list[str]) -> None:
+        now = time.monotonic()
+        if now < self._looked + 1:
+            return
+        self._looked = now
+        marks = self.watchdog.marks(waited_for)
+        if marks != self._marks:
+            self._marks = marks
+            self._moved = now
+        elif now > self._moved + self.watchdog.seconds:
+            raise self.watchdog.stalled(self.phase, waited_for)

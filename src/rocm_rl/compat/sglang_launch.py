@@ -4,14 +4,14 @@ Patches are made as modules are imported, so a job needs no `rocm-rl patch`, and
 """
 
 import contextlib
+import importlib
 import os
 import runpy
 from functools import partial
 from typing import Any
 
-from rocm_rl.checks import sglang_faults
 from rocm_rl.compat import import_hooks
-from rocm_rl.config.sglang_versions import PATCHES_VARIABLE, PLANTED_VARIABLE
+from rocm_rl.config.sglang_versions import IMPORT_VARIABLE, PATCHES_VARIABLE
 from rocm_rl.rocm import sglang_patches, shared_gpu
 
 
@@ -41,7 +41,8 @@ def install() -> None:
     if shared_gpu.is_shared():
         shared_gpu.pose_as_own_host()
         import_hooks.after_import("sglang.srt.entrypoints.engine", _all_ranks_on_device_zero)
-    sglang_faults.plant(os.environ.get(PLANTED_VARIABLE))
+    if module := os.environ.get(IMPORT_VARIABLE):
+        importlib.import_module(module)
 
 
 if __name__ == "__mp_main__":  # in each worker that SGLang spawns

@@ -25,6 +25,7 @@ SHORTHANDS: dict[str, tuple[str, Any]] = {
     "fp32": ("dtype", "fp32"),
     "skip_self_test": ("self_test", False),
 }
+ALIASES = {"max_weight_staleness": "max_staleness"}
 SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Settings.model_fields.items()}
 FIELDS: dict[str, tuple[str, FieldInfo]] = {
     field.alias or name: (section, field)
@@ -68,6 +69,7 @@ def parse(argv: Sequence[str]) -> Flags:
     """A flag given twice keeps its last value, so that arguments after a launcher's own override them."""
     flags: Flags = {}
     for name, values in split(argv):
+        name = ALIASES.get(name, name)
         if name in FOREIGN or is_passthrough(name):
             flags[name] = values
         elif name in FIELDS and not is_switch(name):

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+DEFAULT_STALENESS = 4
 Share = Annotated[float, Field(ge=0, lt=1)]
 MomentType = Literal["fp32", "fp16", "bf16"]
 PlantedFault = Literal[
@@ -62,7 +63,7 @@ class Rollout(Section):
     rollout_top_p: Annotated[float, Field(gt=0, le=1)] = flag(1.0, "nucleus cut-off")
     rollout_top_k: int = flag(-1, "top-k cut-off; -1 for none")
     over_sampling_batch_size: PositiveInt | None = flag(
-        None, "prompts to start at once; the first --rollout-batch-size groups are kept, and the rest aborted"
+        None, "prompts to start at once; in whole rounds, the first --rollout-batch-size to finish are kept"
     )
     dynamic_sampling_filter_path: str | None = flag(
         None, "keep only groups that pass: check_reward_nonzero_std, or your function of (args, samples)"
@@ -88,8 +89,9 @@ class Evaluation(Section):
     eval_prompt_prefix: str = flag("", "text put before each evaluation question that lacks it")
 
 
-class Algorithm(Section):
+class AlgorithmSettings(Section):
     advantage_estimator: Literal["grpo"] = flag("grpo", "how rewards become advantages")
+    custom_algorithm_path: str | None = flag(None, "your rocm_rl.Algorithm, as package.module.name or file.py:name")
     eps_clip: Share = flag(0.2, "the ratio is clipped below at 1 minus this")
     eps_clip_high: NonNegativeFloat | None = flag(None, "and above at 1 plus this (default: --eps-clip)")
     use_kl_loss: bool = flag(False, "load a reference model and compute the KL to it, even at weight 0")
@@ -106,10 +108,6 @@ class Algorithm(Section):
     use_rollout_routing_replay: bool = flag(False, "route each token to the experts that the engine chose for it")
     enable_mtp_training: bool = flag(False, "train the multi-token-prediction layer with its own loss")
     mtp_loss_scaling_factor: NonNegativeFloat = flag(0.2, "weight of that loss")
-
-    @property
-    def needs_reference(self) -> bool:
-        return self.use_kl_loss or self.kl_coef > 0
 
 
 class Batching(Section):
@@ -210,8 +208,12 @@ class Resources(Section):
 
 class Loop(Section):
     async_: bool = Field(False, alias="async", description="generate the next rollout while this one trains")
-    fully_async: bool = flag(False, "let generation lead training by up to --max-staleness rounds")
-    max_staleness: NonNegativeInt | None = flag(None, "most rounds of training that a sample's weights may lack")
+    fully_async: bool = flag(False, "generate without a break, across pushes; train whenever enough groups are whole")
+    partial_rollout: bool = flag(False, "train once enough groups are whole; the others go on after the push")
+    mask_offpolicy_in_partial_rollout: bool = flag(False, "of a response that went on, train only on its last part")
+    max_staleness: NonNegativeInt | None = flag(
+        None, "most rounds of training that a token's weights may lack (default in those two loops: 4)"
+    )
     update_weights_interval: PositiveInt = flag(1, "asynchronous loops: rounds between weight pushes")
 
     @property
@@ -219,8 +221,19 @@ class Loop(Section):
         return self.async_ or self.fully_async
 
     @property
+    def streams(self) -> bool:
+        return self.fully_async or self.partial_rollout
+
+    @property
+    def staleness(self) -> int:
+        """The bound of a streaming loop."""
+        if self.max_staleness is None:
+            return max(DEFAULT_STALENESS, self.update_weights_interval - 1)
+        return self.max_staleness
+
+    @property
     def lead(self) -> int:
-        """Rounds that generation may run ahead. Skipped pushes age the weights too, and use up staleness."""
+        """Whole rounds that generation may run ahead. Skipped pushes age the weights too, and use up staleness."""
         if self.asynchronous and self.max_staleness is not None:
             return self.max_staleness - (self.update_weights_interval - 1)
         return int(self.async_)
@@ -267,6 +280,7 @@ class Checks(Section):
 
 class Tracking(Section):
     log_passrate: bool = flag(False, "log pass@k of each prompt's group")
+    save_samples: bool = flag(False, "write every sample of each rollout and evaluation to the run's samples/")
     use_tensorboard: bool = flag(False, "write TensorBoard events; --tb-project-name implies it")
     tb_project_name: str | None = flag(None, "TensorBoard folder; a relative one lies in the run's tensorboard/")
     tb_experiment_name: str | None = flag(None, "TensorBoard run name")
@@ -291,7 +305,7 @@ class Settings(Section):
     rollout: Rollout
     reward: Reward
     evaluation: Evaluation
-    algorithm: Algorithm
+    algorithm: AlgorithmSettings
     batching: Batching
     optimizer: Optimizer
     parallel: Parallel
@@ -311,11 +325,16 @@ class Settings(Section):
     @property
     def restarts(self) -> int:
         """A qualification must not get over a crash."""
-        return 3 * (not self.checks.ci_test) if self.resources.max_restarts is None else self.resources.max_restarts
+        if self.resources.max_restarts is not None:
+            return self.resources.max_restarts
+        return 0 if self.checks.ci_test else 3
 
     @property
     def started_prompts(self) -> int:
-        return self.rollout.over_sampling_batch_size or self.rollout.rollout_batch_size
+        """How many are generated at once. A partial rollout gains nothing unless they are more than it trains."""
+        if self.rollout.over_sampling_batch_size:
+            return self.rollout.over_sampling_batch_size
+        return self.rollout.rollout_batch_size * (2 if self.loop.partial_rollout else 1)
 
     @property
     def started_samples(self) -> int:
@@ -328,21 +347,6 @@ class Settings(Section):
     @property
     def steps_per_rollout(self) -> int:
         return self.rollout_samples // self.step_samples
-
-    @property
-    def scores_first(self) -> bool:
-        """Otherwise a rollout is one step, whose own forward pass gives the old log-probs."""
-        needed = (
-            self.checks.ci_test or self.algorithm.kl_coef or self.layers.attention_dropout + self.layers.hidden_dropout
-        )
-        return bool(needed) or self.algorithm.score_first or self.steps_per_rollout > 1
-
-    @property
-    def skips_idle_samples(self) -> bool:
-        """Whether a sample whose advantage is 0 has no gradient, and no checker waits for its figures."""
-        algorithm = self.algorithm
-        other_loss = algorithm.entropy_coef or algorithm.kl_loss_coef or algorithm.enable_mtp_training
-        return not (other_loss or self.checks.ci_test or algorithm.score_first or algorithm.kl_coef)
 
     @property
     def trains_mtp_only(self) -> bool:

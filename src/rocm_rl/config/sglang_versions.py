@@ -15,8 +15,8 @@ RENAMED = {
 HOOKED = ("0.5.17", "1.0.1")  # the releases whose insides compat/sglang_hooks.py was written against
 # How a plan tells compat/sglang_launch.py what to change in SGLang.
 PATCHES_VARIABLE = "ROCM_RL_SGLANG_PATCHES"
-PLANTED_VARIABLE = "ROCM_RL_SGLANG_FAULT"
-PLANTED_IN_SGLANG = ("greedy-eagle", "experts-scaled-twice", "stale-router")
+IMPORT_VARIABLE = "ROCM_RL_SGLANG_IMPORT"  # a module that each of the server's processes imports first
+CHANGED_ENGINE = "rocm_rl.compat.sglang_launch"  # the module that reads both
 
 
 def _since(version: str, release: str) -> bool:

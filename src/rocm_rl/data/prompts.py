@@ -13,8 +13,8 @@ from typing import Any
 from rocm_rl.config.settings import Data
 from rocm_rl.data.rows import Row, read_rows, reread_row
 from rocm_rl.errors import UsageError
-from rocm_rl.rollout.sample import Messages
 
+Messages = list[dict[str, Any]]
 ROLES = ("system", "developer", "user", "assistant", "tool", "observation")
 
 
@@ -24,6 +24,7 @@ class Prompt:
     label: str
     metadata: dict[str, Any]
     tokens: list[int]
+    row: dict[str, Any]
 
 
 def prompt_keys(input_key: str | None) -> tuple[str, ...]:
@@ -104,6 +105,7 @@ class Prompts:
             label=label_of(row, self.data.label_key, self.needs_label),
             metadata=row.fields.get("metadata") or {},
             tokens=self.tokenizer(text, add_special_tokens=not self.data.apply_chat_template)["input_ids"],
+            row=row.fields,
         )
 
     def __len__(self) -> int:

@@ -1,99 +1,150 @@
-"""All engines as one. The prompts of one that dies go to the others, or wait until it has been replaced."""
+"""All engines as one. The requests of one that dies go to the others, or wait until it has been replaced."""
 
-import threading
-from collections import deque
-from collections.abc import Generator
+import asyncio
+import contextlib
+import time
 from typing import Any
 
-import ray
+from rocm_rl.cluster.calls import Actor, Actors, Call, Site, as_ended
+from rocm_rl.cluster.hosts import ConcurrentHost
+from rocm_rl.cluster.watchdog import Deadline
+from rocm_rl.engine.protocol import Engine
+from rocm_rl.errors import EngineDied, RunError
+from rocm_rl.rollout.completion import Affinity, Completion, Request
+from rocm_rl.rollout.event_loop import EventLoop
 
-from rocm_rl.cluster.actors import EngineActor
-from rocm_rl.cluster.calls import Actor, Actors, Calls, Site, ready
-from rocm_rl.errors import EngineDied
-from rocm_rl.rollout.sample import Completion, Sampling
-
-Requests = list[tuple[list[int], Sampling]]
+NOT_SENT = Completion([], [], truncated=False, weight_version=-1, aborted="before it was sent")
+ABORT_AGAIN_SECONDS = 0.05
+OTHER_CALLS = 8  # that an engine's actor takes beside its requests
 
 
-class Engines(Actors):
-    def __init__(self, site: Site) -> None:
-        self.site, self.concurrency = site, site.run.settings.engine.sglang_server_concurrency
-        self.actors = [self._new(index) for index in range(len(site.run.placement.engines))]
-        self.served = [0] * len(self.actors)
+class EnginePool(Actors[Engine]):
+    """Its async methods run on the event loop, and the others in the training loop's thread."""
+
+    def __init__(self, site: Site, loop: EventLoop) -> None:
+        self.site = site
+        self.loop = loop
+        self.concurrency = site.run.settings.engine.sglang_server_concurrency
+        count = len(site.run.placement.engines)
+        self.actors = [self._new_actor(index) for index in range(count)]
+        self.served = [0] * count  # responses that each has ended
         self.dead: dict[int, EngineDied] = {}
-        self._cut_short: tuple[Requests, dict[int, list[Completion]]] = [], {}  # by the death of the last engine
-        self._generating = threading.Lock()
+        self._replaced: set[int] = set()  # they get no request until they have the current weights
+        self._load = [0] * count  # responses that each is writing
+        self._idle_seconds = [0.0] * count
+        self._idle_since = [time.monotonic()] * count
+        self._waiting = 0  # batches, for an engine with room
+        self._aborts = 0
+        self._replies = self._replies_seen = 0
+        self._queue = asyncio.Lock()  # it serves in order, and only its holder is woken when an engine has room
+        self._changed = asyncio.Event()
+        self._deadline = Deadline(site.watchdog, "generation")
 
-    def _new(self, index: int) -> Actor:
-        slot, env = self.site.run.placement.engines[index][0], self.site.run.engine.env[index]
-        return Actor(EngineActor, f"engine {index}", self.site, index, slot, env, max_concurrency=self.concurrency + 1)
+    def _new_actor(self, index: int) -> Actor[Engine]:
+        slot = self.site.run.placement.engines[index][0]
+        env = self.site.run.engine.env[index]
+        calls = self.concurrency + OTHER_CALLS
+        return Actor(ConcurrentHost, f"engine {index}", self.site, slot, env, EngineDied, max_concurrency=calls)
 
     def find_dead(self) -> dict[int, EngineDied]:
         """Also those that died while idle."""
-        calls = self.begin("call", "require_alive")
-        for call in ready(calls, "a check of the engines"):
+        for call in as_ended(self.begin(Engine.require_alive)):
             try:
-                (actor := calls.pop(call)).result(call)
+                call.result()
             except EngineDied as error:
-                self.dead.setdefault(self.actors.index(actor), error)
-        return self.dead
+                self.dead.setdefault(self.actors.index(call.actor), error)
+        return dict(self.dead)
 
     def replace(self, index: int) -> None:
-        ray.kill(self.actors[index].handle)
-        self.actors[index] = self._new(index)
+        self._replaced.add(index)
+        self.actors[index].kill()
+        self.actors[index] = self._new_actor(index)
         del self.dead[index]
 
-    def generate(self, requests: Requests, count: int) -> Generator[tuple[int, list[Completion]], None, None]:
-        """A group stays on one engine, which then computes its prompt once. Whoever has room takes the next."""
-        calls: Calls = {}
-        places: dict[Any, tuple[int, int]] = {}
+    def admit_replaced(self) -> None:
+        self._replaced = set()
+        self.loop.call_soon(self._changed.set)
 
-        def fill() -> None:
-            load = {engine: 0 for engine in range(len(self.actors)) if engine not in self.dead}
-            for _, engine in places.values():
-                load[engine] = load.get(engine, self.concurrency) + 1
-            while waiting and load and min(load.values()) < max(1, self.concurrency // count):
-                index, engine = waiting.popleft(), min(load, key=load.__getitem__)
-                call = self.actors[engine].handle.call.remote("generate", *requests[index], count)
-                calls[call], places[call], load[engine] = self.actors[engine], (index, engine), load[engine] + 1
+    def idle_seconds(self) -> float:
+        """How long an engine has had no request so far, on average."""
+        now = time.monotonic()
+        current = sum(now - since for since, load in zip(self._idle_since, self._load, strict=True) if not load)
+        return (sum(self._idle_seconds) + current) / len(self.actors)
 
-        with self._generating:
-            done: dict[int, list[Completion]] = {}
-            if self._cut_short[0] == requests:
-                done, self._cut_short = self._cut_short[1], ([], {})
-            waiting = deque(index for index in range(len(requests)) if index not in done)
-            fill()
-            try:
-                yield from list(done.items())
-                for call in ready(calls, "generation"):
-                    index, engine = places.pop(call)
-                    try:
-                        done[index] = calls.pop(call).result(call)
-                    except EngineDied as error:
-                        self.dead.setdefault(engine, error)
-                        waiting.appendleft(index)
-                    fill()
-                    if index in done:
-                        self.served[engine] += count
-                        yield index, done[index]
-            except GeneratorExit:
-                self._abort(calls)
-                return
-            if waiting:
-                self._cut_short = (requests, done) if done else self._cut_short
-                raise next(iter(self.dead.values()))
+    def require_progress(self) -> None:
+        if self._waiting and len(self.dead) == len(self.actors):
+            raise next(iter(self.dead.values()))
+        busy = [actor.name for actor, load in zip(self.actors, self._load, strict=True) if load]
+        if not busy or self._replies != self._replies_seen:
+            self._replies_seen = self._replies
+            self._deadline.restart()
+        else:
+            self._deadline.check(busy)
 
-    def _abort(self, running: Calls) -> None:
+    async def generate(self, requests: list[Request], affinity: Affinity) -> list[Completion]:
+        aborts = self._aborts
+        while (engine := await self._reserve(len(requests), affinity, aborts)) is not None:
+            reply = asyncio.ensure_future(self._send(engine, requests))
+            completions = await asyncio.shield(reply)  # the engine stays busy even if the caller is cancelled
+            if completions is None:
+                continue
+            reasons = [completion.aborted for completion in completions if completion.aborted]
+            if reasons and aborts == self._aborts:
+                raise RunError(f"SGLang aborted a request: {reasons[0]}")
+            self.served[engine] += len(completions) - len(reasons)
+            return completions
+        return [NOT_SENT] * len(requests)
+
+    def _with_room(self, size: int, preferred: int | None) -> int | None:
+        usable = [index for index in range(len(self.actors)) if index not in self.dead and index not in self._replaced]
+        free = [index for index in usable if not self._load[index] or self._load[index] + size <= self.concurrency]
+        return preferred if preferred in free else min(free, key=self._load.__getitem__, default=None)
+
+    async def _reserve(self, size: int, affinity: Affinity, aborts: int) -> int | None:
+        """Wait for an engine with room. None if an abort comes first."""
+        self._waiting += 1
+        try:
+            async with self._queue:
+                while aborts == self._aborts:
+                    engine = self._with_room(size, affinity.engine)
+                    if engine is not None:
+                        affinity.engine = engine
+                        self._change_load(engine, size)
+                        return engine
+                    self._changed.clear()
+                    await self._changed.wait()
+            return None
+        finally:
+            self._waiting -= 1
+
+    def _change_load(self, engine: int, change: int) -> None:
+        now = time.monotonic()
+        if not self._load[engine]:
+            self._idle_seconds[engine] += now - self._idle_since[engine]
+        self._idle_since[engine] = now
+        self._load[engine] += change
+
+    async def _send(self, engine: int, requests: list[Request]) -> list[Completion] | None:
+        """None if the engine dies."""
+        actor = self.actors[engine]
+        try:
+            call: Call[Any] = actor.call(Engine.generate, requests)  # the actor awaits the coroutine
+            return await call.awaited()
+        except EngineDied as error:
+            if actor is self.actors[engine]:
+                self.dead.setdefault(engine, error)
+            return None
+        finally:
+            self._replies += 1
+            self._change_load(engine, -len(requests))
+            self._changed.set()
+
+    async def abort_all(self) -> None:
         """Again and again, since a request may still be on its way to the engine."""
-        while running:
-            aborts = {actor.handle.call.remote("abort"): actor for actor in set(running.values())}
-            for call in ready(aborts, "an abort"):
-                del aborts[call]
-            for call in ray.wait(list(running), num_returns=len(running), timeout=0.05)[0]:
-                del running[call]
-
-    def stop(self) -> None:
-        """Ray must not shut down under a thread that still waits for a rollout."""
-        super().stop()
-        if self._generating.acquire(timeout=10):
-            self._generating.release()
+        self._aborts += 1
+        self._changed.set()
+        while busy := [actor for actor, load in zip(self.actors, self._load, strict=True) if load]:
+            for call in [actor.call(Engine.abort) for actor in busy]:
+                with contextlib.suppress(EngineDied):  # its requests report that
+                    await call.awaited()
+            await asyncio.sleep(ABORT_AGAIN_SECONDS)

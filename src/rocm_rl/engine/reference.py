@@ -1,5 +1,6 @@
 """A small, slow engine on plain transformers, for hosts without SGLang."""
 
+import asyncio
 import base64
 import hashlib
 import pickle
@@ -7,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from rocm_rl.compat import mkl_first_call
 from rocm_rl.config.shape import read_config
 from rocm_rl.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.miniature.mtp import one_tensor_per_expert
-from rocm_rl.rollout.sample import Completion, Sampling
+from rocm_rl.rollout.completion import Completion, Request, Sampling
 
 
 @contextmanager
@@ -42,10 +44,10 @@ def load_plain_model(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def _draw(log_probs: Tensor, sampling: Sampling) -> Tensor:
-    odds, order = log_probs.exp().sort(-1, descending=True)
-    odds = odds * (odds.cumsum(-1) - odds < sampling.top_p)
+    probs, order = log_probs.exp().sort(-1, descending=True)
+    probs = probs * (probs.cumsum(-1) - probs < sampling.top_p)
     kept = 1 if sampling.temperature == 0 else sampling.top_k if sampling.top_k > 0 else None
-    return order.gather(1, odds[:, :kept].multinomial(1))
+    return order.gather(1, probs[:, :kept].multinomial(1))
 
 
 class ReferenceEngine:
@@ -55,33 +57,60 @@ class ReferenceEngine:
         self.weights = one_tensor_per_expert(self.model.state_dict())
         self.version = -1
         self._turn = threading.Lock()
+        self._queue = asyncio.Lock()  # so that waiting requests take no threads
+        self._aborts = 0
 
-    def generate(self, prompt: list[int], sampling: Sampling, count: int) -> list[Completion]:
+    async def generate(self, requests: list[Request]) -> list[Completion]:
+        aborts = self._aborts
+        completions = []
+        async with self._queue:
+            for request, copies in groupby(requests):
+                completions += await asyncio.to_thread(self._generate, request, len(list(copies)), aborts)
+        return completions
+
+    def _generate(self, request: Request, count: int, aborts: int) -> list[Completion]:
+        sampling = request.sampling
+        tokens: list[list[int]] = [[] for _ in range(count)]
+        log_probs: list[list[float]] = [[] for _ in range(count)]
+        running = set(range(count))
+        last = torch.tensor([request.tokens] * count, device=self.model.device)
+        cache = None
+        aborted = None
         with self._turn, torch.no_grad():
-            last, cache = torch.tensor([prompt] * count, device=self.model.device), None
-            tokens: list[Tensor] = []
-            log_probs = []
-            stops = torch.tensor(sampling.stop_token_ids, device=last.device)
-            running = torch.ones_like(last[:, :1], dtype=torch.bool)
-            lengths = torch.zeros_like(last[:, :1])
-            while running.any() and len(tokens) < sampling.max_new_tokens:
+            for _ in range(sampling.max_new_tokens):
+                aborted = "on request" if aborts != self._aborts else None
+                if aborted or not running:
+                    break
                 output = self.model(last, past_key_values=cache, use_cache=True, logits_to_keep=1)
+                cache = output.past_key_values
                 every = (output.logits[:, -1].float() / (sampling.temperature or 1)).log_softmax(-1)
-                last, cache = _draw(every, sampling), output.past_key_values
-                tokens.append(last)
-                log_probs.append(every.gather(1, last))
-                lengths += running
-                running &= ~torch.isin(last, stops)
-        columns = (torch.cat(tokens, 1), torch.cat(log_probs, 1), lengths[:, 0], running[:, 0])
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        return [Completion(ids[:end], values[:end], cut, self.version) for ids, values, end, cut in rows]
+                last = _draw(every, sampling)
+                drawn = last[:, 0].tolist()
+                chosen = every.gather(1, last)[:, 0].tolist()
+                for row in running:
+                    tokens[row].append(drawn[row])
+                    log_probs[row].append(chosen[row])
+                running = {row for row in running if drawn[row] not in sampling.stop_token_ids}
+        return [
+            Completion(
+                tokens=tokens[row],
+                log_probs=log_probs[row],
+                truncated=row in running and not aborted,
+                weight_version=self.version,
+                aborted=aborted if row in running else None,
+            )
+            for row in range(count)
+        ]
+
+    def abort(self) -> None:
+        self._aborts += 1
 
     def prefill(self, tokens: list[int]) -> list[float]:
         with self._turn, torch.no_grad():
             ids = torch.tensor(tokens, device=self.model.device)
             return self.model(ids[None, :-1]).logits[0].float().log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()
 
-    def load_tensors(self, payloads: list[str], load_format: None) -> None:
+    def load_tensors(self, payloads: list[str], load_format: str | None) -> None:
         for name, tensor in pickle.loads(base64.b64decode(payloads[0])):
             if name in self.weights:  # transformers has no MTP layer
                 self.weights[name].copy_(tensor)
@@ -98,7 +127,7 @@ class ReferenceEngine:
         as_bytes = ((name, tensor.cpu().flatten().view(torch.uint8).numpy()) for name, tensor in self.weights.items())
         return [{name: hashlib.sha256(content.data).hexdigest() for name, content in as_bytes}]
 
-    def _nothing(self, *args: Any) -> None:
-        """It keeps no cache between requests, and never leaves its device."""
+    def _nothing(self, *args: Any, **kwargs: Any) -> None:
+        """It keeps no cache between requests, never leaves its device, and takes weights only by value."""
 
-    require_alive = abort = expect_update = begin_update = release = resume = _nothing
+    require_alive = expect_update = begin_update = release = resume = join_group = load_broadcast = _nothing

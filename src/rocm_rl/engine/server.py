@@ -1,5 +1,6 @@
 """An SGLang server as a child process, on a free loopback port, with a key made for it."""
 
+import asyncio
 import contextlib
 import ctypes
 import os
@@ -29,6 +30,7 @@ from rocm_rl.rocm.health import bypassing_proxy
 
 _PRCTL, PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
 INIT_METHOD = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
+REUSE_SECONDS = 2  # of an idle connection. The server drops one after 5
 PORTS = range(7000, 10000)  # below Ray's workers' ports, and below those that the kernel hands out
 
 
@@ -62,6 +64,7 @@ class Server:
     ) -> None:
         self._key, (port, self._claim) = secrets.token_urlsafe(24).replace("-", "k"), claim_port()
         self.url, self._port, self._log = f"http://127.0.0.1:{port}", port, log
+        self._headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
         scratch.mkdir(mode=0o700, exist_ok=True)  # on another node than the driver's
         private = Path(tempfile.mkdtemp(dir=scratch))
         (private / "key.yaml").write_text(f'admin-api-key: "{self._key}"\n')  # a command line is public
@@ -85,6 +88,7 @@ class Server:
         self._copier = threading.Thread(target=self._copy_output, daemon=True)
         self._copier.start()
         self._idle: list[tuple[HTTPConnection, float]] = []  # each with the time of its last use
+        self._session: Any = None
 
     def _rendezvous(self, args: list[str], private: Path) -> dict[str, str]:
         """Where its ranks meet. SGLang's own store would listen on every interface."""
@@ -134,15 +138,16 @@ class Server:
         raise self.died("while starting")
 
     def _exchange(self, path: str, body: dict[str, Any] | None) -> tuple[int, bytes]:
-        """Without httpx, whose pool polls every idle connection twice a request: a rollout would wait for that."""
         try:
             connection, used = self._idle.pop()
         except IndexError:
             connection, used = HTTPConnection("127.0.0.1", self._port), 0
-        if time.monotonic() > used + 2:  # the server drops one after 5 s
+        if time.monotonic() > used + REUSE_SECONDS:
             connection.close()  # the request opens it again
-        headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
-        connection.request("GET" if body is None else "POST", path, None if body is None else to_json(body), headers)
+        if body is None:
+            connection.request("GET", path, headers=self._headers)
+        else:
+            connection.request("POST", path, to_json(body), self._headers)
         reply = connection.getresponse()
         content = reply.read()
         if reply.status == 200:  # after an error, the server may hang up
@@ -155,6 +160,26 @@ class Server:
             status, content = self._exchange(path, body)
         except (OSError, HTTPException):
             raise self.died(f"during {path}") from None
+        return self._answer(path, status, content)
+
+    async def post(self, path: str, body: dict[str, Any]) -> Any:
+        """As `request`, for the many that are open at once."""
+        import aiohttp  # SGLang brings it
+
+        if not self._session:
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=REUSE_SECONDS)
+            never = aiohttp.ClientTimeout(total=None)  # the driver's watchdog keeps the deadline
+            self._session = aiohttp.ClientSession(self.url, connector=connector, headers=self._headers, timeout=never)
+        try:
+            async with self._session.post(path, data=to_json(body)) as reply:
+                status, content = reply.status, await reply.read()
+        except (OSError, aiohttp.ClientError):
+            raise await asyncio.to_thread(self.died, f"during {path}") from None
+        if status != 200:  # that may wait for the server to end
+            return await asyncio.to_thread(self._answer, path, status, content)
+        return self._answer(path, status, content)
+
+    def _answer(self, path: str, status: int, content: bytes) -> Any:
         answer = from_json(content) if content.startswith((b"{", b"[")) else content.decode(errors="replace")
         if status >= 500:  # its scheduler may just have crashed, in which case the server follows
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -5,6 +5,7 @@ import contextlib
 import math
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from rocm_rl.config.sglang_versions import has_update_sessions
 from rocm_rl.engine.server import Server
 from rocm_rl.errors import RunError
 from rocm_rl.plan.model import EnginePlan
-from rocm_rl.rollout.sample import Completion, Sampling
+from rocm_rl.rollout.completion import Completion, Request
 
 
 def _version(label: str) -> int:
@@ -23,10 +24,14 @@ def _version(label: str) -> int:
 
 
 def _completion(meta: dict[str, Any]) -> Completion:
-    reason, routed = meta["finish_reason"], meta.get("routed_experts")
-    if reason["type"] == "abort":
-        raise RunError(f"SGLang aborted a request: {reason.get('message')}")
-    log_probs, tokens, *_ = meta.get("log_probs_and_tokens") or zip(*meta["output_token_logprobs"], strict=True)
+    reason = meta["finish_reason"]
+    routed = meta.get("routed_experts")
+    if "log_probs_and_tokens" in meta:  # under --fast-engine
+        log_probs, tokens = meta["log_probs_and_tokens"]
+    else:
+        entries = meta.get("output_token_logprobs") or []  # a request may be aborted before its first token
+        log_probs = [entry[0] for entry in entries]
+        tokens = [entry[1] for entry in entries]
     return Completion(
         tokens=list(tokens),
         log_probs=[float("nan") if value is None else value for value in log_probs],
@@ -36,6 +41,7 @@ def _completion(meta: dict[str, Any]) -> Completion:
         drafts_proposed=meta.get("spec_num_proposed_drafts", meta.get("spec_draft_token_num", 0)),
         drafts_accepted=meta.get("spec_num_correct_drafts", meta.get("spec_accept_token_num", 0)),
         experts=np.frombuffer(base64.b64decode(routed), np.int32).astype(np.int16) if routed else None,
+        aborted=(reason.get("message") or "no reason given") if reason["type"] == "abort" else None,
     )
 
 
@@ -48,21 +54,32 @@ class SglangEngine:
         self.server.wait_until_ready(math.inf)  # the driver's watchdog keeps the deadline
         self.server.request("/freeze_gc", {})  # a full collection over all that it imported stalls decoding
 
-    def _generate(self, body: dict[str, Any]) -> Any:
+    @contextlib.contextmanager
+    def _caching_prefixes(self) -> Iterator[None]:
         try:
-            return self.server.request("/generate", body)
+            yield
         finally:  # not before: a flush could overtake the request, and leave its prefix unnoted
             with self._forgetting:
                 self._has_prefixes = True
 
-    def generate(self, prompt: list[int], sampling: Sampling, count: int) -> list[Completion]:
-        body = {"input_ids": [prompt] * count, "sampling_params": asdict(sampling), **self.wanted}
-        return [_completion(output["meta_info"]) for output in self._generate(body)]
+    async def generate(self, requests: list[Request]) -> list[Completion]:
+        samplings = {request.sampling for request in requests}
+        body = {
+            "input_ids": [request.tokens for request in requests],
+            "sampling_params": asdict(*samplings)
+            if len(samplings) == 1
+            else [asdict(one.sampling) for one in requests],
+            **self.wanted,
+        }
+        with self._caching_prefixes():
+            outputs = await self.server.post("/generate", body)
+        return [_completion(output["meta_info"]) for output in outputs]
 
     def prefill(self, tokens: list[int]) -> list[float]:
-        """The log-prob of each token after the first, at temperature 1."""
         body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
-        scored = self._generate(body | {"logprob_start_len": 0})["meta_info"]["input_token_logprobs"]
+        with self._caching_prefixes():
+            output = self.server.request("/generate", body | {"logprob_start_len": 0})
+        scored = output["meta_info"]["input_token_logprobs"]
         return [float("nan") if entry[0] is None else entry[0] for entry in scored[1:]]
 
     @property

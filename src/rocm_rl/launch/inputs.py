@@ -6,15 +6,16 @@ from types import SimpleNamespace
 from typing import Any
 
 from rocm_rl.config.hub import HUB, fetch_file, fetch_model, folder_of
+from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import read_config
 from rocm_rl.data.prompts import Prompts, label_of, messages_of, prompt_keys
 from rocm_rl.data.rows import read_rows
 from rocm_rl.errors import UsageError
-from rocm_rl.phases import Inputs
 from rocm_rl.plan.model import Run
 from rocm_rl.report.screen import Screen
-from rocm_rl.rewards.grader import Grader, load_function
-from rocm_rl.rollout.sampler import Sampler, group_filter, stop_tokens
+from rocm_rl.rewards.grader import Grader
+from rocm_rl.rollout.filters import group_filter
+from rocm_rl.rollout.snapshot import Cursor, Snapshot, read_snapshot
 from rocm_rl.trainer import store
 
 
@@ -41,6 +42,15 @@ class Sources:
         return {"config": read_config(str(self.model)), "source": str(self.weights), "source_name": self.name}
 
 
+@dataclass(frozen=True)
+class Inputs:
+    tokenizer: Any
+    prompts: Prompts
+    eval_sets: dict[str, Prompts]
+    first_rollout: int
+    saved_rollouts: Snapshot
+
+
 def _checkpoint(run: Run, run_dir: Path) -> Path | None:
     load = folder_of(run.settings.checkpoints.load, run_dir)
     return store.find(load, run.settings.checkpoints.ckpt_step) if load else None
@@ -49,8 +59,8 @@ def _checkpoint(run: Run, run_dir: Path) -> Path | None:
 def check_local_inputs(run: Run, run_dir: Path) -> None:
     """What can be refused in a moment, ahead of the self-test and of any download."""
     settings = run.settings
-    if settings.reward.custom_rm_path:
-        load_function(settings.reward.custom_rm_path)
+    with Grader(settings.reward):  # it loads the user's function, and reads its signature
+        pass
     group_filter(settings.rollout.dynamic_sampling_filter_path)
     evaluated = settings.evaluation.eval_prompt_data[1::2] if settings.evaluation.eval_interval else []
     for name in (settings.data.prompt_data, *evaluated):
@@ -89,13 +99,12 @@ def fetch_sources(run: Run, run_dir: Path, screen: Screen) -> Sources:
     return sources
 
 
-def grader_for(run: Run) -> Grader:
-    """A user's reward function gets the settings as Miles gives them: one flat namespace."""
-    flat = {name: value for _, section in run.settings for name, value in section}
-    return Grader(run.settings.reward, SimpleNamespace(**flat))
+def flat_args(settings: Settings) -> SimpleNamespace:
+    """The settings as Miles gives them to a user's function: one flat namespace."""
+    return SimpleNamespace(**{name: value for _, section in settings for name, value in section})
 
 
-def read_inputs(run: Run, sources: Sources, grader: Grader, screen: Screen) -> Inputs:
+def read_inputs(run: Run, sources: Sources, screen: Screen) -> Inputs:
     from transformers import AutoTokenizer
 
     settings, evaluation = run.settings, run.settings.evaluation
@@ -106,7 +115,9 @@ def read_inputs(run: Run, sources: Sources, grader: Grader, screen: Screen) -> I
     longest = min(settings.data.rollout_max_prompt_len or run.shape.max_positions, run.shape.max_positions - 3)
 
     def read(name: str, prefix: str = "") -> Prompts:
-        prompts = Prompts(fetch_file(name), settings.data, tokenizer, longest, not grader.function, prefix)
+        prompts = Prompts(
+            fetch_file(name), settings.data, tokenizer, longest, not settings.reward.custom_rm_path, prefix
+        )
         if prompts.too_long:
             screen.warn(f"{prompts.too_long} prompts of {name} have more than {longest} tokens, and are left out.")
         return prompts
@@ -114,12 +125,10 @@ def read_inputs(run: Run, sources: Sources, grader: Grader, screen: Screen) -> I
     pairs = evaluation.eval_prompt_data if evaluation.eval_interval else []
     prompts = read(settings.data.prompt_data)
     screen.service("data", f"{len(prompts)} prompts")
-    return Inputs(
-        prompts=prompts,
-        eval_sets={
-            name: read(file, evaluation.eval_prompt_prefix) for name, file in zip(pairs[::2], pairs[1::2], strict=True)
-        },
-        sampler=Sampler(settings, tokenizer, stop_tokens(sources.model, tokenizer), run.shape.max_positions, grader),
-        first_rollout=sources.first_rollout,
-        prompts_used=sources.manifest.prompts_used if sources.manifest else 0,
-    )
+    eval_sets = {
+        name: read(file, evaluation.eval_prompt_prefix) for name, file in zip(pairs[::2], pairs[1::2], strict=True)
+    }
+    saved = Snapshot(Cursor())
+    if sources.checkpoint and sources.manifest:
+        saved = read_snapshot(sources.checkpoint, sources.manifest.prompts_used)
+    return Inputs(tokenizer, prompts, eval_sets, sources.first_rollout, saved)

@@ -5,7 +5,7 @@ from typing import Any
 
 from rocm_rl.errors import RunError
 from rocm_rl.launch.inputs import check_local_inputs
-from rocm_rl.launch.training import cluster, environment
+from rocm_rl.launch.services import environment, services
 from rocm_rl.plan.model import Plan
 from rocm_rl.report.figures import parity_lines
 from rocm_rl.report.run_folder import Result, RunFolder
@@ -23,10 +23,11 @@ def _analyse(plan: Plan, seen: Any, weights: Path) -> dict[str, Any]:
 
 def check_parity(plan: Plan, run_dir: Path, screen: Screen) -> Result:
     def work(folder: RunFolder, outcome: Outcome) -> None:
-        with cluster(run, folder, screen, outcome) as (roles, inputs), screen.progress("scoring"):
+        with services(run, folder, screen, outcome) as up, screen.progress("scoring"):
             from rocm_rl.parity.observe import observe  # it imports Ray, which had to be prepared first
 
-            seen, weights = observe(roles, inputs), roles.sources.weights
+            seen = observe(up)
+            weights = up.roles.sources.weights
         with (
             screen.library_output_to(folder.logs / "referee.log"),
             screen.progress("the referee"),

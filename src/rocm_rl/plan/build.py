@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from rocm_rl.config import flags as flag_io
+from rocm_rl.config import user_code
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.foreign import check_model_flags
 from rocm_rl.config.parameters import stored_parameters
@@ -53,6 +54,8 @@ def make_plan(
     """
     own = flag_io.parse(argv)
     given = flag_io.parse(recipe) | own
+    if "custom_algorithm_path" in given:  # every trainer rank loads it
+        given["custom_algorithm_path"] = user_code.absolute(given["custom_algorithm_path"])
     settings = flag_io.to_settings(given)
     config = read_config(settings.model.hf_checkpoint)
     shape = shape_of(config)

@@ -1,16 +1,14 @@
 """The environment of each process, and the engines' command line."""
 
-import json
 from collections.abc import Mapping
 
 from rocm_rl.config.flags import option
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.sglang_versions import (
+    CHANGED_ENGINE,
     HOOKED,
     PATCHES_VARIABLE,
-    PLANTED_IN_SGLANG,
-    PLANTED_VARIABLE,
     current_names,
     is_release,
 )
@@ -23,7 +21,6 @@ from rocm_rl.rocm.health import ALLOCATOR_VARIABLES, EXPANDABLE
 from rocm_rl.rocm.host import Host
 
 CPU_TRAINER, CPU_ENGINE = "rocm_rl.compat.megatron_cpu", "rocm_rl.compat.sglang_cpu"
-CHANGED_ENGINE = "rocm_rl.compat.sglang_launch"
 SMALL_POOL = 16384  # tokens
 CPU_ENV = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
 CPU_FLAGS = {
@@ -105,9 +102,6 @@ def _engine_defaults(
         "skip_tokenizer_init": True,  # engines take and give token ids
         "enable_return_routed_experts": settings.algorithm.use_rollout_routing_replay,
     }
-    if settings.checks.plant_fault == "engine-rope":
-        rope = {"rope_theta": shape.rope_theta / 100}
-        defaults["json_model_override_args"] = json.dumps(rope | {"rope_parameters": shape.rope | rope})
     if not placement.devices:
         defaults |= CPU_FLAGS | {"max_running_requests": 32, "disable_radix_cache": bool(shape.delta_net)}
     else:
@@ -135,13 +129,6 @@ def _engine_env(settings: Settings, host: Host, placement: Placement, slots: lis
     if placement.shares_gpu:
         lean |= shared_gpu.ENGINE_ENV
     return lean | host.mask([placement.devices[slot] for slot in order])
-
-
-def _changes_to_sglang(settings: Settings, patches: list[str]) -> dict[str, str]:
-    changes = {PATCHES_VARIABLE: ",".join(patches)} if patches else {}
-    if settings.checks.plant_fault in PLANTED_IN_SGLANG:
-        changes[PLANTED_VARIABLE] = settings.checks.plant_fault
-    return changes
 
 
 def _engine_module(settings: Settings, version: str, placement: Placement, changed: bool) -> str:
@@ -174,7 +161,7 @@ def plan_engines(
     dns = {} if any(name.endswith("_path") for name in given) else NO_DNS  # such a path may be a hub id
     # Each engine numbers its GPUs from 0, so pinning would put them all on the same cores.
     pinning = {"SGLANG_SET_CPU_AFFINITY": "0"} if "SGLANG_SET_CPU_AFFINITY" in {**host.presets, **inherited} else {}
-    changes = _changes_to_sglang(settings, patches)
+    changes = {PATCHES_VARIABLE: ",".join(patches)} if patches else {}
     common = dns | pinning | _exportable(inherited) | changes
     env = [common | _engine_env(settings, host, placement, slots) for slots in placement.engines]
     refuse_owned(ServerFlags(given), OWNED)

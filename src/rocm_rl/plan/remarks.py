@@ -1,5 +1,6 @@
 """What a user should know about how their flags were taken."""
 
+from rocm_rl.algorithms.choice import needs_reference
 from rocm_rl.config.flags import Flags, is_passthrough, option
 from rocm_rl.config.foreign import MODEL_SWITCHES, WITHOUT_EFFECT
 from rocm_rl.plan.model import Run
@@ -27,7 +28,7 @@ def notes(flags: Flags, run: Run) -> list[str]:
     found = []
     if roles := [role for role in SHARED_ROLES if role in flags.get("resource", {})]:
         found.append(f"{' and '.join(roles)} share the trainer's GPUs and layout, and take no GPU of their own.")
-    elif run.settings.algorithm.needs_reference:
+    elif needs_reference(run.settings):
         found.append("The reference model shares the trainer's GPUs and layout.")
     running, fitting = run.memory.max_running_requests, run.memory.requests_that_fit or 0
     if run.scale == "full" and running and running <= fitting and "sglang_max_running_requests" not in flags:
@@ -51,7 +52,8 @@ def warnings(run: Run) -> list[str]:
         found.append(f"The KV pool holds {fitting} requests of full length, fewer than the {running} that may run.")
     started = settings.started_samples
     room = min(running or 0, settings.engine.sglang_server_concurrency) * len(run.placement.engines)
-    for_speed = started > settings.rollout_samples and not settings.rollout.dynamic_sampling_filter_path
+    over_samples = settings.rollout.over_sampling_batch_size and started > settings.rollout_samples
+    for_speed = over_samples and not settings.rollout.dynamic_sampling_filter_path
     if run.scale == "full" and for_speed and 0 < room < started:
         found.append(
             f"--over-sampling-batch-size asks for {started} responses, and the engines run {room} at once. "

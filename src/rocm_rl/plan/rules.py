@@ -60,8 +60,20 @@ def _check_flags(settings: Settings) -> None:
         "--no-colocate, --no-async or --no-fully-async.",
     )
     _require(
-        loop.asynchronous or (loop.update_weights_interval == 1 and not loop.max_staleness),
-        "--update-weights-interval and --max-staleness need --async or --fully-async.",
+        loop.asynchronous or loop.update_weights_interval == 1,
+        "--update-weights-interval needs --async or --fully-async.",
+    )
+    _require(
+        loop.asynchronous or loop.streams or not loop.max_staleness,
+        "--max-staleness needs --async, --fully-async or --partial-rollout.",
+    )
+    _require(
+        loop.fully_async or not (loop.async_ and loop.partial_rollout),
+        "--partial-rollout pauses generation while it trains, and --async does not. --fully-async does both jobs.",
+    )
+    _require(
+        loop.streams or not loop.mask_offpolicy_in_partial_rollout,
+        "--mask-offpolicy-in-partial-rollout needs --partial-rollout or --fully-async.",
     )
     _require(
         loop.lead >= 0,

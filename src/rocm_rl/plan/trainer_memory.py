@@ -1,5 +1,6 @@
 """What the trainer allocates on its fullest GPU, in bytes."""
 
+from rocm_rl.algorithms.choice import needs_reference
 from rocm_rl.config.parameters import expert_parameters, layer_parameters
 from rocm_rl.config.settings import Optimizer, Settings
 from rocm_rl.config.shape import ModelShape
@@ -70,7 +71,7 @@ def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_l
         "weights": held * size,
         "gradients": held * (4 if settings.layers.accumulate_allreduce_grads_in_fp32 else size),
         "optimizer": 0 if optimizer.optimizer_cpu_offload else (dense + experts) * state * len(stages) / gpus,
-        "reference": held * size * settings.algorithm.needs_reference,
+        "reference": held * size if needs_reference(settings) else 0,
         "activations": kept,
     }
     # Megatron makes its buffers beside the weights that then move into them. The later parts do not exist yet.

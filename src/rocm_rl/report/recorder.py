@@ -3,11 +3,13 @@
 import importlib
 import json
 from typing import Any
+from urllib.parse import quote
 
 from rocm_rl.config.settings import Tracking
 from rocm_rl.report.run_folder import RunFolder
+from rocm_rl.report.sample_files import write_samples
 from rocm_rl.report.screen import Screen
-from rocm_rl.rollout.sample import Group, Metrics
+from rocm_rl.rollout.sample import Group, Metrics, flatten, graded
 
 AXES = ("train", "rollout", "perf", "eval", "weights")
 
@@ -59,6 +61,7 @@ class Recorder:
         self.warn, self.progress = screen.warn, screen.progress
         self._rollout: Metrics = {}
         self._steps = 0
+        self._saves_samples = tracking.save_samples
         self._trackers: list[Any] = []
         wanted = {
             TensorBoard: tracking.use_tensorboard or tracking.tb_project_name,
@@ -87,13 +90,21 @@ class Recorder:
                 self._trackers.remove(tracker)
                 self._give_up(type(tracker), error)
 
-    def keep(self, rollout_id: int, group: Group) -> None:
-        """The best and the worst."""
-        ranked = sorted(group, key=lambda sample: -sample.reward)
+    def keep_rollout(self, rollout_id: int, groups: list[Group]) -> None:
+        """Store the first group's best and worst response for the report, and on request every sample."""
+        ranked = sorted(graded(groups[0]), key=lambda sample: -sample.reward)
         with self.folder.samples.open("a", encoding="utf-8") as file:
-            for sample in ranked[:: max(1, len(ranked) - 1)]:
+            for sample in ranked[:1] + ranked[1:][-1:]:
                 fields = {name: getattr(sample, name) for name in ("prompt", "response", "label", "reward")}
                 print(json.dumps({"rollout": rollout_id, **fields}), file=file)
+        if self._saves_samples:
+            write_samples(self.folder.path, str(rollout_id), flatten(groups))
+
+    def keep_evaluation(self, name: str, rollout_id: int, groups: list[Group]) -> None:
+        """The evaluations before and after round 0 have one number, and so share a file."""
+        if self._saves_samples:
+            stem = f"eval-{quote(name, safe='')}-{rollout_id}"
+            write_samples(self.folder.path, stem, flatten(groups), append=rollout_id == 0)
 
     def log(self, metrics: Metrics) -> None:
         self.folder.log(metrics)

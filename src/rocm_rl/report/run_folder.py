@@ -23,6 +23,7 @@ OUTPUTS = (
     "result.json",
     "answers.jsonl",
     "samples.jsonl",
+    "samples",
     "report.html",
     "logs",
     "self-test",
@@ -68,9 +69,17 @@ def stored_rows(path: Path) -> Iterator[dict[str, Any]]:
                     yield dict(json.loads(line))
 
 
-def new_run_dir(name: str) -> Path:
+def new_run_dir(name: str, create: bool = False) -> Path:
+    """With `create` it is made at once, so that two jobs which start together get two."""
     stem = Path("runs").absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{name.lower()}"
-    return next(path for n in count() if not (path := Path(f"{stem}{f'-{n}' * bool(n)}")).exists())
+    paths = (Path(f"{stem}-{number}") if number else stem for number in count())
+    while True:
+        path = next(paths)
+        with suppress(FileExistsError):
+            if create:
+                path.mkdir(parents=True)
+            if create or not path.exists():
+                return path
 
 
 @contextmanager

@@ -1,111 +1,107 @@
-"""Rewards: the built-in rules, and a user's function."""
+"""Give each sample its reward. A reward that fails is tried again, and then its sample is left out."""
 
 import asyncio
-import importlib
-import inspect
 import math
-import multiprocessing
-import runpy
-import sys
-import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as TimedOut
-from pathlib import Path
 from typing import Any
 
-from pebble import ProcessExpired, ProcessPool, ThreadPool
-
 from rocm_rl.config.settings import Reward
+from rocm_rl.config.user_code import load_function
 from rocm_rl.errors import RunError, UsageError
-from rocm_rl.rewards import answers
-from rocm_rl.rocm.host import usable_cores
-from rocm_rl.rollout.sample import Sample
+from rocm_rl.rewards.function import RewardFailed, RewardFunction
+from rocm_rl.rewards.rules import Rule
+from rocm_rl.rollout.sample import Sample, graded
 
-SECONDS_PER_ANSWER = 5
-
-
-def load_function(path: str, flag: str = "--custom-rm-path") -> Callable[..., Any]:
-    module, _, name = path.rpartition(":" if ":" in path else ".")
-    sys.path.append(str(Path.cwd()))
-    try:
-        names = runpy.run_path(module) if module.endswith(".py") else vars(importlib.import_module(module))
-    except Exception as error:
-        raise UsageError(f"{flag} {path}: {type(error).__name__}: {error}") from None
-    if not callable(names.get(name)):
-        raise UsageError(f"{flag} {path}: {module} has no function {name!r}.")
-    return names[name]
+FLAG = "--custom-rm-path"
+RETRY_AFTER = (0.5, 2.0)  # seconds
+BAD_BATCHES = 3  # in a row, in which most rewards fail, end the run
 
 
 class Grader:
-    """Grades in the background. An answer whose comparison outlasts its time counts as wrong."""
-
-    def __init__(self, settings: Reward, args: Any = None) -> None:
-        self.settings, self.args = settings, args
-        self.function = load_function(settings.custom_rm_path) if settings.custom_rm_path else None
-        self.timeouts = 0
-        self._threads = ThreadPool(32)  # pebble's threads do not keep a process alive whose reward function hangs
-        self._pool: Any = None
-        self._tasks: set[Future[bool]] = set()
-        self._lock = threading.Lock()
+    def __init__(
+        self, settings: Reward, args: Any = None, seconds: float = math.inf, warn: Callable[[str], None] = print
+    ) -> None:
+        """`args` goes to a function of (args, sample). No reward may take more than `seconds`."""
+        self.key = settings.reward_key or "score"
+        self.args = args
+        self.seconds = seconds
+        self.warn = warn
+        self.rule = Rule(settings.rm_type)
+        path = settings.custom_rm_path
+        self.function = RewardFunction(load_function(path, FLAG) if path else self.rule, f"{FLAG} {path}")
+        self._started: dict[Sample, float] = {}
+        self._last_failure = ""
+        self._bad_batches = 0
 
     def __enter__(self) -> "Grader":
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._threads.stop()
-        if self._pool:
-            for task in list(self._tasks):
-                task.cancel()
-            self._pool.stop()
-            self._pool.join()
+        self.function.close()
+        self.rule.close()
 
-    def submit(self, sample: Sample) -> "Future[float]":
-        if self.function:
-            return self._threads.schedule(self._custom, (self.function, sample))
-        return self.submit_text(sample.response, sample.label)
+    async def grade(self, sample: Sample) -> None:
+        for delay in (*RETRY_AFTER, None):
+            try:
+                return await self.grade_once(sample)
+            except RewardFailed as failure:
+                if delay is None:
+                    return self._leave_out(sample, failure)
+            await asyncio.sleep(delay)
 
-    def submit_text(self, response: str, label: str) -> "Future[float]":
-        return self._threads.schedule(self._built_in, (response, label))
+    async def grade_once(self, sample: Sample) -> None:
+        ended = False
 
-    def _built_in(self, response: str, label: str) -> float:
-        if self.settings.rm_type == "dapo":
-            return self._number(answers.dapo_verdict(response, label))
-        text = answers.after_thinking(response) if self.settings.rm_type == "deepscaler" else response
-        if (answer := answers.last_boxed(text)) is None:
-            return 0.0
-        expected = answers.expected_answer(label)
-        verdict = answers.plainly_equal(answer, expected)
-        return float(self._symbolic(answer, expected) if verdict is None else verdict)
+        def note_start() -> None:
+            if not ended:  # a thread may still pick up a call that has been cancelled
+                self._started[sample] = time.monotonic()
 
-    def _symbolic(self, answer: str, expected: str) -> bool:
-        with self._lock:
-            if not self._pool:
-                context = multiprocessing.get_context("spawn")
-                self._pool = ProcessPool(min(8, usable_cores()), initializer=answers.prepare_worker, context=context)
-            task = self._pool.schedule(answers.symbolically_equal, (answer, expected), timeout=SECONDS_PER_ANSWER)
-            self._tasks.add(task)
         try:
-            return task.result()
-        except (TimedOut, ProcessExpired, MemoryError, RecursionError):
-            self.timeouts += 1
-            return False
+            reward = await self.function.call(self.args, sample, note_start)
         finally:
-            self._tasks.discard(task)
-
-    def _custom(self, function: Callable[..., Any], sample: Sample) -> float:
-        try:
-            reward = function(self.args, sample)
-            reward = asyncio.run(reward) if inspect.iscoroutine(reward) else reward
-        except Exception as error:
-            raise RunError(f"{self.settings.custom_rm_path}(args, sample) raised {error!r}.") from error
-        return self._number(reward)
+            ended = True
+            self._started.pop(sample, None)
+        sample.reward = self._number(reward)
+        if isinstance(reward, dict):
+            sample.reward_fields = reward
 
     def _number(self, reward: Any) -> float:
-        key = self.settings.reward_key or "score"
-        if isinstance(reward, dict) and key not in reward:
-            raise UsageError(f"The reward has no field {key!r}. Give --reward-key one of: {', '.join(reward)}.")
-        value = reward[key] if isinstance(reward, dict) else reward
-        if not hasattr(value, "__float__") or not math.isfinite(value):
-            raise RunError(f"A reward must be a finite number, not {value!r}.")
+        if isinstance(reward, dict) and self.key not in reward:
+            fields = ", ".join(map(str, reward))
+            raise UsageError(f"The reward has no field {self.key!r}. Give --reward-key one of: {fields}.")
+        value = reward[self.key] if isinstance(reward, dict) else reward
+        try:
+            finite = math.isfinite(value)
+        except (TypeError, ValueError):
+            finite = False
+        if not finite:
+            raise RewardFailed(f"A reward must be a finite number, not {value!r}.")
         return float(value)
+
+    def _leave_out(self, sample: Sample, failure: RewardFailed) -> None:
+        if not self._last_failure:
+            self.warn(
+                f"A reward failed {len(RETRY_AFTER) + 1} times, so its sample is left out. "
+                f"rollout/reward_failures counts such samples.\n{failure}"
+            )
+        self._last_failure = str(failure)
+        sample.leave_out()
+
+    def require_progress(self) -> None:
+        """Raise if a reward has outlasted its time. It is called from outside the loop, which that may block."""
+        for sample, started in self._started.copy().items():
+            if time.monotonic() > started + self.seconds:
+                raise RunError(
+                    f"The reward function did not return within {self.seconds:.0f} s, for {sample.response[:80]!r}."
+                )
+
+    def require_rewards(self, samples: list[Sample], batch: str) -> None:
+        """Raise if failures persist: in all of this rollout or evaluation, or in most of several in a row."""
+        failed = len(samples) - len(graded(samples))
+        self._bad_batches = self._bad_batches + 1 if 2 * failed > len(samples) else 0
+        if failed == len(samples) or self._bad_batches >= BAD_BATCHES:
+            raise RunError(
+                f"Rewards keep failing: {failed} of the {len(samples)} in {batch} did. The last failure:\n"
+                f"{self._last_failure}"
+            )

@@ -4,30 +4,38 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 from math import comb
-from typing import Any
 
 import numpy as np
 
-from rocm_rl.algorithms.advantages import token_weights
-from rocm_rl.rollout.sample import Group, Metrics, Sample
+from rocm_rl.rollout.sample import Group, Metrics, Sample, flatten, graded, mean_weights
+
+Column = Callable[[Sample], float | np.ndarray | None]
 
 
-def flatten(groups: list[Group]) -> list[Sample]:
-    return [sample for group in groups for sample in group]
-
-
-def token_mean(samples: list[Sample], values: Callable[[Sample], np.ndarray | None], per_token: bool) -> float | None:
-    """Averaged as the loss is, over the samples that have such values."""
-    pairs = [(sample, array.sum(dtype=np.float64)) for sample in samples if (array := values(sample)) is not None]
-    if not pairs:
+def token_mean(samples: list[Sample], column: Column, per_token: bool) -> float | None:
+    """The mean over trained tokens, taken as the loss takes it, of the samples that have this column."""
+    having = [sample for sample in samples if sample.trained_length and column(sample) is not None]
+    if not having:
         return None
-    having, sums = map(list, zip(*pairs, strict=True))
-    return float(np.dot(token_weights(having, per_token), sums))
+    total = 0.0
+    for sample, weights in zip(having, mean_weights(having, per_token), strict=True):
+        total += float(sample.trained(weights) @ sample.trained(np.asarray(column(sample))))
+    return total
 
 
-def log_prob_gap(samples: list[Sample]) -> float | None:
-    """The mean absolute difference between trainer and engine. Unlike a difference of means, it cannot cancel."""
-    return token_mean(samples, lambda s: None if s.log_probs is None else abs(s.log_probs - s.rollout_log_probs), True)
+def log_prob_gap(samples: list[Sample], version: int | None = None) -> float | None:
+    """The mean absolute difference between trainer and engine. Unlike a difference of means, it cannot cancel.
+
+    With `version`, only the tokens that those weights wrote count.
+    """
+    gaps = [np.zeros(0)]
+    for sample in samples:
+        if sample.log_probs is None:
+            continue
+        gap = sample.trained(abs(sample.log_probs - sample.rollout_log_probs))
+        gaps.append(gap if version is None else gap[sample.trained(sample.weight_versions) == version])
+    every = np.concatenate(gaps)
+    return float(every.mean()) if len(every) else None
 
 
 def _repeats(text: str) -> bool:
@@ -37,40 +45,59 @@ def _repeats(text: str) -> bool:
 
 def _responses(samples: list[Sample]) -> Metrics:
     lengths = [sample.response_length for sample in samples]
-    summaries: dict[str, Any] = {
-        "mean": np.mean(lengths),
-        "median": np.median(lengths),
-        "max": max(lengths),
-        "min": min(lengths),
+    metrics = {
+        "response_len/mean": float(np.mean(lengths)),
+        "response_len/median": float(np.median(lengths)),
+        "response_len/max": float(max(lengths)),
+        "response_len/min": float(min(lengths)),
+        "truncated_ratio": float(np.mean([sample.status == "truncated" for sample in samples])),
+        "repetition_frac": float(np.mean([_repeats(sample.response) for sample in samples])),
     }
-    metrics = {f"response_len/{name}": float(value) for name, value in summaries.items()}
-    metrics["truncated_ratio"] = float(np.mean([sample.completion.truncated for sample in samples]))
-    metrics["repetition_frac"] = float(np.mean([_repeats(sample.response) for sample in samples]))
-    if passes := sum(sample.completion.verify_passes for sample in samples):
+    if passes := sum(sample.verify_passes for sample in samples):
         metrics["spec_accept_length"] = sum(lengths) / passes
-    if proposed := sum(sample.completion.drafts_proposed for sample in samples):
-        metrics["spec_accept_rate"] = sum(sample.completion.drafts_accepted for sample in samples) / proposed
+    if proposed := sum(sample.drafts_proposed for sample in samples):
+        metrics["spec_accept_rate"] = sum(sample.drafts_accepted for sample in samples) / proposed
     return metrics
+
+
+def _staleness(samples: list[Sample], rollout_id: int) -> Metrics:
+    """Of the trained tokens, in rounds of training that their weights lacked."""
+    versions = np.concatenate([sample.trained(sample.weight_versions) for sample in samples])
+    return {
+        "weight_version": int(versions.min()),
+        "staleness": rollout_id - int(versions.min()),
+        "staleness_mean": rollout_id - float(versions.mean()),
+        "continued_ratio": float(np.mean([np.ptp(sample.weight_versions) > 0 for sample in samples])),
+    }
+
+
+def _graded_groups(groups: list[Group]) -> list[Group]:
+    return [graded(group) for group in groups if graded(group)]
 
 
 def pass_rates(groups: list[Group]) -> Metrics:
     """The unbiased pass@k, for k = 1, 2, 4... A sample passes with a reward of 1 or more."""
-    size = len(groups[0])
-    failures = [sum(sample.reward < 1 for sample in group) for group in groups]
-    return {
-        f"pass@{k}": float(np.mean([1 - comb(failed, k) / comb(size, k) for failed in failures]))
-        for k in (1 << power for power in range(size.bit_length()))
-    }
+    rates = {}
+    for power in range(max(map(len, groups)).bit_length()):
+        k = 1 << power
+        large_enough = [group for group in groups if len(group) >= k]
+        misses = [comb(sum(sample.reward < 1 for sample in group), k) / comb(len(group), k) for group in large_enough]
+        rates[f"pass@{k}"] = 1 - float(np.mean(misses))
+    return rates
 
 
-def rollout_metrics(groups: list[Group], per_token: bool, passrate: bool) -> Metrics:
-    if not (samples := flatten(groups)):
-        return {}
-    advantage = token_mean(samples, lambda sample: np.full(sample.response_length, sample.advantage), per_token)
+def rollout_metrics(rollout_id: int, groups: list[Group], per_token: bool, passrate: bool) -> Metrics:
+    """At least one of the samples must have a reward."""
+    failures = len(flatten(groups)) - len(graded(flatten(groups)))
+    groups = _graded_groups(groups)
+    samples = flatten(groups)
+    advantage = token_mean(samples, lambda sample: sample.advantage, per_token)
     uniform = Counter(round(group[0].reward, 1) for group in groups if len({sample.reward for sample in group}) == 1)
     metrics: dict[str, float | None] = {
+        "step": rollout_id,
         "raw_reward": float(np.mean([sample.reward for sample in samples])),
-        "rewards": float(np.mean([sample.advantage for sample in samples])),
+        "reward_failures": failures,
+        "rewards": token_mean(samples, lambda sample: sample.advantage, per_token=False),
         "advantages": advantage,
         "returns": advantage,
         "log_probs": token_mean(samples, lambda sample: sample.log_probs, per_token),
@@ -78,21 +105,26 @@ def rollout_metrics(groups: list[Group], per_token: bool, passrate: bool) -> Met
         "rollout_log_probs": token_mean(samples, lambda sample: sample.rollout_log_probs, per_token),
         "entropy": token_mean(samples, lambda sample: sample.entropy, per_token),
         "response_lengths": float(np.mean([sample.response_length for sample in samples])),
-        "weight_version": min(sample.completion.weight_version for sample in samples),
         "mixed_groups": 1 - sum(uniform.values()) / len(groups),
         **{f"zero_std/count_{reward}": count for reward, count in uniform.items()},
+        **_staleness(samples, rollout_id),
         **_responses(samples),
     }
-    rates = {f"passrate/{name}": rate for name, rate in pass_rates(groups).items()} if passrate else {}
-    return {f"rollout/{name}": value for name, value in metrics.items() if value is not None} | rates
+    named = {f"rollout/{name}": value for name, value in metrics.items() if value is not None}
+    if passrate:
+        named |= {f"passrate/{name}": rate for name, rate in pass_rates(groups).items()}
+    return named
 
 
 def eval_metrics(name: str, groups: list[Group], passrate: bool) -> Metrics:
-    samples = flatten(groups)
+    samples = graded(flatten(groups))
     responses = _responses(samples)
-    return {
+    metrics = {
         f"eval/{name}": float(np.mean([sample.reward for sample in samples])),
         f"eval/{name}-truncated_ratio": responses.pop("truncated_ratio"),
+        f"eval/{name}/reward_failures": len(flatten(groups)) - len(samples),
         **{f"eval/{name}/{key}": value for key, value in responses.items()},
-        **{f"eval/{name}-{key}": rate for key, rate in (pass_rates(groups) if passrate else {}).items()},
     }
+    if passrate:
+        metrics |= {f"eval/{name}-{key}": rate for key, rate in pass_rates(_graded_groups(groups)).items()}
+    return metrics

@@ -1,113 +1,146 @@
-"""Prompts in, graded groups out."""
+"""Single-turn generation: a group's responses are written, across any aborts, and then graded."""
 
+import asyncio
+import copy
 import json
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from contextlib import closing
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rocm_rl.config.settings import Settings
-from rocm_rl.config.shape import text_config
+from rocm_rl.config.shape import ModelShape, text_config
 from rocm_rl.data.prompts import Prompt
 from rocm_rl.errors import RunError
-from rocm_rl.rewards.grader import Grader, load_function
-from rocm_rl.rollout.roles import Engines
-from rocm_rl.rollout.sample import Completion, Group, Sample, Sampling
+from rocm_rl.rollout.completion import Affinity, Completion, Engines, Request, Sampling
+from rocm_rl.rollout.sample import Group, Sample
+
+Grade = Callable[[Sample], Awaitable[None]]
 
 
 def stop_tokens(model: Path, tokenizer: Any) -> tuple[int, ...]:
     found = {tokenizer.eos_token_id}
-    for file in (model / "config.json", model / "generation_config.json"):
-        ids = (
-            text_config(json.loads(file.read_text(encoding="utf-8-sig"))).get("eos_token_id") if file.exists() else None
-        )
+    for file in filter(Path.exists, (model / "config.json", model / "generation_config.json")):
+        ids = text_config(json.loads(file.read_text(encoding="utf-8-sig"))).get("eos_token_id")
         found.update(ids if isinstance(ids, list) else [ids])
     return tuple(sorted(found - {None}))
 
 
-def group_filter(path: str | None) -> Callable[[Any, Group], Any]:
-    """The built-in one goes by its last name, so that its path in Miles or slime names it too."""
-    if not path:
-        return lambda args, group: True
-    if path.rpartition(".")[2] == "check_reward_nonzero_std":
-        return lambda args, group: len({sample.reward for sample in group}) > 1
-    return load_function(path, "--dynamic-sampling-filter-path")
+def new_group(prompt: Prompt, index: int, size: int) -> Group:
+    return [
+        Sample(
+            prompt=prompt.prompt,
+            label=prompt.label,
+            metadata=copy.copy(prompt.metadata),
+            row=prompt.row,
+            group_index=index,
+            tokens=list(prompt.tokens),
+        )
+        for _ in range(size)
+    ]
 
 
 class Sampler:
-    def __init__(self, settings: Settings, tokenizer: Any, stops: tuple[int, ...], positions: int, grader: Grader):
-        self.tokenizer, self.positions, self.grader = tokenizer, positions, grader
-        rollout, evaluation = settings.rollout, settings.evaluation
-        self.seconds = settings.resources.phase_timeout
-        self.greedy = settings.checks.plant_fault == "engine-greedy"
-        self.filter = group_filter(rollout.dynamic_sampling_filter_path)
+    def __init__(
+        self,
+        settings: Settings,
+        shape: ModelShape,
+        tokenizer: Any,
+        stops: tuple[int, ...],
+        engines: Engines,
+        grade: Grade,
+    ) -> None:
+        self.shape = shape
+        self.tokenizer = tokenizer
+        self.engines = engines
+        self.grade = grade
+        self.masks_older_tokens = settings.loop.mask_offpolicy_in_partial_rollout
+        rollout = settings.rollout
         self.training = Sampling(
-            rollout.rollout_max_response_len,
-            rollout.rollout_temperature,
-            rollout.rollout_top_p,
-            rollout.rollout_top_k,
-            stops,
+            max_new_tokens=rollout.rollout_max_response_len,
+            temperature=rollout.rollout_temperature,
+            top_p=rollout.rollout_top_p,
+            top_k=rollout.rollout_top_k,
+            stop_token_ids=stops,
         )
         changes: dict[str, Any] = {
-            "max_new_tokens": evaluation.eval_max_response_len,
-            "temperature": evaluation.eval_temperature,
-            "top_p": evaluation.eval_top_p,
-            "top_k": evaluation.eval_top_k,
+            "max_new_tokens": settings.evaluation.eval_max_response_len,
+            "temperature": settings.evaluation.eval_temperature,
+            "top_p": settings.evaluation.eval_top_p,
+            "top_k": settings.evaluation.eval_top_k,
         }
         self.evaluation = replace(self.training, **{key: value for key, value in changes.items() if value is not None})
 
-    def shortened(self, tokens: int) -> Sampling:
-        return replace(self.training, max_new_tokens=min(tokens, self.training.max_new_tokens))
+    async def finish_group(self, group: Group, sampling: Sampling) -> Group:
+        """Write the group as one request, so that its prompt is computed once, and grade it."""
+        await self.write(group, sampling, Affinity())
+        await asyncio.gather(*map(self.grade, group))
+        return group
 
-    def sample(
-        self, engines: Engines, prompts: list[Prompt], count: int, sampling: Sampling, advance: Callable[[], None]
-    ) -> list[Group]:
-        """Each group is graded while the others are still being written."""
-        groups: list[Group] = [[] for _ in prompts]
-        rewards = []
-        for index, completions in engines.generate(self._requests(prompts, sampling), count):
-            groups[index] = [self._sample(prompts[index], completion) for completion in completions]
-            rewards += [(sample, self.grader.submit(sample)) for sample in groups[index]]
-            advance()
-        self._collect(rewards)
-        return groups
+    async def write(
+        self, samples: list[Sample], sampling: Sampling, affinity: Affinity, gate: asyncio.Event | None = None
+    ) -> None:
+        """Generate until each response has ended. After an abort it goes on from the tokens that it has.
 
-    def sample_until(
-        self, engines: Engines, prompts: list[Prompt], count: int, wanted: int, advance: Callable[[], None]
-    ) -> tuple[list[Group], list[Group]]:
-        """DAPO's dynamic sampling: the groups that passed the filter, and those that did not. The rest are aborted."""
-        passed: list[Group] = []
-        refused: list[Group] = []
-        with closing(engines.generate(self._requests(prompts, self.training), count)) as finished:
-            for index, completions in finished:
-                group = [self._sample(prompts[index], completion) for completion in completions]
-                self._collect([(sample, self.grader.submit(sample)) for sample in group])
-                verdict = self.filter(self.grader.args, group)
-                if not getattr(verdict, "keep", verdict):  # Miles' filters return an object
-                    refused.append(group)
-                    continue
-                passed.append(group)
-                advance()
-                if len(passed) == wanted:
-                    break
-        return passed, refused
+        No request is sent while `gate` is closed.
+        """
+        while pending := [sample for sample in samples if not self._settle_status(sample, sampling)]:
+            while gate and not gate.is_set():  # it may have closed again before this task was woken
+                await gate.wait()
+            requests = [self._request(sample, sampling) for sample in pending]
+            completions = await self.engines.generate(requests, affinity)
+            for sample, completion in zip(pending, completions, strict=True):
+                self._extend(sample, completion, sampling)
 
-    def _collect(self, rewards: "list[tuple[Sample, Future[float]]]") -> None:
-        for sample, reward in rewards:
-            if not wait([reward], self.seconds).done:
-                raise RunError(
-                    f"The reward function did not return within {self.seconds:.0f} s, for {sample.response[:80]!r}."
-                )
-            sample.reward = reward.result()
+    def decode(self, sample: Sample) -> str:
+        tokens = sample.response_tokens
+        if tokens and tokens[-1] in self.training.stop_token_ids:
+            tokens = tokens[:-1]
+        return self.tokenizer.decode(tokens)
 
-    def _requests(self, prompts: list[Prompt], sampling: Sampling) -> list[tuple[list[int], Sampling]]:
-        rooms = (min(sampling.max_new_tokens, self.positions - len(prompt.tokens) - 2) for prompt in prompts)
-        sampling = replace(sampling, top_k=1) if self.greedy else sampling
-        return [(p.tokens, replace(sampling, max_new_tokens=room)) for p, room in zip(prompts, rooms, strict=True)]
+    def _room(self, sample: Sample, sampling: Sampling) -> int:
+        """How many tokens the response may still grow by."""
+        in_context = self.shape.max_positions - len(sample.tokens) - 2
+        return min(sampling.max_new_tokens - sample.response_length, in_context)
 
-    def _sample(self, prompt: Prompt, completion: Completion) -> Sample:
-        stopped = completion.tokens[-1] in self.training.stop_token_ids
-        text = self.tokenizer.decode(completion.tokens[:-1] if stopped else completion.tokens)
-        return Sample(prompt.prompt, prompt.label, text, prompt.tokens, completion, dict(prompt.metadata))
+    def _request(self, sample: Sample, sampling: Sampling) -> Request:
+        return Request(sample.tokens, replace(sampling, max_new_tokens=self._room(sample, sampling)))
+
+    def _settle_status(self, sample: Sample, sampling: Sampling) -> bool:
+        """Whether the response has ended. If so, it gets its text."""
+        if sample.status == "pending" and self._room(sample, sampling) <= 0:
+            sample.status = "truncated"
+        if sample.status != "pending" and not sample.response:
+            sample.response = self.decode(sample)
+        return sample.status != "pending"
+
+    def _extend(self, sample: Sample, completion: Completion, sampling: Sampling) -> None:
+        tokens = completion.tokens
+        if completion.aborted:  # an abort overrides the checks that would have ended the response in the same step
+            tokens = tokens[: self._room(sample, sampling)]
+            stops = [place for place, token in enumerate(tokens) if token in sampling.stop_token_ids]
+            if stops:
+                tokens = tokens[: stops[0] + 1]
+                sample.status = "completed"
+        else:
+            sample.status = "truncated" if completion.truncated else "completed"
+        if self.masks_older_tokens and tokens:
+            sample.loss_mask[sample.weight_versions < completion.weight_version] = 0
+        sample.append(tokens, completion.log_probs[: len(tokens)], completion.weight_version)
+        sample.verify_passes += completion.verify_passes
+        sample.drafts_proposed += completion.drafts_proposed
+        sample.drafts_accepted += completion.drafts_accepted
+        if completion.experts is not None:
+            self._extend_routes(sample, completion.experts)
+
+    def _extend_routes(self, sample: Sample, experts: np.ndarray) -> None:
+        """Earlier tokens keep the routes that gave their log-probs, though the engine has just routed them anew."""
+        top_k = self.shape.experts.num_experts_per_tok if self.shape.experts else 1
+        if experts.size % (self.shape.layers * top_k):
+            raise RunError("The engine's record of routed experts does not cover every layer.")
+        routes = experts.reshape(-1, self.shape.layers, top_k)[: len(sample.tokens) - 1]
+        if sample.routed_experts is not None:
+            routes = np.concatenate([sample.routed_experts, routes[len(sample.routed_experts) :]])
+        sample.routed_experts = routes

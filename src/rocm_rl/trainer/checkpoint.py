@@ -110,8 +110,10 @@ class Checkpointer:
         """With the moments in the types that a checkpoint holds; by default in our own."""
         return self._hash(self.trainer.shards + self._optimizer(self._moments if moments is None else moments))
 
-    def save(self, folder: Path, facts: dict[str, Any], shelve: bool = False) -> None:
-        """`facts` are the manifest's fields that only the driver knows."""
+    def save(
+        self, folder: Path, facts: dict[str, Any], archive: bool = False, files: dict[str, bytes] | None = None
+    ) -> None:
+        """`facts` are the manifest's fields that only the driver knows, and `files` its own part of the checkpoint."""
         self.wait()
         self._draft = draft = store.draft_folder(folder, facts["iteration"])
         if dist.get_rank() == 0:
@@ -136,13 +138,15 @@ class Checkpointer:
         write = plan_save({shard.key: shard for shard in shards}, draft, METADATA)
 
         def finish() -> None:
+            for name, content in (files or {}).items():
+                (draft / name).write_bytes(content)
             write(self._group)
             dist.barrier(self._group)
             mine = sorted(draft.iterdir())[dist.get_rank() :: dist.get_world_size()]
-            files = _everyones({path.name: store.checksum(path) for path in mine}, self._group)
+            checksums = _everyones({path.name: store.checksum(path) for path in mine}, self._group)
             if dist.get_rank() == 0:
                 keep = self.settings.checkpoints.max_actor_ckpt_to_keep
-                store.publish(folder, manifest.model_copy(update={"files": files}), keep, shelve)
+                store.publish(folder, manifest.model_copy(update={"files": checksums}), keep, archive)
 
         self._writing = self._writer.submit(finish)
         if not self.settings.checkpoints.async_save:

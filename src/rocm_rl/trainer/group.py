@@ -1,60 +1,100 @@
 """All trainer ranks as one."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
 
 import ray
 
-from rocm_rl.cluster.actors import TrainerActor
-from rocm_rl.cluster.calls import Actor, Actors, Site
-from rocm_rl.rollout.sample import Gradients, Metrics, Sample, Scores
+from rocm_rl.cluster.calls import Actor, Actors, Call, Site
+from rocm_rl.cluster.hosts import OrderedHost
+from rocm_rl.errors import RankDied, StepRefused
+from rocm_rl.rollout.sample import Metrics, Sample
 from rocm_rl.trainer.batching import schedule
+from rocm_rl.trainer.record import Gradients, Scores, records_of
+from rocm_rl.trainer.worker import TrainerWorker
+
+R = TypeVar("R")
 
 
 def _in_order(parts: list[tuple[list[int], Scores]]) -> Scores:
-    by_index = {
-        index: score for indices, scores in parts if scores for index, score in zip(indices, scores, strict=True)
-    }
+    """Of each data-parallel replica, one rank gives scores."""
+    by_index: dict[int, Any] = {}
+    for indices, scores in parts:
+        if scores:
+            by_index.update(zip(indices, scores, strict=True))
     return [by_index[index] for index in range(len(by_index))]
 
 
-class Trainers(Actors):
+class TrainerGroup(Actors[TrainerWorker]):
     def __init__(self, site: Site) -> None:
         run = site.run
-        self.settings, slots = run.settings, run.placement.trainer
+        self.settings = run.settings
+        self.sound = True  # no call has failed or been left in the middle
         self.actors = [
-            Actor(TrainerActor, f"trainer {i}", site, i, slot, run.trainer_env) for i, slot in enumerate(slots)
+            Actor(OrderedHost, f"trainer {rank}", site, slot, run.trainer_env, RankDied)
+            for rank, slot in enumerate(run.placement.trainer)
         ]
+        self._created = [actor.create(TrainerWorker, run, rank) for rank, actor in enumerate(self.actors)]
         parallel = run.settings.parallel
-        self.replicas = len(slots) // parallel.model_ranks
+        self.replicas = len(self.actors) // parallel.model_ranks
         # Megatron numbers ranks with TP fastest, then CP, DP and PP.
         width = parallel.tensor_model_parallel_size * parallel.context_parallel_size
-        self.replica_of = [rank // width % self.replicas for rank in range(len(slots))]
+        self.replica_of = [rank // width % self.replicas for rank in range(len(self.actors))]
 
-    def _deal(
-        self, method: str, samples: list[Sample], budget: int | None, *args: Any, part: str = "trainer"
-    ) -> list[tuple[list[int], Any]]:
-        """The sample indices and the result of each rank."""
+    def wait(self, calls: Sequence[Call[R]]) -> list[R]:
+        try:
+            return super().wait(calls)
+        except StepRefused:  # every rank has refused
+            raise
+        except BaseException:
+            self.sound = False
+            raise
+
+    def join(self) -> None:
+        self.wait(self._created)
+        address, port = self.run(TrainerWorker.open_meeting_point)[0]
+        self.run(TrainerWorker.join, address, port)
+
+    def begin_build(self, weights: Path) -> list[Call[None]]:
+        return self.begin(TrainerWorker.build, weights)
+
+    def save(self, folder: Path, facts: dict[str, Any], archive: bool, files: dict[str, bytes]) -> None:
+        """Rank 0 alone gets `files`, and writes them."""
+        first, *others = self.actors
+        calls = [first.call(TrainerWorker.save, folder, facts, archive, files)]
+        self.wait(calls + [actor.call(TrainerWorker.save, folder, facts, archive, {}) for actor in others])
+
+    def _on_shards(
+        self, samples: list[Sample], call: Callable[[Actor[TrainerWorker], Any], Call[R]], per_gpu: int | None = None
+    ) -> list[tuple[list[int], R]]:
+        """Call each rank with its replica's micro-batches. Returns each rank's sample indices and result."""
+        per_gpu = per_gpu or self.settings.batching.max_tokens_per_gpu or 0
+        budget = per_gpu * self.settings.parallel.context_parallel_size
         plan = schedule([len(sample.tokens) for sample in samples], self.replicas, self.settings.batching, budget)
-        hands = [ray.put([[samples[index] for index in batch] for batch in batches]) for batches in plan]
-        pairs = list(zip(self.actors, self.replica_of, strict=True))
-        calls = {actor.handle.call.remote(part, method, hands[replica], *args): actor for actor, replica in pairs}
-        results = zip(self.replica_of, self.finish(calls, method), strict=True)
-        return [([index for batch in plan[replica] for index in batch], result) for replica, result in results]
+        shards = [ray.put(records_of(samples, batches)) for batches in plan]
+        calls = [call(actor, shards[replica]) for actor, replica in zip(self.actors, self.replica_of, strict=True)]
+        indices = [[index for batch in plan[replica] for index in batch] for replica in self.replica_of]
+        return list(zip(indices, self.wait(calls), strict=True))
 
     def score(self, samples: list[Sample], reference: bool = False) -> Scores:
-        batching = self.settings.batching
-        budget = batching.ref_actor_config.get("max_tokens_per_gpu") if reference else None
-        return _in_order(self._deal("score", samples, self._tokens(budget), reference))
+        """Log-probs and entropy of each response."""
+        per_gpu = self.settings.batching.ref_actor_config.get("max_tokens_per_gpu") if reference else None
+        call = partial(self._call_score, reference=reference)
+        return _in_order(self._on_shards(samples, call, per_gpu))
+
+    @staticmethod
+    def _call_score(actor: Actor[TrainerWorker], shard: Any, reference: bool) -> Call[Scores]:
+        return actor.call(TrainerWorker.score, shard, reference)
 
     def step(self, samples: list[Sample]) -> tuple[Metrics, Scores]:
-        results = self._deal("step", samples, self._tokens())
+        """Samples that have no log-probs yet take the step's own for the old ones."""
+        results = self._on_shards(samples, lambda actor, shard: actor.call(TrainerWorker.step, shard))
         metrics = next(metrics for _, (metrics, _) in results if metrics)
         return metrics, _in_order([(indices, scores) for indices, (_, scores) in results])
 
     def gradients(self, samples: list[Sample]) -> Gradients:
-        return self._deal("gradients", samples, self._tokens(), part="inspector")[0][1]
-
-    def _tokens(self, per_gpu: int | None = None) -> int:
-        return (
-            per_gpu or self.settings.batching.max_tokens_per_gpu or 0
-        ) * self.settings.parallel.context_parallel_size
+        _, gradients = self._on_shards(samples, lambda actor, shard: actor.call(TrainerWorker.gradients, shard))[0]
+        assert gradients
+        return gradients

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.transformer.identity_op import IdentityOp
 
-from rocm_rl.rollout.sample import Gradients, Sample
 from rocm_rl.trainer.hf_folder import HfFolder
 from rocm_rl.trainer.microbatch import MicroBatch
+from rocm_rl.trainer.record import Gradients, MicroBatches, Record
 from rocm_rl.trainer.routing import own_share
 from rocm_rl.trainer.shards import Gatherer, shards_of
 from rocm_rl.trainer.trainer import Trainer
@@ -48,9 +48,6 @@ class Inspector:
     def routing_mismatch(self) -> float:
         return self.trainer.replay.mismatch(self.trainer.device)
 
-    def untrained_tensors(self) -> list[str]:
-        return self.trainer.untrained
-
     def changed_tensors(self) -> list[str]:
         """Those that a push would send otherwise than they are stored."""
         trainer, changed = self.trainer, []
@@ -67,7 +64,7 @@ class Inspector:
         for entry, span, state in trainer.optimizer.own_state(trainer.entries):
             state["param"].copy_(entry.data.detach().view(-1)[span])
 
-    def gradients(self, batches: list[list[Sample]]) -> Gradients | None:
+    def gradients(self, batches: MicroBatches) -> Gradients | None:
         """On rank 0. No weight changes."""
         trainer = self.trainer
         self.enforce_routing(True)
@@ -96,7 +93,7 @@ class Inspector:
             points |= {f"layer {layer.layer_number - 1} {name}": modules.get(path) for path, name in POINTS.items()}
         return {name: module for name, module in points.items() if module and not isinstance(module, IdentityOp)}
 
-    def outputs(self, sample: Sample) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def outputs(self, record: Record) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Of each module on this rank: the positions of the tokens that it saw, and what it made of them."""
 
         def keep(name: str, module: Any, inputs: Any, output: Any) -> None:
@@ -105,9 +102,9 @@ class Inspector:
             seen[name] = numbers[numbers >= 0].numpy(), values.flatten(1).cpu()[numbers >= 0].numpy()
 
         seen: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        tokens = MicroBatch([sample], self.trainer.layout).token_numbers()
+        tokens = MicroBatch([record], self.trainer.layout).token_numbers()
         hooks = [module.register_forward_hook(partial(keep, name)) for name, module in self._points().items()]
-        self.trainer.score([[sample]])
+        self.trainer.score([[record]])
         for hook in hooks:
             hook.remove()
         return seen

@@ -1,5 +1,6 @@
 """Samples laid out for one forward pass, on this context-parallel rank."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -7,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rocm_rl.rollout.sample import Sample
 from rocm_rl.trainer.layers import Packing
+from rocm_rl.trainer.record import Record
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Predictions:
-    """The positions that predict a response token."""
+    """The positions that predict a trained token."""
 
     rows: Tensor  # into hidden states flattened from [tokens, batch]
     targets: Tensor
@@ -32,12 +33,13 @@ class Predictions:
 class MicroBatch:
     """Padding follows each sequence's end, where causal attention cannot see it, so no mask is needed."""
 
-    def __init__(self, samples: list[Sample], layout: Layout) -> None:
-        self.samples, self.layout = samples, layout
+    def __init__(self, records: list[Record], layout: Layout) -> None:
+        self.records = records
+        self.layout = layout
         unit = layout.tp * (2 * layout.cp if layout.cp > 1 else 1)
-        lengths = [-(-(len(sample.tokens) - 1) // unit) * unit for sample in samples]
+        lengths = [math.ceil((len(record.tokens) - 1) / unit) * unit for record in records]
         self._lengths = lengths if layout.packed else [max(lengths)] * len(lengths)
-        self._tokens = [np.asarray(sample.tokens) for sample in samples]
+        self._tokens = [record.tokens for record in records]
         self.input_ids = self.tokens_ahead(0)
         self.positions = self._sent(self._arrange([np.arange(length) for length in self._lengths], 0, 0))
         self.packing = None
@@ -71,22 +73,27 @@ class MicroBatch:
 
     def predictions(self, ahead: int = 1) -> Predictions:
         """`ahead` is 1 for the policy and 2 for multi-token prediction."""
-        starts = accumulate((sample.response_length for sample in self.samples), initial=0)
-        numbered = [
-            np.concatenate([np.full(len(sample.prompt_tokens), -1), start + np.arange(sample.response_length)])
-            for sample, start in zip(self.samples, starts, strict=False)
-        ]
+        numbered = []
+        start = 0
+        for record in self.records:
+            prompt = np.full(len(record.tokens) - record.response_length, -1)
+            response = np.where(record.loss_mask > 0, start + np.arange(record.response_length), -1)
+            numbered.append(np.concatenate([prompt, response]))
+            start += record.response_length
         places = self._arrange(numbered, ahead, -1).T.flatten()
         rows = (places >= 0).nonzero()[:, 0]
         targets = self._arrange(self._tokens, ahead, 0).T.flatten()
         return Predictions(*map(self._sent, (rows, targets[rows], places[rows])))
 
     def in_order(self, predictions: Predictions, values: tuple[Tensor, ...]) -> Tensor:
-        """[values, response tokens], with zeros where another context-parallel rank predicts."""
-        ordered = values[0].new_zeros(len(values), sum(sample.response_length for sample in self.samples))
+        """[values, response tokens], with zeros where they are masked or another context-parallel rank predicts."""
+        ordered = values[0].new_zeros(len(values), sum(record.response_length for record in self.records))
         return ordered.index_copy_(1, predictions.places, torch.stack(values).detach())
 
     def per_token(self, name: str, predictions: Predictions) -> Tensor:
-        """A field of the samples, be it one number or one for each response token, at the predicted tokens."""
-        values = [np.broadcast_to(getattr(sample, name), sample.response_length) for sample in self.samples]
-        return self._sent(torch.from_numpy(np.concatenate(values, dtype=np.float32)))[predictions.places]
+        """A column of the records, at the predicted tokens."""
+        values = np.concatenate([record.columns[name] for record in self.records])
+        return self._sent(torch.from_numpy(values))[predictions.places]
+
+    def has(self, name: str) -> bool:
+        return name in self.records[0].columns

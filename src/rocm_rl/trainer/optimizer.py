@@ -12,7 +12,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from rocm_rl.config.settings import Optimizer
-from rocm_rl.errors import RunError
+from rocm_rl.errors import StepRefused
 from rocm_rl.trainer.adam import STATES, Adam, convert
 
 # For each parameter's entry: its master weight and moments, by name, on the host.
@@ -46,7 +46,7 @@ class ShardedOptimizer:
         """The gradient norm before clipping, and the learning rate."""
         norm = self.grad_norm()
         if not math.isfinite(norm):
-            raise RunError(f"The gradient norm is {norm} at step {self.steps}. The weights were not changed.")
+            raise StepRefused(f"The gradient norm is {norm} at step {self.steps}. The weights were not changed.")
         rate, limit = learning_rate(self.settings, self.steps, self.total_steps), self.settings.clip_grad
         for adam in (part.optimizer for part in self.parts):
             adam.lr, adam.steps = rate, self.steps

@@ -11,11 +11,21 @@ from torch import Tensor
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import RunError
 from rocm_rl.trainer.microbatch import MicroBatch
+from rocm_rl.trainer.record import Record
 
 
 def own_share(rows: Tensor, count: int, tp_rank: int) -> Tensor:
     """Under sequence parallelism a layer sees `count` of a rank's tokens, and without it all of them."""
     return rows.split(count)[tp_rank % (len(rows) // count)]
+
+
+def _routes_of(record: Record, unknown: np.ndarray) -> np.ndarray:
+    """A row for each token but the last. Masked tokens at the end, which no engine has read, route for themselves."""
+    known = unknown[:0] if record.routed_experts is None else record.routed_experts
+    missing = len(record.tokens) - 1 - len(known)
+    if missing < 0 or (missing and record.loss_mask[-missing:].any()):
+        raise RunError("The engine's record of routed experts does not cover every trained token.")
+    return np.concatenate([known, unknown.repeat(missing, axis=0)])
 
 
 class _Layer:
@@ -51,7 +61,8 @@ class Replay:
     """It acts on samples that carry their experts. The engine records none for an MTP layer; the self-test does."""
 
     def __init__(self, policy: Any, shape: ModelShape) -> None:
-        self.shape, self.tp_rank, self.enforced = shape, policy.pg_collection.tp.rank(), True
+        self.tp_rank = policy.pg_collection.tp.rank()
+        self.enforced = True
         self.tables: list[Tensor | None] = []  # of each micro-batch: [tokens, layers, top-k]
         self.counts: list[Tensor] = []
         self.layers = []
@@ -70,17 +81,12 @@ class Replay:
             layer.recomputed = 0
 
     def add(self, batch: MicroBatch) -> None:
-        recorded = [sample.completion.experts for sample in batch.samples if sample.completion.experts is not None]
-        if not (self.layers and self.shape.experts and recorded):
+        recorded = [record.routed_experts for record in batch.records if record.routed_experts is not None]
+        if not (self.layers and recorded):
             self.tables.append(None)
             return
-        top_k = self.shape.experts.num_experts_per_tok
-        tokens = [len(sample.tokens) - 1 for sample in batch.samples]
-        layers = len(recorded[0]) // (tokens[0] * top_k)
-        covers_layers = layers - self.shape.layers in (0, self.shape.mtp_layers)
-        if not covers_layers or [len(one) for one in recorded] != [count * layers * top_k for count in tokens]:
-            raise RunError("The engine's record of routed experts does not cover every token and layer.")
-        table = np.concatenate([*recorded, np.full(layers * top_k, -1, np.int16)]).reshape(-1, layers, top_k)
+        unknown = np.full((1, *recorded[0].shape[1:]), -1, np.int16)  # the last row is for padding
+        table = np.concatenate([*(_routes_of(record, unknown) for record in batch.records), unknown])
         self.tables.append(torch.from_numpy(table)[batch.token_numbers()].to(batch.layout.device))
 
     def mismatch(self, device: torch.device) -> float:

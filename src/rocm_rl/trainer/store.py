@@ -71,16 +71,16 @@ def start_draft(folder: Path, iteration: int) -> None:
     draft_folder(folder, iteration).mkdir(parents=True)
 
 
-def _shelve(folder: Path, checkpoints: list[Path]) -> None:
-    shelf = next(place for number in count(1) if not (place := folder / "earlier" / str(number)).exists())
-    shelf.mkdir(parents=True)
+def _archive(folder: Path, checkpoints: list[Path]) -> None:
+    archived = next(place for number in count(1) if not (place := folder / "earlier" / str(number)).exists())
+    archived.mkdir(parents=True)
     for path in checkpoints:
-        path.rename(shelf / path.stem)
-    (shelf / TRACKER).write_text(str(max(iterations(shelf))))
+        path.rename(archived / path.stem)
+    (archived / TRACKER).write_text(str(max(iterations(archived))))
 
 
-def publish(folder: Path, manifest: Manifest, keep: int | None, shelve: bool = False) -> None:
-    """With `shelve` all that is there already is another job's, and moves aside."""
+def publish(folder: Path, manifest: Manifest, keep: int | None, archive: bool = False) -> None:
+    """With `archive` all that is there already is another job's, and moves aside."""
     draft = draft_folder(folder, manifest.iteration)
     final, replaced = draft.with_suffix(""), draft.with_suffix(".replaced")
     (draft / MANIFEST).write_text(manifest.model_dump_json(indent=1))
@@ -96,8 +96,8 @@ def publish(folder: Path, manifest: Manifest, keep: int | None, shelve: bool = F
     tracker.replace(folder / TRACKER)
     _sync(folder)
     others = [path for path in (*iterations(folder).values(), replaced) if path != final and path.exists()]
-    if shelve and others:
-        _shelve(folder, others)
+    if archive and others:
+        _archive(folder, others)
     shutil.rmtree(replaced, ignore_errors=True)
     # Later iterations are those that --ckpt-step went back from. They are not ours to count or to delete.
     ours = [path for number, path in sorted(iterations(folder).items()) if number <= manifest.iteration]

@@ -12,20 +12,22 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from rocm_rl.algorithms.grpo import Targets, token_losses
-from rocm_rl.checks import trainer_faults as planted
+from rocm_rl.algorithms.base import Tokens
+from rocm_rl.algorithms.choice import algorithm_of
+from rocm_rl.algorithms.diagnostics import diagnostics
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
-from rocm_rl.errors import RunError
-from rocm_rl.rollout.sample import Metrics, Sample, Scores
+from rocm_rl.errors import RunError, StepRefused
+from rocm_rl.rollout.sample import Metrics
 from rocm_rl.trainer import kernels, permute_fusion
 from rocm_rl.trainer.attention_log import AttentionLog
 from rocm_rl.trainer.families import family_of
 from rocm_rl.trainer.hf_folder import HfFolder
 from rocm_rl.trainer.microbatch import Layout, MicroBatch
 from rocm_rl.trainer.model import DTYPES, Policy, build_policy
-from rocm_rl.trainer.offload import Parking
+from rocm_rl.trainer.offload import Offloader
 from rocm_rl.trainer.optimizer import ShardedOptimizer
+from rocm_rl.trainer.record import MicroBatches, Scores
 from rocm_rl.trainer.routing import Replay
 from rocm_rl.trainer.shards import Gatherer, entries_of, shards_of
 from rocm_rl.trainer.weights import load_weights, untrained_names
@@ -41,9 +43,9 @@ class Trainer:
         self.notes: list[str] = []  # for the user, of what runs otherwise than was planned
         self.device = device
         self.settings = settings = self._with_usable_fusions(settings, shape)
-        self.family = family_of(planted.shape(settings, shape))
-        self.rules = planted.rules(settings, self.family.rules(settings.algorithm.enable_mtp_training))
-        self.temperature = planted.temperature(settings)
+        self.family = family_of(shape)
+        self.rules = self.family.rules(settings.algorithm.enable_mtp_training)
+        self.algorithm = algorithm_of(settings.algorithm)
         kernels.enabled = settings.layers.fused_kernels
         self.stored = HfFolder(weights)
         self.untrained = untrained_names(self.family, self.rules, self.stored)
@@ -51,7 +53,6 @@ class Trainer:
         tensor_parallel.model_parallel_cuda_manual_seed(settings.layers.seed, force_reset_rng=True)
 
         self.policy = build_policy(settings, self.family, trained=True)
-        planted.in_policy(settings, self.policy)
         # Tokens carry their own weights, so the token count must not rescale the gradients.
         self.policy.config.finalize_model_grads_func = lambda model, tokens, **rest: finalize_model_grads(model, **rest)
         reduction = DistributedDataParallelConfig(
@@ -65,7 +66,7 @@ class Trainer:
         self.optimizer = ShardedOptimizer(self.ddp, settings.optimizer, total_steps)
 
         self.reference: Any = None
-        if settings.algorithm.needs_reference:
+        if self.algorithm.requirements().ref_log_probs:
             self.reference = build_policy(settings, self.family, trained=False).eval()
             self._load(entries_of(self.reference))
         groups = self.policy.pg_collection
@@ -74,7 +75,17 @@ class Trainer:
         self.reports = self.policy.post_process and groups.tp.rank() == 0
         self.micro_batches = 0  # so far, for the watchdog
         self.replay = Replay(self.policy, shape)
-        self.parking, self.attention = Parking(device), AttentionLog()
+        self.offloader = Offloader(device)
+        self.attention = AttentionLog()
+
+    @property
+    def temperature(self) -> float:
+        return self.settings.rollout.rollout_temperature
+
+    @staticmethod
+    def mtp_input(hidden: Tensor) -> Tensor:
+        """The MTP layer only drafts for the engine. Its loss must not reach the trunk, embedding or head."""
+        return hidden.detach()
 
     def _with_usable_fusions(self, settings: Settings, shape: ModelShape) -> Settings:
         layers, experts = settings.layers, shape.experts
@@ -92,11 +103,12 @@ class Trainer:
         load_weights(shards, self.rules, self.stored)
         return shards
 
-    def _run(self, model: Any, batches: list[list[Sample]], finish: Finish) -> list[Any]:
+    def _run(self, model: Any, batches: MicroBatches, finish: Finish) -> list[Any]:
         """What `finish` kept of each micro-batch; nothing before the last stage."""
 
         def forward(queue: Any, model: Any) -> tuple[Tensor, Any]:
-            batch, self.micro_batches = MicroBatch(next(queue), self.layout), self.micro_batches + 1
+            batch = MicroBatch(next(queue), self.layout)
+            self.micro_batches += 1
             if model is not self.reference:
                 self.replay.add(batch)
             hidden, rotary = model(batch.input_ids, batch.positions, None, packed_seq_params=batch.packing)
@@ -119,16 +131,16 @@ class Trainer:
         )
 
     @torch.no_grad()
-    def score(self, batches: list[list[Sample]], reference: bool = False) -> Scores:
+    def score(self, batches: MicroBatches, reference: bool = False) -> Scores:
         """Log-probs and entropy of each response, in order, on one rank of each data-parallel replica."""
         model = self.reference if reference else self.policy.eval()
         scores = self._run(model, batches, partial(self._score, model))
         return self._by_sample(scores, batches) if self.reports else []
 
-    def _by_sample(self, scores: list[Tensor], batches: list[list[Sample]]) -> Scores:
+    def _by_sample(self, scores: list[Tensor], batches: MicroBatches) -> Scores:
         flat = torch.cat(scores, 1)
         dist.all_reduce(flat, group=self.policy.pg_collection.cp)
-        lengths = [sample.response_length for batch in batches for sample in batch]
+        lengths = [record.response_length for batch in batches for record in batch]
         parts = [] if self.layout.cp_rank else flat.cpu().split(lengths, 1)
         return [(part[0].numpy().copy(), part[1].numpy().copy()) for part in parts]
 
@@ -138,41 +150,59 @@ class Trainer:
         return scores.new_zeros(()), scores
 
     def _loss(self, batch: MicroBatch, hidden: Tensor, rotary: Tensor | None) -> tuple[Tensor, Any]:
-        algorithm, predictions = self.settings.algorithm, batch.predictions()
+        predictions = batch.predictions()
         log_probs, entropy = self.policy.log_probs(hidden, predictions, self.temperature)
-        scores, scored = batch.in_order(predictions, (log_probs, entropy)), batch.samples[0].log_probs is not None
-        targets = Targets(
-            advantages=batch.per_token("advantage", predictions),
-            old_log_probs=batch.per_token("log_probs", predictions) if scored else log_probs.detach(),
-            rollout_log_probs=batch.per_token("rollout_log_probs", predictions),
-            ref_log_probs=batch.per_token("ref_log_probs", predictions) if algorithm.use_kl_loss else None,
+        column = partial(batch.per_token, predictions=predictions)
+        tokens = Tokens(
+            log_probs=log_probs,
+            entropy=entropy,
+            advantages=column("advantage"),
+            old_log_probs=column("log_probs") if batch.has("log_probs") else log_probs.detach(),
+            rollout_log_probs=column("rollout_log_probs"),
+            ref_log_probs=column("ref_log_probs") if batch.has("ref_log_probs") else None,
         )
-        weights = batch.per_token("token_weight", predictions)
-        sums = {name: term @ weights for name, term in token_losses(log_probs, entropy, targets, algorithm).items()}
-        loss, sums["weight"] = sums["loss"], weights.sum()
-        if algorithm.enable_mtp_training:
-            # The MTP layer only drafts for the engine. Its loss must not reach the trunk, embedding or head.
-            trunk = hidden if self.settings.checks.plant_fault == "undetached-mtp" else hidden.detach()
-            drafted = self.policy.mtp_hidden(trunk, rotary, batch, self.family.zeroes_first_mtp_embedding)
-            predictions = batch.predictions(ahead=2)
-            log_probs, _ = self.policy.log_probs(drafted, predictions, temperature=1.0, frozen_head=True)
-            sums["mtp_loss"] = -log_probs @ batch.per_token("token_weight", predictions)
-            loss = loss + algorithm.mtp_loss_scaling_factor * sums["mtp_loss"]
+        weights = column("token_weights")
+        terms = self._checked(self.algorithm.loss(tokens), log_probs) | diagnostics(tokens)
+        sums = {name: term.float() @ weights for name, term in terms.items()}
+        sums["weight"] = weights.sum()
+        loss = sums["loss"]
+        if self.settings.algorithm.enable_mtp_training:
+            sums["mtp_loss"] = self._mtp_loss(batch, hidden, rotary)
+            loss = loss + self.settings.algorithm.mtp_loss_scaling_factor * sums["mtp_loss"]
+        scores = batch.in_order(predictions, (log_probs, entropy))
         return loss, ({name: value.detach() for name, value in sums.items()}, scores)
 
-    def backward(self, batches: list[list[Sample]]) -> list[Any]:
+    @staticmethod
+    def _checked(terms: Any, log_probs: Tensor) -> dict[str, Tensor]:
+        """A user's algorithm may have returned a mean, or a bare tensor."""
+        if not isinstance(terms, dict) or "loss" not in terms:
+            raise RunError("The algorithm's loss() must return a dictionary with the entry 'loss'.")
+        for name, term in terms.items():
+            if getattr(term, "shape", None) != log_probs.shape:
+                raise RunError(f"The algorithm's {name!r} must be a tensor with one value for each token.")
+        return terms
+
+    def _mtp_loss(self, batch: MicroBatch, hidden: Tensor, rotary: Tensor | None) -> Tensor:
+        drafted = self.policy.mtp_hidden(self.mtp_input(hidden), rotary, batch, self.family.zeroes_first_mtp_embedding)
+        predictions = batch.predictions(ahead=2)
+        log_probs, _ = self.policy.log_probs(drafted, predictions, temperature=1.0, frozen_head=True)
+        return -log_probs @ batch.per_token("token_weights", predictions)
+
+    def backward(self, batches: MicroBatches) -> list[Any]:
         """Leaves the reduced gradients in Megatron's buffers."""
         self.ddp.train()
         self.ddp.zero_grad_buffer()
         return self._run(self.ddp, batches, self._loss)
 
-    def step(self, batches: list[list[Sample]]) -> tuple[Metrics, Scores]:
+    def step(self, batches: MicroBatches) -> tuple[Metrics, Scores]:
         """The step's metrics and its forward pass's scores, on the last stage's first tensor-parallel ranks."""
-        planted.before_step(self.settings, self.optimizer.steps, batches)
         kept = self.backward(batches)
-        dist.all_reduce(loss := sum((sums["loss"] for sums, _ in kept), torch.zeros((), device=self.device)))
+        loss = sum((sums["loss"] for sums, _ in kept), torch.zeros((), device=self.device))
+        dist.all_reduce(loss)
         if not loss.isfinite():
-            raise RunError(f"The loss is {loss.item()} at step {self.optimizer.steps}. The weights were not changed.")
+            raise StepRefused(
+                f"The loss is {loss.item()} at step {self.optimizer.steps}. The weights were not changed."
+            )
         metrics = {"step": self.optimizer.steps, **(self._largest_gradients() if self.settings.trains_mtp_only else {})}
         if self.settings.algorithm.use_rollout_routing_replay:
             metrics["routing_mismatch"] = self.replay.mismatch(self.device)
@@ -198,16 +228,18 @@ class Trainer:
         dist.all_reduce(largest, dist.ReduceOp.MAX)
         return dict(zip(("max_grad_outside_mtp", "max_grad_in_mtp"), largest.tolist(), strict=True))
 
-    def sleep(self, weights: bool) -> None:
-        """Leave the GPU. The weights go last, after they have been pushed."""
-        buffers = [*self.ddp.buffers, *self.ddp.expert_parallel_buffers]
-        if weights:
-            rebuilt = self.settings.resources.rematerialize_param_from_master_weight
-            self.parking.park((buffer.param_data for buffer in buffers), keep=not rebuilt)
-        else:
-            self.parking.park((buffer.grad_data for buffer in buffers), keep=False)
-            self.parking.park([*self.optimizer.tensors(), *(self.reference.parameters() if self.reference else ())])
+    def _buffers(self) -> list[Any]:
+        return [*self.ddp.buffers, *self.ddp.expert_parallel_buffers]
 
-    def wake(self) -> None:
-        if self.parking.restore() and self.settings.resources.rematerialize_param_from_master_weight:
+    def offload_optimizer(self) -> None:
+        """Take all but the policy's weights off the GPU. Those go last, after they have been pushed."""
+        self.offloader.offload((buffer.grad_data for buffer in self._buffers()), keep=False)
+        self.offloader.offload([*self.optimizer.tensors(), *(self.reference.parameters() if self.reference else ())])
+
+    def offload_weights(self) -> None:
+        rebuilt = self.settings.resources.rematerialize_param_from_master_weight
+        self.offloader.offload((buffer.param_data for buffer in self._buffers()), keep=not rebuilt)
+
+    def reload(self) -> None:
+        if self.offloader.restore() and self.settings.resources.rematerialize_param_from_master_weight:
             self.optimizer.restore_weights()

@@ -2,14 +2,16 @@
 
 import base64
 import pickle
-from collections.abc import Callable
 from itertools import count
-from typing import Any, Protocol
+from typing import Any
 
+import ray
 import torch
 import torch.distributed as dist
 
+from rocm_rl.cluster.calls import Actor, Call
 from rocm_rl.compat import torch_groups
+from rocm_rl.engine.protocol import Engine
 from rocm_rl.plan.model import Placement
 from rocm_rl.trainer.shards import aligned
 from rocm_rl.trainer.weights import Bucket
@@ -17,34 +19,36 @@ from rocm_rl.trainer.weights import Bucket
 GROUPS = (f"rocm_rl_weights_{number}" for number in count())  # another is formed when an engine has been replaced
 
 
-class EngineLink(Protocol):
-    def __call__(self, engine: int, method: str, *args: Any) -> Callable[[], Any]:
-        """Start a call on an engine, and return what waits for it."""
+def _wait(calls: list[Call[None]]) -> None:
+    """Ray's own error goes up to the driver, which tells an engine's death from a rank's."""
+    for call in calls:
+        ray.get(call.reference)
 
 
 class ByValue:
     """The bytes travel in the request: for the CPU, the reference engine, and a draft that broadcasts miss."""
 
-    def __init__(self, placement: Placement, link: EngineLink) -> None:
-        self.placement, self.link = placement, link
+    def __init__(self, placement: Placement, engines: list[Actor[Engine]]) -> None:
+        self.placement = placement
+        self.engines = engines
 
     def send(self, bucket: Bucket) -> None:
         if dist.get_rank() == 0:
             # Plain pickle: SGLang's own serialiser shares file descriptors, which kills an unrelated server.
             payload = base64.b64encode(pickle.dumps([(name, t.to("cpu", copy=True)) for name, t in bucket])).decode()
-            engines = enumerate(self.placement.engines)
-            for wait in [self.link(index, "load_tensors", [payload] * len(slots), None) for index, slots in engines]:
-                wait()
+            placed = zip(self.engines, self.placement.engines, strict=True)
+            _wait([engine.call(Engine.load_tensors, [payload] * len(slots), None) for engine, slots in placed])
 
 
 class ByIpc:
     """Each rank offers the bucket on its own GPU to the engine rank that shares it."""
 
-    def __init__(self, placement: Placement, link: EngineLink, device: torch.device) -> None:
+    def __init__(self, placement: Placement, engines: list[Actor[Engine]], device: torch.device) -> None:
         from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
 
         monkey_patch_torch_reductions()  # handles then name a GPU by its UUID, since the engines' masks differ
-        self.placement, self.link = placement, link
+        self.placement = placement
+        self.engines = engines
         # One buffer for the whole run: HIP does not reclaim memory that has been exported.
         self.buffer = torch.empty(0, dtype=torch.uint8, device=device)
         self.layouts: dict[tuple[str, ...], tuple[list[torch.Tensor], list[Any]]] = {}  # of each bucket, in that buffer
@@ -74,9 +78,9 @@ class ByIpc:
         if ranks > 1:
             dist.all_gather_object(offers, offers[0])
         by_slot = dict(zip(self.placement.trainer, offers, strict=True))
-        for index, slots in enumerate(self.placement.engines):
+        for engine, slots in zip(self.engines, self.placement.engines, strict=True):
             if slots[0] == own:
-                self.link(index, "load_tensors", [by_slot[slot] for slot in slots], "flattened_bucket")()
+                _wait([engine.call(Engine.load_tensors, [by_slot[slot] for slot in slots], "flattened_bucket")])
         if ranks > 1:
             dist.all_reduce(torch.zeros(1))  # no rank may refill its buffer while an engine still reads it
 
@@ -84,19 +88,23 @@ class ByIpc:
 class ByBroadcast:
     """Rank 0 broadcasts to a group of itself and every engine rank."""
 
-    def __init__(self, placement: Placement, link: EngineLink, device: torch.device, address: str) -> None:
-        self.engines, self.link, self.device = range(len(placement.engines)), link, device
+    def __init__(self, placement: Placement, engines: list[Actor[Engine]], device: torch.device, address: str) -> None:
+        self.engines = engines
+        self.device = device
         if dist.get_rank() != 0:
             return
-        backend, width = "nccl" if placement.devices else "gloo", len(placement.engines[0])
-        size, self.store, self.name = 1 + width * len(self.engines), torch_groups.open_store(address), next(GROUPS)
+        backend = "nccl" if placement.devices else "gloo"
+        width = len(placement.engines[0])
+        size = 1 + width * len(engines)
+        self.store = torch_groups.open_store(address)
+        self.name = next(GROUPS)
         where = {"master_address": address, "master_port": self.store.port, "world_size": size, "backend": backend}
-        waits = [
-            link(i, "join_group", where | {"group_name": self.name, "rank_offset": 1 + i * width}) for i in self.engines
+        joins = [
+            engine.call(Engine.join_group, where | {"group_name": self.name, "rank_offset": 1 + index * width})
+            for index, engine in enumerate(engines)
         ]
         self.group = torch_groups.lead_side_group(self.store, self.name, backend, size)
-        for wait in waits:
-            wait()
+        _wait(joins)
 
     def send(self, bucket: Bucket) -> None:
         if dist.get_rank() != 0:
@@ -107,7 +115,8 @@ class ByBroadcast:
             "dtypes": [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],
             "shapes": [list(tensor.shape) for _, tensor in bucket],
         }
-        waits = [self.link(index, "load_broadcast", request) for index in self.engines]
+        loads = [engine.call(Engine.load_broadcast, request) for engine in self.engines]
         sent = [dist.broadcast(tensor.to(self.device), 0, self.group, async_op=True) for _, tensor in bucket]
-        for wait in (*waits, *(work.wait for work in sent)):  # engines first: their errors say more than a hang
-            wait()
+        _wait(loads)  # first: an engine's error says more than a hang
+        for work in sent:
+            work.wait()

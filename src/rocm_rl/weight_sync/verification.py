@@ -5,10 +5,12 @@ its own instead: a push over scrambled weights must give every rank the checksum
 """
 
 from rocm_rl.checks.record import CheckRecord
-from rocm_rl.engine.pool import Engines
+from rocm_rl.engine.pool import EnginePool
+from rocm_rl.engine.protocol import Engine
 from rocm_rl.plan.model import Run
-from rocm_rl.trainer.group import Trainers
+from rocm_rl.trainer.group import TrainerGroup
 from rocm_rl.trainer.store import Manifest
+from rocm_rl.trainer.worker import TrainerWorker
 
 Checksums = list[dict[str, str]]  # of one engine: for each rank, by tensor
 FIRST_PUSH = "the first push, against the stored weights,"
@@ -35,8 +37,8 @@ def _own_draft(checksums: Checksums) -> dict[str, str]:
     }
 
 
-class WeightChecks:
-    def __init__(self, run: Run, trainers: Trainers, engines: Engines, record: CheckRecord) -> None:
+class Verification:
+    def __init__(self, run: Run, trainers: TrainerGroup, engines: EnginePool, record: CheckRecord) -> None:
         self.flags = run.settings.checks
         self.trainers = trainers
         self.engines = engines
@@ -58,19 +60,19 @@ class WeightChecks:
         if not self.flags.ci_check_model_hash:
             return
         saved = manifest.hashes or {}
-        loaded = self.trainers.each("call", "checkpointer", "hashes", manifest.moments)[0]
+        loaded = self.trainers.run(TrainerWorker.hashes, manifest.moments)[0]
         differing = [layer for layer in loaded if saved.get(layer) != loaded[layer]]
         state = "missing" if not saved else f"different in {', '.join(differing[:4])}" if differing else "equal"
         self.record.equal("model_hash", state, "equal", "the hash of the loaded weights and optimizer state")
 
     def remember(self) -> None:
-        self._remembered = self.engines.each("call", "checksums")
+        self._remembered = self.engines.run(Engine.checksums)
 
     def _compare(self, name: str, meaning: str) -> None:
         """All engines must hold the same, so the first one's checksums stand for all."""
         expected = self._remembered[0]
         self.differing = differences(expected, self._remembered)
-        self.differing |= differences(expected, self.engines.each("call", "checksums"))
+        self.differing |= differences(expected, self.engines.run(Engine.checksums))
         if self.differing and not self.enforced:
             return
         state = "equal"
@@ -90,7 +92,7 @@ class WeightChecks:
         """The first push after training must change every engine's EAGLE draft."""
         if not self._watches_draft:
             return
-        drafts = list(map(_own_draft, self.engines.each("call", "checksums")))
+        drafts = list(map(_own_draft, self.engines.run(Engine.checksums)))
         if self._first_drafts is None:
             self._first_drafts = drafts
             return

@@ -1,0 +1,61 @@
+"""What an algorithm is: the columns that it needs, its advantages, and its loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rocm_rl.config.settings import AlgorithmSettings
+from rocm_rl.rollout.sample import Sample, mean_weights
+
+if TYPE_CHECKING:  # the planner reads an algorithm's needs, and must not wait for torch
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What the planner and the loop must provide."""
+
+    ref_log_probs: bool = False  # a reference model is loaded, and scores every sample
+    log_probs_first: bool = False  # `advantages` reads the trainer's log-probs or entropy
+    every_sample: bool = True  # False promises that an advantage of 0 gives no gradient, so such samples are skipped
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The trained tokens of a micro-batch, on one rank. Each tensor has one value for each."""
+
+    log_probs: "Tensor"  # of the policy as it is now. The gradient flows through these
+    entropy: "Tensor"  # and through this
+    advantages: "Tensor"
+    old_log_probs: "Tensor"  # the trainer's, before this rollout's updates
+    rollout_log_probs: "Tensor"  # the engine's
+    ref_log_probs: "Tensor | None"
+
+    @property
+    def drift(self) -> "Tensor":
+        """The log-ratio of trainer to engine. It is 0 where the engine gave no finite log-prob."""
+        return (self.old_log_probs - self.rollout_log_probs).nan_to_num(0, 0, 0)
+
+
+class Algorithm(ABC):
+    """Subclass this or `GRPO`. `advantages` runs in the driver, and `loss` on every trainer rank."""
+
+    settings: AlgorithmSettings  # the job's flags, such as `eps_clip`. It is set before any method is called
+
+    def requirements(self) -> Requirements:
+        return Requirements()
+
+    @abstractmethod
+    def advantages(self, group: list[Sample]) -> Sequence[float | np.ndarray] | np.ndarray:
+        """For each sample of one prompt: a number, or one for each response token."""
+
+    def token_weights(self, samples: list[Sample]) -> list[np.ndarray]:
+        """For each response token of one optimizer step: what its loss is multiplied by before all are summed."""
+        return mean_weights(samples, self.settings.calculate_per_token_loss)
+
+    @abstractmethod
+    def loss(self, tokens: Tokens) -> "dict[str, Tensor]":
+        """Each token's `loss`. The means of any further entries are logged under `train/`."""

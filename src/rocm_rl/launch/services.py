@@ -1,0 +1,86 @@
+"""Bring a run's cluster up, and take it down."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rocm_rl.checks import injected
+from rocm_rl.cluster import launches
+from rocm_rl.cluster.ray_cluster import ray_cluster
+from rocm_rl.launch import inputs
+from rocm_rl.miniature.cache import ensure_miniature
+from rocm_rl.plan.model import Run
+from rocm_rl.report.run_folder import RunFolder, exclusive
+from rocm_rl.report.screen import Screen
+from rocm_rl.report.signals import stops_interrupt
+from rocm_rl.report.verdict import Outcome
+from rocm_rl.rewards.grader import Grader
+from rocm_rl.rollout.event_loop import EventLoop
+from rocm_rl.rollout.generation import Generation
+from rocm_rl.rollout.sampler import Sampler, stop_tokens
+
+if TYPE_CHECKING:
+    from rocm_rl.launch.roles import Roles
+
+
+@dataclass(frozen=True)
+class Services:
+    roles: "Roles"
+    data: inputs.Inputs
+    generation: Generation
+    grader: Grader
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables.keys() & os.environ.keys()}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def services(run: Run, folder: RunFolder, screen: Screen, outcome: Outcome) -> Iterator[Services]:
+    """Every service up, and the data read."""
+    settings = run.settings
+    address = settings.resources.ray_address
+    with ExitStack() as stack:
+        scratch = stack.enter_context(launches.launch([] if address else run.placement.gpus, screen.say))
+        stack.enter_context(environment(run.env))
+        if run.miniature:
+            with screen.progress("making the miniature"):
+                screen.service("miniature", str(ensure_miniature(run.miniature)))
+        sources = inputs.fetch_sources(run, folder.path, screen)
+        if settings.checkpoints.save and sources.save != folder.path:
+            stack.enter_context(exclusive(sources.save))
+        stack.enter_context(screen.library_output_to(folder.logs / "driver.log"))
+        grader = Grader(settings.reward, inputs.flat_args(settings), settings.resources.phase_timeout, screen.warn)
+        stack.enter_context(grader)
+
+        with screen.progress("starting"):
+            data = inputs.read_inputs(run, sources, screen)
+            group = stack.enter_context(ray_cluster(run, scratch, folder.logs))
+            stack.enter_context(stops_interrupt())  # again: Ray has installed its own handler
+            screen.service("ray", f"{run.placement.nodes} nodes of {address}" if address else "a private cluster")
+            from rocm_rl.launch.roles import Roles  # it imports Ray, which had to be prepared first
+
+            run = stack.enter_context(injected.planted_in(run))
+            loop = stack.enter_context(EventLoop())
+            roles = Roles(run, sources, group, folder.logs, outcome.checks, screen, loop)
+            stack.callback(lambda: outcome.facts.update(roles.stop()))
+            stack.callback(loop.close)  # first, so that no request takes the engines' end for a death
+            with roles.starting():
+                roles.start(scratch)
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+
+        stops = stop_tokens(sources.model, data.tokenizer)
+        sampler = Sampler(settings, run.shape, data.tokenizer, stops, roles.engines, grader.grade)
+        yield Services(roles, data, Generation(loop, sampler, grader.require_progress), grader)

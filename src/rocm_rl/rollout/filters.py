@@ -1,0 +1,36 @@
+"""DAPO's dynamic sampling: which finished groups are worth training on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rocm_rl.config.user_code import load_function
+from rocm_rl.errors import RunError
+from rocm_rl.rollout.sample import Group, graded
+
+GroupFilter = Callable[[Group], bool]
+MOST_WAVES = 10  # of started prompts that may be refused for one rollout
+TOO_FEW_PASSED = f"Too few groups of {MOST_WAVES} waves passed the filter. Refused ones fill up."
+
+
+def _has_mixed_rewards(args: Any, group: Group) -> bool:
+    return len({sample.reward for sample in group}) > 1
+
+
+def group_filter(path: str | None, args: Any = None) -> GroupFilter:
+    """The built-in one goes by its last name, so that its path in Miles or slime names it too."""
+    if not path:
+        return lambda group: True
+    function: Callable[..., Any] = _has_mixed_rewards
+    if path.rpartition(".")[2] != "check_reward_nonzero_std":
+        function = load_function(path, "--dynamic-sampling-filter-path")
+
+    def keeps(group: Group) -> bool:
+        if not graded(group):  # it passes, so that rewards which always fail come to light
+            return True
+        try:
+            verdict = function(args, graded(group))
+        except SystemExit as error:
+            raise RunError(f"{path} called sys.exit({error.code!r}).") from error
+        return bool(getattr(verdict, "keep", verdict))  # Miles' filters return an object
+
+    return keeps

@@ -1,0 +1,139 @@
+"""The streaming loops, in which a response goes on across pushes.
+
+--partial-rollout   generation pauses as soon as a round's groups are whole, and goes on after the push
+--fully-async       generation pauses only for a push or an evaluation, and a finished sample's place is filled at once
+
+A pause aborts every request. Each sample keeps its tokens and waits at the gate, so that the push can empty the
+engines' caches. The next request sends those tokens as its prompt.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from rocm_rl.config.settings import Settings
+from rocm_rl.rollout.buffer import Buffer
+from rocm_rl.rollout.completion import Affinity
+from rocm_rl.rollout.filters import MOST_WAVES, TOO_FEW_PASSED, GroupFilter
+from rocm_rl.rollout.generation import Generation, Rollout
+from rocm_rl.rollout.sample import Group, Sample
+from rocm_rl.rollout.snapshot import Entry, Snapshot
+from rocm_rl.rollout.whole_rounds import Display
+
+SNAPSHOT_SECONDS = 60  # it takes longer only where a reward blocks the event loop
+
+
+class Stream:
+    """The buffer is touched only on the event loop."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        generation: Generation,
+        group_at: Callable[[int], Group],
+        keeps: GroupFilter,
+        display: Display,
+        first_rollout: int,
+        saved: Snapshot,
+    ) -> None:
+        self.settings = settings
+        self.generation = generation
+        self.sampler = generation.sampler
+        self.keeps = keeps
+        self.display = display
+        self.buffer = Buffer(group_at, settings.rollout.rollout_batch_size, settings.loop.staleness, first_rollout)
+        self.buffer.restore(saved)
+        self._version = first_rollout  # of the engines' weights
+        self._writing = 0  # samples whose responses have not ended
+        self._refused = 0  # by the filter, in this round
+        self._gate = asyncio.Event()
+        self._changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failure: BaseException | None = None
+        generation.loop.call_soon(self._continue_saved)
+
+    def take(self, rollout_id: int, version: int, meanwhile: Callable[[], None]) -> Rollout:
+        started = time.monotonic()
+        with self.display.progress(f"rollout {rollout_id}"):
+            groups = self.generation.wait(self.generation.loop.submit(self._take(version)), meanwhile)
+        return Rollout(groups, time.monotonic() - started)
+
+    def mark_trained(self, rollout_id: int) -> None:
+        self.generation.loop.call_soon(self.buffer.mark_trained)
+
+    def pause(self) -> None:
+        self.generation.run(self._pause())
+
+    def snapshot(self) -> Snapshot:
+        """Tokens that an engine has not yet returned are not in it. They will be written again."""
+        return self.generation.loop.submit(self._snapshot()).result(SNAPSHOT_SECONDS)
+
+    async def _snapshot(self) -> Snapshot:
+        return self.buffer.snapshot()
+
+    async def _take(self, version: int) -> list[Group]:
+        self._version = version
+        self._refused = 0
+        self._gate.set()
+        self._fill()
+        while not self._failure:
+            if groups := self.buffer.take():
+                if not self.settings.loop.fully_async:
+                    await self._pause()
+                return groups
+            self._changed.clear()
+            await self._changed.wait()
+        raise self._failure
+
+    async def _pause(self) -> None:
+        self._gate.clear()
+        await self.sampler.engines.abort_all()
+
+    def _wants_group(self) -> bool:
+        if self.settings.loop.fully_async:
+            return self._writing + self.settings.rollout.n_samples_per_prompt <= self.settings.started_samples
+        return len(self.buffer.entries) < self.settings.started_prompts
+
+    def _fill(self) -> None:
+        while self._gate.is_set() and self._wants_group() and self.buffer.has_room(self._version):
+            self._begin(self.buffer.start(self._version))
+
+    def _continue_saved(self) -> None:
+        for entry in self.buffer.entries:
+            for sample in entry.samples:
+                if sample.status != "pending":
+                    sample.response = self.sampler.decode(sample)
+            if not entry.whole:
+                self._begin(entry)
+
+    def _begin(self, entry: Entry) -> None:
+        self._writing += len(entry.samples)
+        task = asyncio.ensure_future(self._finish_group(entry))
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            self._failure = self._failure or task.exception()
+        self._changed.set()
+
+    async def _finish_sample(self, sample: Sample, affinity: Affinity) -> None:
+        await self.sampler.write([sample], self.sampler.training, affinity, self._gate)
+        self._writing -= 1
+        self._fill()
+        if sample.status != "failed":  # else it comes from a checkpoint, and has had its tries
+            await self.sampler.grade(sample)
+
+    async def _finish_group(self, entry: Entry) -> None:
+        affinity = Affinity()
+        await asyncio.gather(*(self._finish_sample(sample, affinity) for sample in entry.samples))
+        if self.keeps(entry.samples):
+            entry.whole = True
+        elif self._refused >= MOST_WAVES * self.settings.started_prompts:
+            self.display.warn(TOO_FEW_PASSED)
+            entry.whole = True
+        else:
+            self._refused += 1
+            self.buffer.discard(entry)
+            self._fill()

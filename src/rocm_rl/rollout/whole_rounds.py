@@ -1,0 +1,129 @@
+"""Rollouts in whole rounds: one at a time, each under one version of the weights.
+
+The synchronous loop is the case in which generation leads training by zero rounds.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from rocm_rl.config.settings import Settings
+from rocm_rl.rollout.event_loop import cancel
+from rocm_rl.rollout.filters import MOST_WAVES, TOO_FEW_PASSED, GroupFilter
+from rocm_rl.rollout.generation import Advance, Generation, Rollout
+from rocm_rl.rollout.sample import Group
+from rocm_rl.rollout.snapshot import Cursor, Snapshot
+
+
+class Display(Protocol):
+    def warn(self, message: str) -> None: ...
+
+    def progress(self, label: str, total: int | None = None) -> AbstractContextManager[Advance]: ...
+
+
+class WholeRounds:
+    def __init__(
+        self,
+        settings: Settings,
+        generation: Generation,
+        group_at: Callable[[int], Group],
+        keeps: GroupFilter,
+        display: Display,
+        first_rollout: int,
+        saved: Snapshot,
+    ) -> None:
+        """`group_at` makes the empty group of a prompt's index."""
+        self.settings = settings
+        self.generation = generation
+        self.group_at = group_at
+        self.keeps = keeps
+        self.display = display
+        self._trained = first_rollout  # rounds
+        unfinished = [entry.index for entry in saved.entries]  # of a streaming loop
+        self._cursors = {
+            first_rollout: Cursor(saved.cursor.position, unfinished + saved.cursor.returned)
+        }  # before each
+        self._ordered: dict[int, Future[Rollout]] = {}
+        self._queued: dict[int, Any] = {}  # the tasks of those that wait for their turn
+        self._meanwhile: Callable[[], None] = lambda: None
+        self._turn = asyncio.Lock()
+
+    def take(self, rollout_id: int, version: int, meanwhile: Callable[[], None]) -> Rollout:
+        furthest = min(rollout_id + self.settings.loop.lead, self.settings.rollout.num_rollout - 1)
+        for ahead in range(rollout_id, furthest + 1):
+            if ahead not in self._ordered:
+                self._ordered[ahead] = self.generation.loop.submit(self._generate(ahead))
+        self._meanwhile = meanwhile
+        rollout = self.generation.wait(self._ordered[rollout_id], meanwhile)
+        del self._ordered[rollout_id]
+        return rollout
+
+    def mark_trained(self, rollout_id: int) -> None:
+        self._trained = rollout_id + 1
+        del self._cursors[rollout_id]
+
+    def pause(self) -> None:
+        """The running rollout ends. Later ones are put off, to start on fresher weights."""
+        if not self._ordered:
+            return
+        self.generation.run(self._put_off())
+        for running in list(self._ordered.values()):
+            self.generation.wait(running, self._meanwhile)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._cursors[self._trained])
+
+    async def _put_off(self) -> None:
+        later = [ahead for ahead in self._queued if ahead > self._trained]
+        for ahead in later:
+            del self._ordered[ahead]
+        await cancel(self._queued.pop(ahead) for ahead in later)
+
+    async def _generate(self, rollout_id: int) -> Rollout:
+        self._queued[rollout_id] = asyncio.current_task()
+        async with self._turn:
+            del self._queued[rollout_id]
+            started = time.monotonic()
+            cursor = self._cursors[rollout_id].copy()
+            with self.display.progress(f"rollout {rollout_id}", self.settings.rollout.rollout_batch_size) as advance:
+                groups = await self._groups(cursor, advance)
+            self._cursors[rollout_id + 1] = cursor
+            return Rollout(groups, time.monotonic() - started)
+
+    def _wave(self, cursor: Cursor) -> list[Group]:
+        return [self.group_at(cursor.draw()) for _ in range(self.settings.started_prompts)]
+
+    async def _groups(self, cursor: Cursor, advance: Advance) -> list[Group]:
+        wanted = self.settings.rollout.rollout_batch_size
+        if self.settings.started_prompts == wanted and not self.settings.rollout.dynamic_sampling_filter_path:
+            return await self.generation.finish_groups(self._wave(cursor), self.generation.sampler.training, advance)
+        groups: list[Group] = []
+        for _ in range(MOST_WAVES):
+            passed, refused = await self._first_to_pass(self._wave(cursor), wanted - len(groups), advance)
+            groups += passed
+            if len(groups) == wanted:
+                return groups
+        self.display.warn(TOO_FEW_PASSED)
+        return groups + refused[: wanted - len(groups)]
+
+    async def _first_to_pass(self, wave: list[Group], wanted: int, advance: Advance) -> tuple[list[Group], list[Group]]:
+        """The groups that passed the filter, and those that did not. Once enough have, the rest are aborted."""
+        sampler = self.generation.sampler
+        tasks = [asyncio.ensure_future(sampler.finish_group(group, sampler.training)) for group in wave]
+        passed: list[Group] = []
+        refused: list[Group] = []
+        for finished in asyncio.as_completed(tasks):
+            group = await finished
+            if not self.keeps(group):
+                refused.append(group)
+                continue
+            passed.append(group)
+            advance()
+            if len(passed) == wanted:
+                break
+        await cancel(tasks)
+        await sampler.engines.abort_all()
+        return passed, refused

@@ -1,0 +1,44 @@
+"""What the trainer gets of a sample: arrays, and no text."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rocm_rl.rollout.sample import Sample
+
+COLUMNS = ("rollout_log_probs", "log_probs", "ref_log_probs", "advantage", "token_weights")
+Scores = list[tuple[np.ndarray, np.ndarray]]  # of each record: its log-probs and entropy, 0 where they are masked
+
+
+@dataclass(frozen=True)
+class Record:
+    tokens: np.ndarray
+    loss_mask: np.ndarray  # over the last tokens, which are the response
+    columns: dict[str, np.ndarray]  # each as long as the mask
+    routed_experts: np.ndarray | None
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Record":
+        known = {name: getattr(sample, name) for name in COLUMNS if getattr(sample, name) is not None}
+        columns = {name: np.full(sample.response_length, values, np.float32) for name, values in known.items()}
+        return cls(np.asarray(sample.tokens, np.int32), sample.loss_mask, columns, sample.routed_experts)
+
+    @property
+    def response_length(self) -> int:
+        return len(self.loss_mask)
+
+
+MicroBatches = list[list[Record]]
+
+
+def records_of(samples: list[Sample], indices: list[list[int]]) -> MicroBatches:
+    return [[Record.of(samples[index]) for index in batch] for batch in indices]
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Of one backward pass, gathered from all ranks."""
+
+    by_name: dict[str, np.ndarray]  # under Hugging Face's names
+    norm: float  # as clipping would take it
+    counts: dict[str, float]  # by Megatron's key: how many times that norm counts the parameter

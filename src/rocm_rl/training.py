@@ -1,0 +1,54 @@
+"""One launch of a run: its services, and the loop on them."""
+
+from collections.abc import Callable
+
+from rocm_rl.checks.checkers import Checkers
+from rocm_rl.errors import RunError, Terminated
+from rocm_rl.launch.services import Services, services
+from rocm_rl.loop import run_loop
+from rocm_rl.phases import Phases
+from rocm_rl.plan.model import Run
+from rocm_rl.report.recorder import Recorder
+from rocm_rl.report.run_folder import RunFolder
+from rocm_rl.report.screen import Screen
+from rocm_rl.report.signals import termination
+from rocm_rl.report.verdict import Outcome
+
+
+def _save_before_failing(phases: Phases, screen: Screen) -> None:
+    """The failure that ends the run stays the one that is reported."""
+    try:
+        if phases.save_last_round():
+            screen.warn(phases.what_is_saved())
+    except (RunError, OSError, TimeoutError) as error:
+        screen.warn(f"The last trained round could not be saved: {error}")
+
+
+def train(
+    run: Run,
+    folder: RunFolder,
+    screen: Screen,
+    outcome: Outcome,
+    before_loop: Callable[[Services], None] | None = None,
+    saves_on_failure: bool = True,
+) -> None:
+    rounds = run.settings.rollout.num_rollout
+    with services(run, folder, screen, outcome) as up, Recorder(folder, run.settings.tracking, screen) as recorder:
+        if up.data.first_rollout >= rounds:
+            screen.warn(f"The checkpoint has done all {rounds} rollouts. Nothing is trained.")
+        if before_loop:
+            before_loop(up)
+        with termination() as terminated:
+            phases = Phases(up, Checkers(run, outcome.checks, screen.warn), recorder, terminated)
+            try:
+                run_loop(phases)
+            except Terminated:
+                phases.save_last_round()
+                raise Terminated(f"Stopped by SIGTERM. {phases.what_is_saved()}") from None
+            except Exception:
+                if saves_on_failure:
+                    _save_before_failing(phases, screen)
+                raise
+            up.roles.finish_saving()
+        if timeouts := up.grader.rule.timeouts:
+            screen.warn(f"{timeouts} answers took too long to compare, and counted as wrong.")

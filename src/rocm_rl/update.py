@@ -1,0 +1,113 @@
+"""One round of training: a rollout's groups become advantages, and then optimizer steps."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rocm_rl.algorithms.choice import algorithm_of, scores_first, skips_idle_samples
+from rocm_rl.checks.checkers import Checkers
+from rocm_rl.errors import RunError
+from rocm_rl.report.recorder import Recorder
+from rocm_rl.report.timings import Timings
+from rocm_rl.rollout.metrics import rollout_metrics
+from rocm_rl.rollout.sample import Group, Sample, flatten, graded
+from rocm_rl.trainer.batching import worth_training
+from rocm_rl.trainer.record import Scores
+
+if TYPE_CHECKING:
+    from rocm_rl.launch.roles import Roles
+
+
+def keep_scores(samples: list[Sample], scores: Scores) -> None:
+    for sample, (log_probs, entropy) in zip(samples, scores, strict=True):
+        sample.log_probs = log_probs
+        sample.entropy = entropy
+
+
+class PolicyUpdate:
+    def __init__(self, roles: "Roles", checkers: Checkers, recorder: Recorder, timings: Timings) -> None:
+        self.roles = roles
+        self.checkers = checkers
+        self.recorder = recorder
+        self.timings = timings
+        self.settings = roles.run.settings
+        self.algorithm = algorithm_of(self.settings.algorithm)
+        self.requirements = self.algorithm.requirements()
+        self.scores_first = scores_first(self.settings)
+        self.skips_idle_samples = skips_idle_samples(self.settings)
+        self.is_half_done = False  # some of a round's steps have changed the weights, and others have not
+
+    def train(self, rollout_id: int, groups: list[Group], on_trained: Callable[[], None]) -> None:
+        """`on_trained` is called right after the last step, before any check can end the run."""
+        if self.skips_idle_samples:
+            self._set_advantages(groups)
+        batches = self._batches(flatten(groups))
+        with self.recorder.progress(f"training {rollout_id}", 2 * len(batches)) as advance:
+            self.roles.hand_to_trainer()
+            for batch in batches:  # in the very micro-batches of the steps, so that the first ratio is exactly 1
+                self._score(batch)
+                advance()
+            if not self.skips_idle_samples:
+                self._set_advantages(groups)
+            if self.scores_first:
+                self._report(rollout_id, groups)
+            for number, batch in enumerate(batches):
+                with self.timings.timed("actor_train"):
+                    metrics, scores = self.roles.step(batch)
+                self.is_half_done = batch is not batches[-1]
+                if not self.is_half_done:
+                    on_trained()
+                self.timings.count_trained(batch)
+                if not self.scores_first:
+                    keep_scores(batch, scores)
+                    self._report(rollout_id, groups)
+                self.recorder.log(metrics)
+                self.checkers.step(metrics, first_of_rollout=number == 0)
+                advance()
+
+    def _set_advantages(self, groups: list[Group]) -> None:
+        for group in filter(None, map(graded, groups)):
+            advantages = self.algorithm.advantages(group)
+            if len(advantages) != len(group):
+                raise RunError(f"The algorithm gave {len(advantages)} advantages for a group of {len(group)}.")
+            for sample, advantage in zip(group, advantages, strict=True):
+                if np.shape(advantage) not in ((), (sample.response_length,)):
+                    raise RunError(
+                        f"The algorithm gave advantages of shape {np.shape(advantage)} for a response of "
+                        f"{sample.response_length} tokens. Give one number, or one for each token."
+                    )
+                sample.advantage = advantage
+
+    def _batches(self, samples: list[Sample]) -> list[list[Sample]]:
+        """The samples of each optimizer step. One whose samples have all failed is not taken."""
+        size = self.settings.step_samples
+        batches = [samples[start : start + size] for start in range(0, len(samples), size)]
+        return [self._weighted(batch) for batch in batches if graded(batch)]
+
+    def _weighted(self, batch: list[Sample]) -> list[Sample]:
+        """Token weights are those of the whole batch, so leaving idle samples out changes no gradient."""
+        for sample, weights in zip(batch, self.algorithm.token_weights(batch), strict=True):
+            sample.token_weights = weights
+        if not self.skips_idle_samples:
+            return batch
+        batching = self.settings.batching
+        unit = self.roles.trainers.replicas * (1 if batching.use_dynamic_batch_size else batching.micro_batch_size)
+        batch = sorted(batch, key=lambda sample: sample.status == "failed")  # the last to fill a rank up with
+        return [batch[index] for index in worth_training([bool(np.any(sample.advantage)) for sample in batch], unit)]
+
+    def _score(self, batch: list[Sample]) -> None:
+        if self.scores_first:
+            with self.timings.timed("log_probs"):
+                keep_scores(batch, self.roles.trainers.score(batch))
+        if self.requirements.ref_log_probs:
+            with self.timings.timed("ref_log_probs"):
+                scores = self.roles.trainers.score(batch, reference=True)
+            for sample, (log_probs, _) in zip(batch, scores, strict=True):
+                sample.ref_log_probs = log_probs
+
+    def _report(self, rollout_id: int, groups: list[Group]) -> None:
+        per_token = self.settings.algorithm.calculate_per_token_loss
+        metrics = rollout_metrics(rollout_id, groups, per_token, self.settings.tracking.log_passrate)
+        self.recorder.log(metrics)
+        self.checkers.rollout(rollout_id, groups, metrics)
