@@ -24,7 +24,10 @@ def test_a_skipped_push_fails_by_ten_times_the_bound(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "tensor"),
-    [("stale-tensor", "layers.1.input_layernorm.weight"), ("skip-push --engine transformers", "embed_tokens")],
+    [
+        ("stale-tensor", "layers.1.input_layernorm.weight"),
+        pytest.param("skip-push --engine transformers", "embed_tokens", marks=pytest.mark.slow),
+    ],
 )
 def test_a_plain_job_verifies_its_first_trained_push(tmp_path, flags, tensor):
     run = jobs.train(tmp_path, f"{jobs.SMALL} --rehearse --plant-fault {flags}", status=1)
@@ -37,7 +40,9 @@ def test_a_plain_job_verifies_its_first_trained_push(tmp_path, flags, tensor):
     ("planted", "words", "fault"),
     [
         ("experts-scaled-twice", "were 3.24, and not 1.8", "moe-scaled-twice-on-hip"),
-        ("stale-router", "mlp.gate.weight of before the push", "glm-router-cache-stale"),
+        pytest.param(
+            "stale-router", "mlp.gate.weight of before the push", "glm-router-cache-stale", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_the_self_test_names_a_fault_of_the_engine(tmp_path, planted, words, fault):

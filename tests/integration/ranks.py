@@ -9,6 +9,7 @@ import random
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,8 +62,8 @@ def recorded_rollout(step, tokenizer=None, masked=False):
 
 def run_cases(folder, ranks, cases):
     """Case name -> what rank 0 saw."""
-    for case in cases.values():
-        jobs.miniature(case.family)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(jobs.miniature, {case.family for case in cases.values()}))
     return run_ranks("tests.integration.ranks", folder, ranks, {name: vars(case) for name, case in cases.items()})
 
 

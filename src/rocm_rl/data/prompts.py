@@ -5,7 +5,7 @@ import json
 import random
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ class Prompt:
     label: str
     metadata: dict[str, Any]
     tokens: list[int]
-    row: dict[str, Any]
+    row: dict[str, Any] = field(compare=False)  # as the file has it
 
 
 def prompt_keys(input_key: str | None) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ def test_impossible_batches_are_refused_with_values_that_work(flags):
     [
         (jobs.QWEN3, f"{TP} 2 --actor-num-gpus-per-node 3", "multiple of 2 trainer GPUs"),
         (jobs.QWEN3, "--async --colocate", "cannot take turns"),
-        (jobs.QWEN3, "--update-weights-interval 2", "need --async"),
+        (jobs.QWEN3, "--update-weights-interval 2", "needs --async"),
         (jobs.QWEN3, "--fully-async --max-staleness 1 --update-weights-interval 3", "--max-staleness 2 or more"),
         (jobs.QWEN3, "--num-iters-per-train-update 8", "These would work: 1, 2, 4"),
         (jobs.QWEN3, "--use-dynamic-batch-size", "needs --max-tokens-per-gpu"),
