@@ -28,8 +28,9 @@ def test_every_flag_is_still_known():
 
 @pytest.mark.parametrize("command", OFFERED["commands"])
 def test_every_command_has_its_options(command, capsys):
-    with contextlib.suppress(SystemExit):
-        main([command, "--help"])
+    for words in [["list"], ["jobs"], ["run"], ["nightly"]] if command == "suite" else [[]]:
+        with contextlib.suppress(SystemExit):
+            main([command, *words, "--help"])
     shown = capsys.readouterr().out
     assert shown and [option for option in OFFERED["commands"][command] if option not in shown] == []
 
@@ -64,7 +65,7 @@ def keys_of(value, prefix=""):
 
 def test_its_job_resumes_from_its_checkpoint_with_its_reward_and_writes_every_key(tmp_path):
     folder = shutil.copytree(RELEASED, tmp_path / "job")
-    resume = "--num-rollout 3 --load checkpoints --ci-check-model-hash --run-dir again"
+    resume = "--num-rollout 3 --load checkpoints --save checkpoints --ci-check-model-hash --run-dir again"
     done = jobs.cli("train", *OFFERED["job"].split(), *resume.split(), cwd=folder)
     assert done.returncode == 0, done.stdout + done.stderr
     before, now = jobs.Finished(folder / "run"), jobs.Finished(folder / "again")

@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 import threading
+from decimal import Decimal
+from fractions import Fraction
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import IO, Any
@@ -30,6 +32,8 @@ def _show(output: IO[str]) -> None:
 
 def _portable(value: Any) -> Any:
     """A reward in types that the job's process is sure to know."""
+    if isinstance(value, Decimal | Fraction):  # JSON's form of these is text
+        return float(value)
     return to_jsonable_python(value, fallback=plain)
 
 

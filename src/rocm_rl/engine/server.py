@@ -89,6 +89,7 @@ class Server:
         self._copier.start()
         self._idle: list[tuple[HTTPConnection, float]] = []  # each with the time of its last use
         self._session: Any = None
+        self._death: asyncio.Future[RunError] | None = None
 
     def _rendezvous(self, args: list[str], private: Path) -> dict[str, str]:
         """Where its ranks meet. SGLang's own store would listen on every interface."""
@@ -174,7 +175,9 @@ class Server:
             async with self._session.post(path, data=to_json(body)) as reply:
                 status, content = reply.status, await reply.read()
         except (OSError, aiohttp.ClientError):
-            raise await asyncio.to_thread(self.died, f"during {path}") from None
+            if not self._death:  # finding its cause takes a moment, which all open requests spend together
+                self._death = asyncio.ensure_future(asyncio.to_thread(self.died, f"during {path}"))
+            raise EngineDied(str(await self._death)) from None
         if status != 200:  # that may wait for the server to end
             return await asyncio.to_thread(self._answer, path, status, content)
         return self._answer(path, status, content)
