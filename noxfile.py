@@ -73,6 +73,12 @@ def loops(session: nox.Session) -> None:
 
 
 @nox.session
+def agents(session: nox.Session) -> None:
+    """Real runs of each example under examples/agents, of the other plug-ins, and of the debugging modes."""
+    run(session, "python", "-m", "pytest", "tests/agents", *session.posargs)
+
+
+@nox.session
 def chaos(session: nox.Session) -> None:
     """Real runs that hang, are killed, fill their disk, or span two nodes."""
     run(session, "python", "-m", "pytest", "tests/chaos", *session.posargs)

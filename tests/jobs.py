@@ -75,18 +75,23 @@ def train(run_dir, flags, model=QWEN3, status=0, prefix=()):
     return Finished(run_dir)
 
 
-def sglang_source(version):
-    """The folder that holds that release's `sglang` package: the installed one, or its wheel from the index."""
-    if importlib.metadata.version("sglang") == version:
-        return Path(importlib.util.find_spec("sglang").origin).parent.parent
-    folder = cache_dir() / "test-sources" / f"sglang-{version}"
+def unpacked(package, version):
+    """A folder that holds that release's wheel from the index, without its dependencies."""
+    folder = cache_dir() / "test-sources" / f"{package}-{version}"
     if not folder.exists():
-        draft = folder.with_name(f"draft-{version}")
-        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--upgrade", "--retries", "1"]
-        if subprocess.run([*pip, "--target", draft, f"sglang=={version}"], capture_output=True).returncode:
-            pytest.skip(f"SGLang {version} could not be downloaded")
+        draft = folder.with_name(f"draft-{package}-{version}")
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--upgrade"]
+        done = subprocess.run([*pip, "--target", draft, f"{package}=={version}"], capture_output=True, text=True)
+        assert done.returncode == 0, f"{package} {version} could not be downloaded:\n{done.stderr}"
         draft.rename(folder)
     return folder
+
+
+def sglang_source(version):
+    """The folder that holds that release's `sglang` package."""
+    if importlib.metadata.version("sglang") == version:
+        return Path(importlib.util.find_spec("sglang").origin).parent.parent
+    return unpacked("sglang", version)
 
 
 def public_data(name):

@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from rocm_rl.algorithms.base import Algorithm, Requirements, Tokens
     from rocm_rl.algorithms.grpo import GRPO
     from rocm_rl.api.jobs import TrainResult, make_plan, train
+    from rocm_rl.episodes.context import Context, Turn
+    from rocm_rl.episodes.env import Env, Step
     from rocm_rl.errors import RunError, UsageError
     from rocm_rl.rollout.sample import Sample
 
@@ -14,11 +16,15 @@ __version__ = "0.1.0"
 __all__ = [
     "GRPO",
     "Algorithm",
+    "Context",
+    "Env",
     "Requirements",
     "RunError",
     "Sample",
+    "Step",
     "Tokens",
     "TrainResult",
+    "Turn",
     "UsageError",
     "__version__",
     "make_plan",
@@ -29,6 +35,8 @@ _MODULES = {
     "algorithms.base": ("Algorithm", "Requirements", "Tokens"),
     "algorithms.grpo": ("GRPO",),
     "api.jobs": ("TrainResult", "make_plan", "train"),
+    "episodes.context": ("Context", "Turn"),
+    "episodes.env": ("Env", "Step"),
     "errors": ("RunError", "UsageError"),
     "rollout.sample": ("Sample",),
 }

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 def run_loop(phases: "Phases") -> None:
     settings = phases.settings
-    rounds = range(phases.trained, settings.rollout.num_rollout)
+    rounds = range(phases.trained, settings.rounds)
     saves, evaluation = settings.checkpoints, settings.evaluation
 
     phases.push(version=rounds.start)
@@ -27,6 +27,19 @@ def run_loop(phases: "Phases") -> None:
             phases.evaluate(i)
         phases.end_round(i)
     phases.finish()
+
+
+def run_rollouts_only(phases: "Phases") -> None:
+    """--debug-rollout-only: the engines keep the weights that they loaded."""
+    evaluation = phases.settings.evaluation
+    if evaluation.eval_interval and not evaluation.skip_eval_before_train:
+        phases.evaluate(0)
+    for i in range(phases.settings.rounds):
+        phases.report_untrained(i, phases.generate(i))
+        phases.obey_termination()
+        if _due(i, evaluation.eval_interval):
+            phases.evaluate(i)
+        phases.end_round(i)
 
 
 def _due(rollout_id: int, interval: int | None) -> bool:

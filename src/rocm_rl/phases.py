@@ -4,17 +4,23 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import cycle, islice
 
 from rocm_rl.checks.checkers import Checkers
 from rocm_rl.errors import Terminated
 from rocm_rl.launch.services import Services
+from rocm_rl.peers.dumps import Dumps, load_groups
+from rocm_rl.peers.player import PluginPlayer
+from rocm_rl.peers.post_process import PostProcess
+from rocm_rl.peers.rollout_function import RolloutPlugin
 from rocm_rl.report.recorder import Recorder
 from rocm_rl.report.timings import Timings
 from rocm_rl.rollout.filters import group_filter
-from rocm_rl.rollout.generation import Rollout, Rollouts
+from rocm_rl.rollout.generation import Advance, Rollout, Rollouts
 from rocm_rl.rollout.metrics import eval_metrics, log_prob_gap
-from rocm_rl.rollout.sample import Group, Metrics, flatten
+from rocm_rl.rollout.sample import Group, Metrics, flatten, graded
 from rocm_rl.rollout.sampler import new_group
+from rocm_rl.rollout.snapshot import Cursor
 from rocm_rl.rollout.stream import Stream
 from rocm_rl.rollout.whole_rounds import WholeRounds
 from rocm_rl.update import PolicyUpdate, keep_scores
@@ -33,16 +39,34 @@ class Phases:
         self.recorder = recorder
         self.terminated = terminated
         self.timings = Timings(up.roles.run)
-        self.update = PolicyUpdate(up.roles, checkers, recorder, self.timings)
+        self.dumps = Dumps(settings.debugging, up.converter)
+        path = settings.plugins.custom_reward_post_process_path
+        post_process = PostProcess(path, up.grader.args, up.converter.views) if path else None
+        self.update = PolicyUpdate(up.roles, checkers, recorder, self.timings, post_process)
         self.trained = self._saved = up.data.first_rollout  # rounds
         self._version = self.trained  # of the engines' weights
+        self._openings: list[list[int]] = []  # of the latest rollout's episodes
 
-        keeps = group_filter(settings.rollout.dynamic_sampling_filter_path, up.grader.args)
-        kind = Stream if settings.loop.streams else WholeRounds
-        self.rollouts: Rollouts = kind(
-            settings, up.generation, self._group_at, keeps, recorder, self.trained, up.data.saved_rollouts
-        )
-        up.generation.replace_engines = lambda: self._push_to_idle_engines(self.trained)
+        self.plugin: RolloutPlugin | None = None
+        if up.rollout_plugin and isinstance(up.generation.player, PluginPlayer):
+            self.plugin = RolloutPlugin(up.rollout_plugin, up.generation.player, up.generation, self._group_at)
+        self.rollouts = self._rollouts(up)
+        if settings.has_trainer:
+            up.generation.replace_engines = lambda: self._push_to_idle_engines(self.trained)
+
+    def _rollouts(self, up: Services) -> Rollouts:
+        settings = self.settings
+        keeps = group_filter(settings.rollout.dynamic_sampling_filter_path, up.grader.args, up.converter.views)
+        common = (settings, up.generation, self._group_at, keeps, self.recorder, self.trained, up.data.saved_rollouts)
+        if settings.loop.streams:
+            return Stream(*common)
+        if self.plugin:
+            return WholeRounds(*common, self.plugin.rollout)
+        return WholeRounds(*common, None if settings.has_engines else self._stored_rollout)
+
+    async def _stored_rollout(self, rollout_id: int, cursor: Cursor, advance: Advance) -> tuple[list[Group], Metrics]:
+        pattern = self.settings.debugging.load_debug_rollout_data or ""
+        return load_groups(pattern, rollout_id, self.grader, self.roles.run.shape.vocab), {}
 
     def _group_at(self, index: int) -> Group:
         seed = self.settings.rollout.rollout_seed if self.settings.data.rollout_shuffle else None
@@ -54,13 +78,24 @@ class Phases:
         with self.timings.timed("trainer_idle"):
             rollout = self.rollouts.take(rollout_id, self._version, self.obey_termination)
         self.timings.seconds["rollout"] = rollout.seconds
-        self.recorder.keep_rollout(rollout_id, rollout.groups)
-        self.grader.require_rewards(flatten(rollout.groups), f"rollout {rollout_id}")
+        samples = flatten(rollout.groups)
+        self.recorder.keep_rollout(rollout_id, rollout.groups, self.generation.sampler.segments)
+        self.dumps.keep(rollout_id, samples)
+        self.grader.require_rewards(samples, f"rollout {rollout_id}")
+        if self.generation.player:
+            self.checkers.episodes(samples)
+            self._openings = [group[0].prompt_tokens for group in map(graded, rollout.groups) if group]
         return rollout
 
     def train(self, rollout_id: int, rollout: Rollout) -> None:
         with self.timings.timed("train"):
-            self.update.train(rollout_id, rollout.groups, partial(self._mark_trained, rollout_id))
+            self.update.train(rollout_id, rollout, partial(self._mark_trained, rollout_id))
+        self.dumps.keep_trained(rollout_id, flatten(rollout.groups))
+
+    def report_untrained(self, rollout_id: int, rollout: Rollout) -> None:
+        metrics = self.update.report_untrained(rollout_id, rollout)
+        self.recorder.screen.service(f"rollout {rollout_id}", f"mean reward {metrics['rollout/raw_reward']:.3f}")
+        self.rollouts.mark_trained(rollout_id)
 
     def _mark_trained(self, rollout_id: int) -> None:
         self.rollouts.mark_trained(rollout_id)
@@ -94,6 +129,8 @@ class Phases:
         return f"Iteration {self._saved - 1} is saved; --load {folder} resumes it."
 
     def push(self, version: int) -> None:
+        if not self.settings.has_engines:
+            return
         self.rollouts.pause()
         self._push_to_idle_engines(version)
 
@@ -105,23 +142,36 @@ class Phases:
 
     def evaluate(self, rollout_id: int) -> None:
         self.rollouts.pause()
-        size = self.settings.evaluation.n_samples_per_eval_prompt
-        sampling = self.generation.sampler.evaluation
-        metrics: Metrics = {}
-        for name, prompts in self.data.eval_sets.items():
-            with self.timings.timed("eval"), self.recorder.progress(f"evaluating {name}", len(prompts)) as advance:
-                groups = self.generation.sample(prompts.take(0, len(prompts)), size, sampling, advance)
-            self.recorder.keep_evaluation(name, rollout_id, groups)
-            self.grader.require_rewards(flatten(groups), f"the evaluation of {name}")
-            metrics |= eval_metrics(name, groups, self.settings.tracking.log_passrate)
+        with self.timings.timed("eval"):
+            metrics = (
+                self.generation.run(self.plugin.evaluation(rollout_id)) if self.plugin else self._evaluate(rollout_id)
+            )
         self.recorder.log({"eval/step": rollout_id, **metrics})
         self.checkers.evaluation(metrics)
 
+    def _evaluate(self, rollout_id: int) -> Metrics:
+        metrics: Metrics = {}
+        samples = []
+        for eval_set, prompts in self.data.eval_sets:
+            name = eval_set.name
+            size = eval_set.n_samples_per_eval_prompt or self.settings.evaluation.n_samples_per_eval_prompt
+            sampling = self.generation.sampler.sampling_of(eval_set)
+            with self.recorder.progress(f"evaluating {name}", len(prompts)) as advance:
+                groups = self.generation.evaluate(prompts.take(0, len(prompts)), size, sampling, advance)
+            self.recorder.keep_evaluation(name, rollout_id, groups)
+            self.grader.require_rewards(flatten(groups), f"the evaluation of {name}")
+            metrics |= eval_metrics(name, groups, self.settings.tracking.log_passrate)
+            samples += flatten(groups)
+        self.dumps.keep(f"eval_{rollout_id}", samples)
+        return metrics
+
     def end_round(self, rollout_id: int) -> None:
         self.recorder.log(self.timings.metrics(rollout_id, self.roles.engines.idle_seconds()))
+        if rollout_id + 1 < self.settings.rounds:
+            self.recorder.page.refresh()
 
     def finish(self) -> None:
-        if self.checkers.probes_last_push:
+        if self.checkers.probes_last_push and self.settings.has_engines:
             with self.recorder.progress("checking the last push"):
                 self._probe_last_push()
         self.checkers.finish()
@@ -132,8 +182,11 @@ class Phases:
         size = min(count, self.settings.rollout.n_samples_per_prompt)
         training = self.generation.sampler.training
         sampling = replace(training, max_new_tokens=min(PROBE_TOKENS, training.max_new_tokens))
-        prompts = self.data.prompts.take(0, math.ceil(count / size))
-        samples = flatten(self.generation.sample(prompts, size, sampling))[:count]
+        groups = math.ceil(count / size)
+        prompts = self._openings or [prompt.tokens for prompt in self.data.prompts.take(0, groups)]
+        if not all(prompts):  # an environment makes them, and no round was left to play
+            return
+        samples = self.generation.sample(list(islice(cycle(prompts), groups)), size, sampling)[:count]
         self.roles.hand_to_trainer()
         keep_scores(samples, self.roles.trainers.score(samples))
         self.checkers.gap("log_prob_gap_after_push", log_prob_gap(samples))

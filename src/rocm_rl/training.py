@@ -5,7 +5,7 @@ from collections.abc import Callable
 from rocm_rl.checks.checkers import Checkers
 from rocm_rl.errors import RunError, Terminated
 from rocm_rl.launch.services import Services, services
-from rocm_rl.loop import run_loop
+from rocm_rl.loop import run_loop, run_rollouts_only
 from rocm_rl.phases import Phases
 from rocm_rl.plan.model import Run
 from rocm_rl.report.recorder import Recorder
@@ -32,16 +32,18 @@ def train(
     before_loop: Callable[[Services], None] | None = None,
     saves_on_failure: bool = True,
 ) -> None:
-    rounds = run.settings.rollout.num_rollout
     with services(run, folder, screen, outcome) as up, Recorder(folder, run.settings.tracking, screen) as recorder:
+        run = up.roles.run
+        rounds = run.settings.rounds
         if up.data.first_rollout >= rounds:
             screen.warn(f"The checkpoint has done all {rounds} rollouts. Nothing is trained.")
         if before_loop:
             before_loop(up)
+        loop = run_loop if run.settings.has_trainer else run_rollouts_only
         with termination() as terminated:
             phases = Phases(up, Checkers(run, outcome.checks, screen.warn), recorder, terminated)
             try:
-                run_loop(phases)
+                loop(phases)
             except Terminated:
                 phases.save_last_round()
                 raise Terminated(f"Stopped by SIGTERM. {phases.what_is_saved()}") from None

@@ -1,6 +1,7 @@
 """One round of training: a rollout's groups become advantages, and then optimizer steps."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,8 +11,9 @@ from rocm_rl.checks.checkers import Checkers
 from rocm_rl.errors import RunError
 from rocm_rl.report.recorder import Recorder
 from rocm_rl.report.timings import Timings
+from rocm_rl.rollout.generation import Rollout
 from rocm_rl.rollout.metrics import rollout_metrics
-from rocm_rl.rollout.sample import Group, Sample, flatten, graded
+from rocm_rl.rollout.sample import Group, Metrics, Sample, by_episode, flatten, graded
 from rocm_rl.trainer.batching import worth_training
 from rocm_rl.trainer.record import Scores
 
@@ -25,8 +27,22 @@ def keep_scores(samples: list[Sample], scores: Scores) -> None:
         sample.entropy = entropy
 
 
+def _filler(sample: Sample) -> Sample:
+    """A copy that weighs nothing, so that every rank gets as many samples."""
+    return replace(sample, advantage=0.0, token_weights=np.zeros(sample.response_length))
+
+
 class PolicyUpdate:
-    def __init__(self, roles: "Roles", checkers: Checkers, recorder: Recorder, timings: Timings) -> None:
+    def __init__(
+        self,
+        roles: "Roles",
+        checkers: Checkers,
+        recorder: Recorder,
+        timings: Timings,
+        post_process: Callable[[list[Sample]], None] | None = None,
+    ) -> None:
+        """`post_process` sets a rollout's advantages, in the algorithm's place."""
+        self.post_process = post_process
         self.roles = roles
         self.checkers = checkers
         self.recorder = recorder
@@ -38,11 +54,14 @@ class PolicyUpdate:
         self.skips_idle_samples = skips_idle_samples(self.settings)
         self.is_half_done = False  # some of a round's steps have changed the weights, and others have not
 
-    def train(self, rollout_id: int, groups: list[Group], on_trained: Callable[[], None]) -> None:
+    def train(self, rollout_id: int, rollout: Rollout, on_trained: Callable[[], None]) -> None:
         """`on_trained` is called right after the last step, before any check can end the run."""
+        groups = rollout.groups
         if self.skips_idle_samples:
             self._set_advantages(groups)
         batches = self._batches(flatten(groups))
+        if not batches:
+            raise RunError(f"No token of rollout {rollout_id} can be trained: the loss mask of every sample is 0.")
         with self.recorder.progress(f"training {rollout_id}", 2 * len(batches)) as advance:
             self.roles.hand_to_trainer()
             for batch in batches:  # in the very micro-batches of the steps, so that the first ratio is exactly 1
@@ -51,7 +70,7 @@ class PolicyUpdate:
             if not self.skips_idle_samples:
                 self._set_advantages(groups)
             if self.scores_first:
-                self._report(rollout_id, groups)
+                self._report(rollout_id, rollout)
             for number, batch in enumerate(batches):
                 with self.timings.timed("actor_train"):
                     metrics, scores = self.roles.step(batch)
@@ -61,53 +80,74 @@ class PolicyUpdate:
                 self.timings.count_trained(batch)
                 if not self.scores_first:
                     keep_scores(batch, scores)
-                    self._report(rollout_id, groups)
+                    self._report(rollout_id, rollout)
                 self.recorder.log(metrics)
                 self.checkers.step(metrics, first_of_rollout=number == 0)
                 advance()
 
     def _set_advantages(self, groups: list[Group]) -> None:
-        for group in filter(None, map(graded, groups)):
-            advantages = self.algorithm.advantages(group)
-            if len(advantages) != len(group):
-                raise RunError(f"The algorithm gave {len(advantages)} advantages for a group of {len(group)}.")
-            for sample, advantage in zip(group, advantages, strict=True):
-                if np.shape(advantage) not in ((), (sample.response_length,)):
+        if self.post_process:
+            return self.post_process(flatten(groups))
+        for episodes in filter(None, (by_episode(graded(group)) for group in groups)):
+            advantages = self.algorithm.advantages([episode[-1] for episode in episodes])
+            if len(advantages) != len(episodes):
+                raise RunError(f"The algorithm gave {len(advantages)} advantages for a group of {len(episodes)}.")
+            for (*earlier, last), advantage in zip(episodes, advantages, strict=True):
+                if np.shape(advantage) not in ((), (last.response_length,)):
                     raise RunError(
                         f"The algorithm gave advantages of shape {np.shape(advantage)} for a response of "
-                        f"{sample.response_length} tokens. Give one number, or one for each token."
+                        f"{last.response_length} tokens. Give one number, or one for each token."
                     )
-                sample.advantage = advantage
+                last.advantage = advantage
+                for sample in earlier:
+                    sample.advantage = float(last.trained(advantage).sum() / max(1, last.trained_length))
 
     def _batches(self, samples: list[Sample]) -> list[list[Sample]]:
-        """The samples of each optimizer step. One whose samples have all failed is not taken."""
-        size = self.settings.step_samples
-        batches = [samples[start : start + size] for start in range(0, len(samples), size)]
-        return [self._weighted(batch) for batch in batches if graded(batch)]
+        """The samples of each optimizer step, which takes whole episodes. One with nothing to train is not taken."""
+        episodes = by_episode(samples)
+        size = self.settings.step_samples if self.scores_first else len(episodes)
+        batches = (flatten(episodes[start : start + size]) for start in range(0, len(episodes), size))
+        trainable = ([sample for sample in batch if sample.trained_length] for batch in batches)
+        return [self._weighted(batch) for batch in trainable if batch]
 
     def _weighted(self, batch: list[Sample]) -> list[Sample]:
         """Token weights are those of the whole batch, so leaving idle samples out changes no gradient."""
         for sample, weights in zip(batch, self.algorithm.token_weights(batch), strict=True):
-            sample.token_weights = weights
-        if not self.skips_idle_samples:
-            return batch
+            sample.token_weights = np.where(sample.loss_mask > 0, weights, 0)
         batching = self.settings.batching
         unit = self.roles.trainers.replicas * (1 if batching.use_dynamic_batch_size else batching.micro_batch_size)
-        batch = sorted(batch, key=lambda sample: sample.status == "failed")  # the last to fill a rank up with
+        shortest = min(batch, key=lambda sample: len(sample.tokens))
+        batch = batch + [_filler(shortest) for _ in range(-len(batch) % unit)]
+        if not self.skips_idle_samples:
+            return batch
         return [batch[index] for index in worth_training([bool(np.any(sample.advantage)) for sample in batch], unit)]
 
     def _score(self, batch: list[Sample]) -> None:
         if self.scores_first:
             with self.timings.timed("log_probs"):
-                keep_scores(batch, self.roles.trainers.score(batch))
+                keep_scores(batch, self.roles.trainers.score(batch, before_step=True))
         if self.requirements.ref_log_probs:
             with self.timings.timed("ref_log_probs"):
                 scores = self.roles.trainers.score(batch, reference=True)
             for sample, (log_probs, _) in zip(batch, scores, strict=True):
                 sample.ref_log_probs = log_probs
 
-    def _report(self, rollout_id: int, groups: list[Group]) -> None:
+    def _metrics(self, rollout_id: int, rollout: Rollout) -> Metrics:
         per_token = self.settings.algorithm.calculate_per_token_loss
-        metrics = rollout_metrics(rollout_id, groups, per_token, self.settings.tracking.log_passrate)
+        return rollout.metrics | rollout_metrics(
+            rollout_id, rollout.groups, per_token, self.settings.tracking.log_passrate
+        )
+
+    def _report(self, rollout_id: int, rollout: Rollout) -> None:
+        metrics = self._metrics(rollout_id, rollout)
         self.recorder.log(metrics)
-        self.checkers.rollout(rollout_id, groups, metrics)
+        self.checkers.rollout(rollout_id, rollout.groups, metrics)
+
+    def report_untrained(self, rollout_id: int, rollout: Rollout) -> Metrics:
+        """For a job without a trainer, whose weights have no versions."""
+        if not self.requirements.log_probs_first:
+            self._set_advantages(rollout.groups)
+        every = self._metrics(rollout_id, rollout)
+        metrics = {name: value for name, value in every.items() if "staleness" not in name and "version" not in name}
+        self.recorder.log(metrics)
+        return metrics

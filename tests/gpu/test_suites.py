@@ -1,4 +1,4 @@
-"""The five training suites, each with its whole layout, on Transformer Engine and SGLang."""
+"""The training suites, each with its whole layout, on Transformer Engine and SGLang."""
 
 import pytest
 
@@ -30,6 +30,9 @@ def test_suite(name):
     for size, ways in real.settings.parallel:
         if size.endswith("parallel_size") and ways:
             assert rehearsed["settings"]["parallel"][size] == ways
+    if real.settings.episodes.tools:
+        assert run.checks["sampled_tokens"]["status"] == "passed"
+        assert min(run.series("rollout/turns")) > 1
     if real.engine.drafts:
         assert run.checks["draft_updated"]["status"] == "passed"
         assert min(run.series("rollout/spec_accept_length")) > 1

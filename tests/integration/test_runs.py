@@ -44,7 +44,9 @@ def test_a_run_connects_to_and_listens_on_loopback_only(traced):
 
 @pytest.fixture(scope="module")
 def colocated(tmp_path_factory):
-    job, flags = on_miniature("qwen2"), "--colocate --self-test --over-sampling-batch-size 24"
+    job = on_miniature("qwen2")
+    flags = "--colocate --self-test --over-sampling-batch-size 24"
+    flags += " --sglang-max-running-requests 8"  # so that some of the surplus still waits when enough has ended
     return jobs.train(tmp_path_factory.mktemp("colocated"), f"{job['flags']} {flags}", job["model"])
 
 

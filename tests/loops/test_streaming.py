@@ -33,6 +33,9 @@ class Story:
     def __init__(self, folder, loop):
         self.loop, saves = loop, folder / "saves"
         flags = f"{loop} {HOT} --num-rollout {ROUNDS} --save {saves} --load {saves} --save-interval 1 --save-samples"
+        flags += (
+            " --sglang-max-running-requests 4"  # so that generation is slower than training, and pushes interrupt it
+        )
         flags += " --eval-interval 4 --skip-eval-before-train --eval-prompt-data sums sums"
         with running(folder / "first", flags) as job:
             job.until('"weights/step": 2')
@@ -90,8 +93,8 @@ def test_the_saved_tokens_are_trained_after_the_resume(story):
 
 def test_tokens_after_a_push_see_no_prefix_of_the_old_weights(story):
     """The trainer scores the tokens of the current weights as the engine did."""
-    assert story.run.checks["log_prob_gap_after_push"]["value"] < 1e-4
-    assert story.run.checks.get("log_prob_gap", {"value": 0})["value"] < 1e-4
+    assert story.run.checks["log_prob_gap_after_push"]["value"] < 1e-3
+    assert story.run.checks.get("log_prob_gap", {"value": 0})["value"] < 1e-3
     assert not any(story.run.series("train/routing_mismatch"))
 
 

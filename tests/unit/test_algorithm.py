@@ -1,5 +1,6 @@
 """Advantages, loss, batching and metrics against closed forms."""
 
+import copy
 import math
 
 import numpy as np
@@ -135,7 +136,7 @@ def test_masked_tokens_and_failed_samples_enter_no_metric():
     failed = sample(5, reward=7, log_probs=np.zeros(5))
     failed.leave_out()
     group = [sample(masked=1, reward=1, log_probs=np.array([-0.5, -1.5, 99])), failed]
-    metrics = rollout_metrics(3, [group, [failed]], per_token=False, passrate=True)
+    metrics = rollout_metrics(3, [group, [copy.copy(failed)]], per_token=False, passrate=True)
     expected = {"raw_reward": 1, "reward_failures": 2, "log_probs": -1, "rollout_log_probs": -1, "staleness": 1}
     assert {name: metrics[f"rollout/{name}"] for name in expected} == expected
     assert (log_prob_gap(group), log_prob_gap(group, version=2), log_prob_gap(group, version=0)) == (0.5, 0.5, None)

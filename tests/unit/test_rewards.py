@@ -50,7 +50,7 @@ def test_built_in_rules(rule):
     samples = [Sample(response=response, label=label) for response, label, _ in CASES[rule]]
     with Grader(Reward(rm_type=rule)) as grader, EventLoop() as loop:
         for sample in samples:
-            loop.submit(grader.grade_once(sample)).result()
+            loop.submit(grader.grade_once([[sample]])).result()
     assert [(sample.response, sample.label, sample.reward) for sample in samples] == CASES[rule]
 
 

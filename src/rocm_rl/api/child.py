@@ -10,11 +10,11 @@ from itertools import count
 from multiprocessing.connection import Connection
 from typing import Any
 
-from rocm_rl.api.messages import RewardReply, RewardRequest
+from rocm_rl.api.messages import Cancel, Reply, Request
 from rocm_rl.cli.train import run_job
+from rocm_rl.episodes.env import Env, Step
 from rocm_rl.errors import RunError
-from rocm_rl.rewards.function import RewardFailed
-from rocm_rl.rollout.sample import Sample
+from rocm_rl.rollout.user_calls import UserCodeFailed
 
 
 class Caller:
@@ -23,36 +23,67 @@ class Caller:
         self._connection = Connection(descriptor)
         self._sending = threading.Lock()
         self._numbers = count()
-        self._replies: dict[int, Future[RewardReply]] = {}
+        self._replies: dict[int, Future[Reply]] = {}
         threading.Thread(target=self._receive, daemon=True).start()
 
     def _receive(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 reply = self._connection.recv()
-                with contextlib.suppress(InvalidStateError):  # its sample is no longer wanted
-                    self._replies.pop(reply.number).set_result(reply)
+                with contextlib.suppress(KeyError, InvalidStateError):  # it is no longer wanted
+                    self._replies[reply.number].set_result(reply)
         os.kill(os.getpid(), signal.SIGTERM)  # the caller has died: save, and end
 
     def send(self, message: Any) -> None:
         with self._sending, contextlib.suppress(OSError):
             self._connection.send(message)
 
-    async def reward(self, args: Any, sample: Sample) -> Any:
+    async def ask(self, method: str, *args: Any) -> Any:
         number = next(self._numbers)
         awaited = self._replies[number] = Future()
-        self.send(RewardRequest(number, args, sample))
-        reply = await asyncio.wrap_future(awaited)
+        self.send(Request(number, method, args))
+        try:
+            reply = await asyncio.wrap_future(awaited)
+        except asyncio.CancelledError:
+            self.send(Cancel(number))
+            raise
+        finally:
+            del self._replies[number]
         if reply.failure:
-            raise RewardFailed(reply.failure)
+            raise UserCodeFailed(reply.failure, reply.summary)
         return reply.value
 
 
 _caller: Caller
 
 
-async def callers_reward(args: Any, sample: Sample) -> Any:
-    return await _caller.reward(args, sample)
+async def callers_reward(args: Any, sample: Any) -> Any:
+    return await _caller.ask("reward", args, sample)
+
+
+async def callers_tool(name: str, arguments: dict[str, Any]) -> str:
+    return await _caller.ask("tool", name, arguments)
+
+
+async def callers_agent(base_url: str, prompt: Any, request_kwargs: Any, metadata: Any) -> Any:
+    return await _caller.ask("agent", base_url, prompt, request_kwargs, metadata)
+
+
+class CallersEnv(Env):
+    _numbers = count()
+
+    def __init__(self) -> None:
+        self.number = next(self._numbers)
+
+    async def reset(self, row: dict[str, Any]) -> list[dict[str, Any]]:
+        messages, self.tools = await _caller.ask("reset_env", self.number, row)
+        return messages
+
+    async def step(self, message: dict[str, Any]) -> Step:
+        return await _caller.ask("step_env", self.number, message)
+
+    async def close(self) -> None:
+        await _caller.ask("close_env", self.number)
 
 
 def main(descriptor: str, *argv: str) -> None:

@@ -3,14 +3,12 @@
 import inspect
 import json
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from rocm_rl.algorithms.choice import instance_of
 from rocm_rl.config.flags import is_switch, option, parse
 from rocm_rl.config.user_code import PICKLE
 from rocm_rl.errors import UsageError
@@ -64,20 +62,19 @@ def prompt_file(prompt_data: Any, folder: Path) -> str:
     return str(folder / "prompts.jsonl")
 
 
-def algorithm_file(algorithm: Any, folder: Path) -> str:
-    """Its class goes along by value, since the trainer's processes cannot import a script or a notebook."""
-    instance = instance_of(algorithm, "algorithm=")
-    module = sys.modules.get(type(instance).__module__)
-    by_value = inspect.ismodule(module) and not module.__name__.startswith("rocm_rl.")
+def pickled(value: Any, name: str, folder: Path) -> str:
+    """The user's code goes along by value, since the job's processes cannot import a script or a notebook."""
+    module = inspect.getmodule(value if inspect.isfunction(value) else type(value))
+    by_value = inspect.ismodule(module) and module.__name__.partition(".")[0] not in ("rocm_rl", "builtins")
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
-        content = cloudpickle.dumps(instance)
+        content = cloudpickle.dumps(value)
     except Exception as error:
-        raise UsageError(f"algorithm= cannot be sent to the trainer's processes: {error}.") from None
+        raise UsageError(f"{name}= cannot be sent to the job's processes: {error}.") from None
     finally:
         if by_value:
             cloudpickle.unregister_pickle_by_value(module)
-    file = folder / f"algorithm{PICKLE}"
+    file = folder / f"{name}{PICKLE}"
     file.write_bytes(content)
     return str(file)

@@ -3,20 +3,24 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rocm_rl.rollout.sample import Sample
-
-REMOTE_REWARD = "rocm_rl.api.child.callers_reward"
-
 
 @dataclass(frozen=True)
-class RewardRequest:
+class Request:
+    """The job asks for a call of one of the caller's objects."""
+
     number: int
-    args: Any
-    sample: Sample
+    method: str  # of `CallersObjects`
+    args: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class RewardReply:
+class Cancel:
+    number: int
+
+
+@dataclass(frozen=True)
+class Reply:
     number: int
     value: Any = None
     failure: str | None = None  # the user's traceback
+    summary: str = ""

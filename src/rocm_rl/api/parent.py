@@ -1,24 +1,22 @@
-"""The caller's side of a job: it starts the process, shows its output, and answers its requests for rewards."""
+"""The caller's side of a job: it starts the process, shows its output, and answers its requests."""
 
 import contextlib
 import signal
 import subprocess
 import sys
 import threading
-from decimal import Decimal
-from fractions import Fraction
+from concurrent.futures import Future, wait
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import IO, Any
+from typing import IO
 
-from pydantic_core import to_jsonable_python
-
-from rocm_rl.api.messages import RewardReply, RewardRequest
+from rocm_rl.api.messages import Cancel, Reply, Request
+from rocm_rl.api.objects import CallersObjects
 from rocm_rl.errors import RunError
 from rocm_rl.report.run_folder import Result
-from rocm_rl.report.sample_files import plain
-from rocm_rl.rewards.function import RewardFailed, RewardFunction
-from rocm_rl.rollout.event_loop import EventLoop
+from rocm_rl.rollout.event_loop import CLOSE_SECONDS, EventLoop
+from rocm_rl.rollout.user_calls import failure_of
 
 PROGRAM = "import sys; from rocm_rl.api.child import main; main(*sys.argv[1:])"
 
@@ -30,37 +28,31 @@ def _show(output: IO[str]) -> None:
             print(line, end="", flush=True)
 
 
-def _portable(value: Any) -> Any:
-    """A reward in types that the job's process is sure to know."""
-    if isinstance(value, Decimal | Fraction):  # JSON's form of these is text
-        return float(value)
-    return to_jsonable_python(value, fallback=plain)
-
-
-async def _answer(request: RewardRequest, reward: RewardFunction, connection: Connection) -> None:
+async def _answer(request: Request, objects: CallersObjects, connection: Connection) -> None:
     try:
-        reply = RewardReply(request.number, _portable(await reward.call(request.args, request.sample)))
-    except RewardFailed as failure:
-        reply = RewardReply(request.number, failure=str(failure))
-    except ValueError as error:
-        reply = RewardReply(request.number, failure=f"The reward cannot be sent to the job: {error}")
+        reply = Reply(request.number, await getattr(objects, request.method)(*request.args))
+    except (Exception, SystemExit) as error:
+        failure = failure_of(error)
+        reply = Reply(request.number, failure=str(failure), summary=failure.summary)
     with contextlib.suppress(OSError):  # the job has ended
         connection.send(reply)
 
 
-def _serve(connection: Connection, reward: RewardFunction | None) -> Result | RunError | None:
+def _serve(connection: Connection, objects: CallersObjects, loop: EventLoop) -> Result | RunError | None:
     """Returns the job's last message, or None if it died without one."""
-    with EventLoop() as loop, contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            message = connection.recv()
-            if not isinstance(message, RewardRequest):
-                return message
-            assert reward
-            loop.submit(_answer(message, reward, connection))
+    running: dict[int, Future[None]] = {}
+    with contextlib.suppress(EOFError, ConnectionError):
+        while isinstance(message := connection.recv(), Request | Cancel):
+            if isinstance(message, Request):
+                answer = running[message.number] = loop.submit(_answer(message, objects, connection))
+                answer.add_done_callback(partial(running.pop, message.number))
+            elif unwanted := running.get(message.number):
+                unwanted.cancel()
+        return message
     return None
 
 
-def run_in_child(argv: list[str], reward: RewardFunction | None) -> Result:
+def run_in_child(argv: list[str], objects: CallersObjects) -> Result:
     ours, theirs = Pipe()
     child = subprocess.Popen(
         [sys.executable, "-c", PROGRAM, str(theirs.fileno()), *argv],
@@ -75,9 +67,9 @@ def run_in_child(argv: list[str], reward: RewardFunction | None) -> Result:
     theirs.close()
     shower = threading.Thread(target=_show, args=(child.stdout,), daemon=True)
     shower.start()
-    with ours:
+    with ours, EventLoop() as loop:
         try:
-            last = _serve(ours, reward)
+            last = _serve(ours, objects, loop)
         except BaseException:
             child.send_signal(signal.SIGINT)
             with contextlib.suppress(EOFError, OSError):
@@ -87,6 +79,8 @@ def run_in_child(argv: list[str], reward: RewardFunction | None) -> Result:
         finally:
             child.wait()
             shower.join(5)
+            loop.cancel_tasks()
+            wait([loop.submit(objects.close_envs())], CLOSE_SECONDS)
     if not isinstance(last, Result):
         raise last or RunError(f"The job's process ended with status {child.returncode}, and gave no result.")
     return last

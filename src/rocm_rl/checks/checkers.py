@@ -7,12 +7,17 @@ from rocm_rl.checks.gap_watch import GapWatch
 from rocm_rl.checks.record import CheckRecord
 from rocm_rl.plan.model import Run
 from rocm_rl.rollout.metrics import log_prob_gap
-from rocm_rl.rollout.sample import Group, Metrics, flatten
+from rocm_rl.rollout.sample import Group, Metrics, Sample, flatten
 
 GAP_BOUNDS = {"fp32": 1e-3, "bf16": 0.02}  # in a rehearsal; a real model's gap is only watched
 IDENTICAL_SAMPLES = (
     "All samples of every group are identical, so the engine may be sampling greedily. "
     "`rocm-rl parity` tells whether it does."
+)
+UNSAMPLED = (
+    "{count} tokens that were marked for training are not those that the engine sampled there, and have been masked. "
+    "The usual cause is text that was decoded and encoded again: keep the token ids that the engine returned. "
+    "rollout/unsampled_tokens counts them."
 )
 
 
@@ -27,6 +32,7 @@ class Checkers:
         self.best_eval = -math.inf
         self.gap_watch = GapWatch(run)
         self.all_rewards_tied = False  # in the latest rollout
+        self._warned_of_unsampled = False
 
     @property
     def probes_last_push(self) -> bool:
@@ -47,6 +53,17 @@ class Checkers:
         if gap is not None and not self.rehearsal:
             for warning in self.gap_watch.warnings(gap, stale=fresh_gap is None):
                 self.warn(warning)
+
+    def episodes(self, samples: list[Sample]) -> None:
+        """The audit has masked such tokens already, so a real run goes on."""
+        count = sum(episode.unsampled_tokens for episode in {sample.episode for sample in samples} if episode)
+        meaning = "the tokens marked for training that no engine sampled"
+        if count and self.probes_last_push:
+            self.record.fail("sampled_tokens", UNSAMPLED.format(count=count), meaning)
+        if count and not self._warned_of_unsampled:
+            self._warned_of_unsampled = True
+            self.warn(UNSAMPLED.format(count=count))
+        self.record.below("sampled_tokens", count, 1 if self.probes_last_push else None, meaning)
 
     def rollout(self, rollout_id: int, groups: list[Group], metrics: Metrics) -> None:
         untrained = rollout_id == 0
@@ -118,7 +135,12 @@ class Checkers:
             self.record.above("eval_metric", self.best_eval, threshold, meaning, or_equal=True)
         if not (self.rehearsal and self.grad_norms):
             return
-        built_in = not self.settings.reward.custom_rm_path  # a user's reward may be constant on the miniature's sums
+        # Other rewards, other data or an early stop may leave every reward of a miniature the same.
+        stops = self.settings.rollout.rollout_stop or self.settings.rollout.rollout_max_context_len
+        own = (
+            self.settings.reward.custom_rm_path or self.settings.rewards_itself or self.settings.episodes.max_turns == 1
+        )
+        built_in = self.settings.reward.rm_type in ("math", "dapo", "deepscaler") and not (own or stops)
         if not self.settings.trains_mtp_only:
             share = sum(self.mixed_groups) / len(self.mixed_groups)
             self.record.above("mixed_rewards", share, 0, "the share of groups with mixed rewards", built_in)

@@ -9,7 +9,9 @@ from typing import Any
 from unittest.mock import patch
 
 from rocm_rl.config.sglang_versions import CHANGED_ENGINE, IMPORT_VARIABLE
+from rocm_rl.episodes.context import Context
 from rocm_rl.plan.model import Run
+from rocm_rl.rollout.sample import Sample
 from rocm_rl.rollout.sampler import Sampler
 
 IN_SGLANG = ("greedy-eagle", "experts-scaled-twice", "stale-router")
@@ -22,6 +24,20 @@ def _greedy_requests() -> Any:
 
     original = Sampler._request
     return patch.object(Sampler, "_request", request)
+
+
+def _re_encoded_turns() -> Any:
+    """Each turn's text takes the place of its tokens, encoded a character at a time so that they are sure to differ."""
+
+    async def write(context: Context, turn: Sample, *args: Any) -> None:
+        await original(context, turn, *args)
+        tokens = [token for character in turn.response for token in context.tokenizer.encode(character)]
+        while turn.response_length:
+            turn.drop_last_token()
+        turn.append(tokens, [0.0] * len(tokens), weight_version=0)
+
+    original = Context.write
+    return patch.object(Context, "write", write)
 
 
 def _skipped_pushes() -> Any:
@@ -79,6 +95,8 @@ def planted_in(run: Run) -> Iterator[Run]:
         stack.enter_context(_faulty_ranks())
         if fault == "engine-greedy":
             stack.enter_context(_greedy_requests())
+        if fault == "re-encoded-turns":
+            stack.enter_context(_re_encoded_turns())
         if fault == "skip-push":
             stack.enter_context(_skipped_pushes())
         yield _with_faulty_engines(run, fault)

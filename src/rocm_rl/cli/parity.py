@@ -14,8 +14,10 @@ from pathlib import Path
 from rocm_rl.cli.measuring import positive
 from rocm_rl.cli.options import chosen_host, launch_options, show
 from rocm_rl.config import flags as flag_io
+from rocm_rl.config import plugin_flags
+from rocm_rl.config.flags import Flags
 from rocm_rl.config.hub import cache_dir, fetch_model
-from rocm_rl.config.settings import Checkpoints, Evaluation, Tracking
+from rocm_rl.config.settings import Checkpoints, Debugging, Episodes, Evaluation, Plugins, Reward, Tracking
 from rocm_rl.config.shape import read_config
 from rocm_rl.miniature.cache import ensure_miniature
 from rocm_rl.parity.cut import cut_config, cut_weights
@@ -59,13 +61,21 @@ def _cut(plan: Plan, layers: int, folder: Path, host: Host, dry_run: bool) -> Pl
     return _plan(flags, host).model_copy(update={"scale": plan.scale, "dropped": dropped})
 
 
+def _single_turns(flags: Flags) -> Flags:
+    """Parity compares the two sides on first turns, and calls none of the user's code."""
+    if flag_io.to_settings(flags).episodes.chats:
+        flags["apply_chat_template"] = True
+    unused = {name for section in (Episodes, Plugins, Reward, Debugging) for name in section.model_fields}
+    return {name: value for name, value in flags.items() if name not in unused} | {"rm_type": "random"}
+
+
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("rocm-rl parity", description=__doc__, allow_abbrev=False)
     parser.add_argument("--layers", type=positive, help="cut the model down to its first so many layers")
     parser.add_argument("--max-new-tokens", type=positive, default=512, help="limit on a response (default: 512)")
     own, rest = parser.parse_known_args(argv)
     options, words = launch_options(rest)
-    flags = flag_io.parse(words)
+    flags = _single_turns(plugin_flags.parse(words))
     flags["rollout_max_response_len"] = min(
         own.max_new_tokens, flags.get("rollout_max_response_len", own.max_new_tokens)
     )

@@ -25,7 +25,12 @@ SHORTHANDS: dict[str, tuple[str, Any]] = {
     "fp32": ("dtype", "fp32"),
     "skip_self_test": ("self_test", False),
 }
-ALIASES = {"max_weight_staleness": "max_staleness"}
+ALIASES = {
+    "max_weight_staleness": "max_staleness",
+    "generate_max_turns": "max_turns",
+    "generate_tool_call_parser": "tool_call_parser",
+    "max_seq_len": "rollout_max_context_len",
+}
 SECTIONS: dict[str, Any] = {name: field.annotation for name, field in Settings.model_fields.items()}
 FIELDS: dict[str, tuple[str, FieldInfo]] = {
     field.alias or name: (section, field)
@@ -46,6 +51,12 @@ def is_passthrough(name: str) -> bool:
 
 def is_switch(name: str) -> bool:
     return name in FIELDS and FIELDS[name][1].annotation in (bool, bool | None)
+
+
+def is_known(name: str) -> bool:
+    if name in FIELDS or name in FOREIGN or name in ALIASES or name in SHORTHANDS:
+        return True
+    return is_passthrough(name) or is_switch(name.removeprefix("no_"))
 
 
 def split(argv: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
@@ -116,7 +127,7 @@ def render(flags: Flags) -> list[str]:
         if isinstance(value, bool):
             argv.append(option(name if value else f"no_{name}"))
         elif isinstance(value, list):
-            argv += [option(name), *value]
+            argv += [option(name), *map(str, value)]
         else:
             text = json.dumps(value) if isinstance(value, dict) else str(value)
             argv += [f"{option(name)}={text}"] if text.startswith("--") else [option(name), text]
@@ -124,7 +135,10 @@ def render(flags: Flags) -> list[str]:
 
 
 def to_settings(flags: Flags) -> Settings:
-    if missing := [option(name) for name, (_, field) in FIELDS.items() if field.is_required() and name not in flags]:
+    required = {name for name, (_, field) in FIELDS.items() if field.is_required()}
+    if "num_epoch" not in flags:
+        required.add("num_rollout")
+    if missing := [option(name) for name in FIELDS if name in required and name not in flags]:
         raise UsageError(f"Missing {', '.join(missing)}.")
     sections: dict[str, Flags] = {section: {} for section in SECTIONS}
     for name in flags.keys() & FIELDS.keys():

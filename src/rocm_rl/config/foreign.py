@@ -11,6 +11,8 @@ from rocm_rl.errors import UsageError
 WITHOUT_EFFECT = {
     "megatron_to_hf_mode": "one weight mapping serves every layer implementation",
     "use_miles_router": "requests always go to the engine with the fewest in flight",
+    "use_session_server": "an agent always gets a session of its own",
+    "tito_model": "how turns are joined is read from the chat template",
     "num_data_storage_units": "samples travel through Ray's object store",
     "use_health_check": "services are always watched",
     "use_fault_tolerance": "--max-restarts bounds restarts, which are on by default",

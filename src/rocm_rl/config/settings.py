@@ -5,6 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 DEFAULT_STALENESS = 4
+DEFAULT_TURNS = 16
+# What an episode's default limit on tokens allows for:
+OPENING_TOKENS = 4096  # the prompt, with the tools' descriptions
+OBSERVATION_TOKENS = 1024  # in each turn
+RuleName = Literal["math", "dapo", "deepscaler", "f1", "gpqa", "random", "remote_rm"]
 Share = Annotated[float, Field(ge=0, lt=1)]
 MomentType = Literal["fp32", "fp16", "bf16"]
 PlantedFault = Literal[
@@ -24,6 +29,7 @@ PlantedFault = Literal[
     "experts-scaled-twice",
     "stale-router",
     "double-counted-gradient",
+    "re-encoded-turns",
 ]
 
 
@@ -43,11 +49,15 @@ class Model(Section):
 
 class Data(Section):
     prompt_data: str = flag(
-        ..., "prompts as JSONL, JSON, Parquet, CSV or TSV: a file, or hf://datasets/OWNER/NAME/FILE"
+        ..., "prompts as JSONL, JSON, Parquet, CSV or TSV: a file, or hf://datasets/OWNER/NAME/FILE; @[a:b] slices it"
     )
     input_key: str | None = flag(None, "row field holding the prompt (default: `input`, else `prompt`)")
     label_key: str | None = flag(None, "row field holding the expected answer (default: `label`)")
+    metadata_key: str = flag("metadata", "row field holding the sample's metadata")
+    tool_key: str = flag("tools", "row field holding the schemas of tools, for the chat template")
     apply_chat_template: bool = flag(False, "render prompts with the tokenizer's chat template")
+    apply_chat_template_kwargs: dict[str, Any] = flag({}, "JSON: that template's arguments, such as enable_thinking")
+    chat_template_path: str | None = flag(None, "Jinja file that replaces that template")
     rollout_shuffle: bool = flag(False, "shuffle the prompts anew each epoch")
     rollout_max_prompt_len: PositiveInt | None = flag(None, "leave out, and count, prompts with more tokens")
     use_streaming_dataset: bool = flag(False, "keep only file offsets in memory and read rows when needed")
@@ -55,10 +65,14 @@ class Data(Section):
 
 
 class Rollout(Section):
-    num_rollout: PositiveInt = flag(..., "rounds of generating and training")
+    num_rollout: PositiveInt | None = flag(None, "rounds of generating and training (required, or --num-epoch)")
+    num_epoch: PositiveInt | None = flag(None, "passes over the prompts, in place of --num-rollout")
     rollout_batch_size: PositiveInt = flag(..., "prompts in a round")
     n_samples_per_prompt: PositiveInt = flag(1, "responses to each prompt: the GRPO group")
-    rollout_max_response_len: PositiveInt = flag(1024, "limit on generated tokens")
+    rollout_max_response_len: PositiveInt = flag(1024, "limit on the tokens of a response, or of one turn")
+    rollout_max_context_len: PositiveInt | None = flag(None, "limit on all tokens of a sample or an episode")
+    rollout_stop: list[str] = flag([], "texts that end a response, and stay in it")
+    rollout_stop_token_ids: list[NonNegativeInt] = flag([], "tokens that end a response, beside the model's own")
     rollout_temperature: PositiveFloat = flag(1.0, "sampling temperature; it divides the trainer's logits too")
     rollout_top_p: Annotated[float, Field(gt=0, le=1)] = flag(1.0, "nucleus cut-off")
     rollout_top_k: int = flag(-1, "top-k cut-off; -1 for none")
@@ -71,14 +85,64 @@ class Rollout(Section):
     rollout_seed: NonNegativeInt = flag(42, "seed for shuffling and sampling")
 
 
+class Episodes(Section):
+    env: str | None = flag(
+        None, "your rocm_rl.Env, as file.py:Name or an import path, or an OpenEnv server's ws:// URL"
+    )
+    tools: list[str] = flag([], "functions that the model may call, or lists of them, as file.py:name or import paths")
+    custom_agent_function_path: str | None = flag(None, "your agent, which talks to an OpenAI-compatible base_url")
+    custom_rollout_path: str | None = flag(None, "your async function of (sample, context), which plays an episode")
+    max_turns: PositiveInt | None = flag(None, "limit on the model's turns (default: 16 for --env and --tools)")
+    step_timeout: PositiveFloat = flag(600, "seconds that a tool, or your code between two turns, may take")
+    max_concurrent_episodes: PositiveInt | None = flag(None, "episodes at once (default: all; 1 for an OpenEnv URL)")
+    tool_call_parser: str | None = flag(None, "SGLang's parser of tool calls (default: the chat template's)")
+    generate_tool_specs_path: str | None = flag(None, "Miles' form of --tools: a list of schemas")
+    generate_execute_tool_function_path: str | None = flag(None, "with that, your function of (name, arguments)")
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.generate_tool_specs_path)
+
+    @property
+    def chats(self) -> bool:
+        """Whether we render its turns, so that the prompt needs the chat template too."""
+        return bool(self.env or self.has_tools or self.custom_agent_function_path)
+
+    @property
+    def on_openenv(self) -> bool:
+        return (self.env or "").startswith(("ws://", "wss://"))
+
+
+class Plugins(Section):
+    custom_generate_function_path: str | None = flag(None, "Miles' or slime's function that generates one sample")
+    rollout_function_path: str | None = flag(None, "their function that makes a whole rollout or evaluation")
+    custom_reward_post_process_path: str | None = flag(None, "their function that turns rewards into advantages")
+    custom_config_path: str | None = flag(None, "YAML file whose keys become attributes of your functions' `args`")
+    custom_args: dict[str, Any] = flag({}, "JSON: further attributes of `args`")
+
+    @property
+    def generates(self) -> bool:
+        return bool(self.custom_generate_function_path or self.rollout_function_path)
+
+
 class Reward(Section):
-    rm_type: Literal["math", "dapo", "deepscaler"] | None = flag(None, "built-in reward rule")
+    rm_type: RuleName | None = flag(None, "built-in reward rule; a row's metadata.rm_type wins")
+    rm_url: str | None = flag(None, "the judge of --rm-type remote_rm")
+    rm_max_concurrency: PositiveInt = flag(64, "calls to that judge at once")
     custom_rm_path: str | None = flag(None, "your reward function, as package.module.name or file.py:name")
     reward_key: str | None = flag(None, "field to use when the reward is a dictionary (default: `score`)")
+    eval_reward_key: str | None = flag(None, "the same in an evaluation (default: --reward-key)")
+    group_rm: bool = flag(False, "give your reward function a whole group, for a list of rewards")
+
+    @property
+    def reads_label(self) -> bool:
+        """Whether a rule of ours compares each response with its label."""
+        return not self.custom_rm_path and self.rm_type not in (None, "random", "remote_rm")
 
 
 class Evaluation(Section):
     eval_prompt_data: list[str] = flag([], "evaluation sets, as NAME FILE pairs")
+    eval_config: str | None = flag(None, "YAML file of evaluation sets, each with its own rule, keys and sampling")
     eval_interval: PositiveInt | None = flag(None, "rounds between evaluations; unset means never")
     skip_eval_before_train: bool = flag(False, "leave out the evaluation before the first round")
     n_samples_per_eval_prompt: PositiveInt = flag(1, "responses to each evaluation prompt")
@@ -106,6 +170,7 @@ class AlgorithmSettings(Section):
     score_first: bool = flag(False, "always score a rollout in a pass of its own, and train on every sample")
     use_rollout_entropy: bool = flag(False, "hold the mean entropy, which is always logged, to --ci-test's ceiling")
     use_rollout_routing_replay: bool = flag(False, "route each token to the experts that the engine chose for it")
+    use_routing_replay: bool = flag(False, "route each token in every step as the trainer's scoring pass did")
     enable_mtp_training: bool = flag(False, "train the multi-token-prediction layer with its own loss")
     mtp_loss_scaling_factor: NonNegativeFloat = flag(0.2, "weight of that loss")
 
@@ -291,6 +356,14 @@ class Tracking(Section):
     wandb_mode: Literal["online", "offline", "disabled"] | None = flag(None, "W&B mode")
 
 
+class Debugging(Section):
+    save_debug_rollout_data: str | None = flag(None, "torch file for each rollout's samples, as in D/{rollout_id}.pt")
+    dump_details: str | None = flag(None, "folder for those files, and for what the trainer made of the samples")
+    load_debug_rollout_data: str | None = flag(None, "train on such files, with no engine")
+    debug_rollout_only: bool = flag(False, "generate and grade, with no trainer")
+    debug_train_only: bool = flag(False, "start no engine; --load-debug-rollout-data implies it")
+
+
 class Scale(Section):
     scale: Literal["full", "rehearsal", "auto"] = flag("full", "auto is full scale on an AMD host, else a rehearsal")
     require_gpu: bool = flag(False, "fail when the host shows no GPU")
@@ -303,6 +376,8 @@ class Settings(Section):
     model: Model
     data: Data
     rollout: Rollout
+    episodes: Episodes = Episodes()
+    plugins: Plugins = Plugins()
     reward: Reward
     evaluation: Evaluation
     algorithm: AlgorithmSettings
@@ -316,7 +391,42 @@ class Settings(Section):
     checkpoints: Checkpoints
     checks: Checks
     tracking: Tracking
+    debugging: Debugging = Debugging()
     scale: Scale
+
+    @property
+    def rounds(self) -> int:
+        """--num-epoch becomes --num-rollout when the data has been read. Until then an epoch counts as one round."""
+        return self.rollout.num_rollout or self.rollout.num_epoch or 0
+
+    @property
+    def multi_turn(self) -> bool:
+        """Whether anything but our single turn writes the samples."""
+        return self.episodes.chats or bool(self.episodes.custom_rollout_path) or self.plugins.generates
+
+    @property
+    def rewards_itself(self) -> bool:
+        """Whether the user's code that writes a sample may also give its reward."""
+        episodes = self.episodes
+        ours = episodes.env or episodes.custom_agent_function_path or episodes.custom_rollout_path
+        return bool(ours) or self.plugins.generates
+
+    def context_limit(self, positions: int) -> int:
+        """The most tokens of a sample, for a model with so many positions."""
+        limit = self.rollout.rollout_max_context_len
+        if limit is None and self.multi_turn:
+            response = max(self.rollout.rollout_max_response_len, self.evaluation.eval_max_response_len or 0)
+            turns = self.episodes.max_turns or DEFAULT_TURNS
+            limit = (self.data.rollout_max_prompt_len or OPENING_TOKENS) + turns * (response + OBSERVATION_TOKENS)
+        return min(limit or positions, positions - 2)
+
+    @property
+    def has_trainer(self) -> bool:
+        return not self.debugging.debug_rollout_only
+
+    @property
+    def has_engines(self) -> bool:
+        return not (self.debugging.debug_train_only or self.debugging.load_debug_rollout_data)
 
     @property
     def rollout_samples(self) -> int:

@@ -83,6 +83,16 @@ def _json_document(text: str, path: Path) -> Iterator[Record]:
         raise at_line(path, line, "the list of rows is not closed, or something follows it")
 
 
+def _is_whole_header(cells: list[str], mark: str, head: list[Line]) -> bool:
+    """Whether it fills as many cells as any of the first lines does, under the delimiter that gives the most."""
+
+    def filled(delimiter: str) -> int:
+        rows = csv.reader((text for text, _, _ in head), delimiter=delimiter)
+        return max(sum(bool(cell.strip()) for cell in row) for row in rows)
+
+    return sum(bool(cell.strip()) for cell in cells) == filled(mark) == max(map(filled, ",\t;|"))
+
+
 def _header(head: list[Line], keys: tuple[str, ...], path: Path) -> tuple[int, str]:
     """The header's place among the first lines, and the delimiter."""
     wanted = {key.casefold() for key in keys}
@@ -91,6 +101,8 @@ def _header(head: list[Line], keys: tuple[str, ...], path: Path) -> tuple[int, s
             mark: next(csv.reader([text.strip("\r\n")], delimiter=mark, skipinitialspace=True), []) for mark in ",\t;|"
         }
         fitting = [mark for mark, cells in splits.items() if wanted & {cell.strip().casefold() for cell in cells}]
+        if not keys and text.strip():  # any columns will do, so only their number tells a title from the header
+            fitting = [mark for mark, cells in splits.items() if _is_whole_header(cells, mark, head)]
         if fitting:
             return place, max(fitting, key=lambda mark: len(splits[mark]))
     first = next((line for line in head if line[0].strip()), head[0])

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +44,26 @@ class Row:
         return self.fields[key]
 
     def text(self, *keys: str) -> str:
-        """A field that is text or a number. Spreadsheets turn 7 into 7.0; that is undone."""
-        value = self.get(*keys)
-        if isinstance(value, float | Decimal) and math.isfinite(value):
-            return f"{Decimal(str(value)).normalize():f}"  # never as 5e-05, which a grader reads as 5 x e - 5
-        if isinstance(value, bool) or not isinstance(value, str | int):
-            raise self.error(f"{keys[0]!r} must be text or a number, not {json.dumps(value, default=str)[:40]}")
-        return str(value)
+        """A field that is text or a number."""
+        return self.as_text(self.get(*keys), repr(keys[0]))
+
+    def as_text(self, value: Any, name: str) -> str:
+        if not is_scalar(value):
+            raise self.error(f"{name} must be text or a number, not {json.dumps(value, default=str)[:40]}")
+        return scalar_text(value)
+
+
+def is_scalar(value: Any) -> bool:
+    if isinstance(value, float | Decimal):
+        return math.isfinite(value)
+    return isinstance(value, str | int) and not isinstance(value, bool)
+
+
+def scalar_text(value: Any) -> str:
+    """Spreadsheets turn 7 into 7.0; that is undone."""
+    if isinstance(value, float | Decimal):
+        return f"{Decimal(str(value)).normalize():f}"  # never as 5e-05, which a grader reads as 5 x e - 5
+    return str(value)
 
 
 def _row(fields: Any, path: Path, line: int, offset: int | None) -> Row:
@@ -63,17 +77,20 @@ def _row(fields: Any, path: Path, line: int, offset: int | None) -> Row:
     raise at_line(path, line, f"the row nests more than {DEEPEST} levels deep")
 
 
-def read_rows(path: Path, keys: tuple[str, ...] = ()) -> Iterator[Row]:
-    """A table's header is the first line that holds one of `keys`."""
+def read_rows(path: Path, keys: tuple[str, ...] = (), part: slice = slice(None)) -> Iterator[Row]:
+    """A table's header is the first line that holds one of `keys`, or with none its first line."""
     found = False
     try:
-        for fields, line, offset in records(path, keys):
+        start, stop = part.start, part.stop
+        if min(start or 0, stop or 0) < 0:
+            start, stop, _ = part.indices(sum(1 for _ in records(path, keys)))
+        for fields, line, offset in islice(records(path, keys), start, stop):
             found = True
             yield _row(fields, path, line, offset)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
     if not found:
-        raise UsageError(f"{path} has no rows.")
+        raise UsageError(f"{path} has no rows." if part == slice(None) else f"{path} has no rows in that slice.")
 
 
 def reread_row(path: Path, offset: int, line: int) -> Row:

@@ -69,7 +69,7 @@ class EnginePool(Actors[Engine]):
         """How long an engine has had no request so far, on average."""
         now = time.monotonic()
         current = sum(now - since for since, load in zip(self._idle_since, self._load, strict=True) if not load)
-        return (sum(self._idle_seconds) + current) / len(self.actors)
+        return (sum(self._idle_seconds) + current) / max(1, len(self.actors))
 
     def require_progress(self) -> None:
         if self._waiting and len(self.dead) == len(self.actors):

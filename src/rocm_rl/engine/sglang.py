@@ -16,11 +16,15 @@ from rocm_rl.config.sglang_versions import has_update_sessions
 from rocm_rl.engine.server import Server
 from rocm_rl.errors import RunError
 from rocm_rl.plan.model import EnginePlan
-from rocm_rl.rollout.completion import Completion, Request
+from rocm_rl.rollout.completion import Completion, Request, Sampling
 
 
 def _version(label: str) -> int:
     return int(label) if label.isdecimal() else -1
+
+
+def _params(sampling: Sampling) -> dict[str, Any]:
+    return {name: value for name, value in asdict(sampling).items() if name != "stop"}
 
 
 def _completion(meta: dict[str, Any]) -> Completion:
@@ -66,9 +70,7 @@ class SglangEngine:
         samplings = {request.sampling for request in requests}
         body = {
             "input_ids": [request.tokens for request in requests],
-            "sampling_params": asdict(*samplings)
-            if len(samplings) == 1
-            else [asdict(one.sampling) for one in requests],
+            "sampling_params": _params(*samplings) if len(samplings) == 1 else [_params(r.sampling) for r in requests],
             **self.wanted,
         }
         with self._caching_prefixes():

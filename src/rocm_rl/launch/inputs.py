@@ -1,16 +1,19 @@
 """Find, fetch and check what a run reads, before any service starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
+from rocm_rl.config.eval_sets import EvalSet, eval_sets_of
 from rocm_rl.config.hub import HUB, fetch_file, fetch_model, folder_of
-from rocm_rl.config.settings import Settings
+from rocm_rl.config.settings import Data, Settings
 from rocm_rl.config.shape import read_config
-from rocm_rl.data.prompts import Prompts, label_of, messages_of, prompt_keys
+from rocm_rl.data.chat import ChatTemplate, Tools
+from rocm_rl.data.prompts import Prompts, Reading, label_of, messages_of, split_slice
 from rocm_rl.data.rows import read_rows
 from rocm_rl.errors import UsageError
+from rocm_rl.launch.user_parts import load_user_parts
+from rocm_rl.peers.dumps import LOAD, file_of
 from rocm_rl.plan.model import Run
 from rocm_rl.report.screen import Screen
 from rocm_rl.rewards.grader import Grader
@@ -45,8 +48,9 @@ class Sources:
 @dataclass(frozen=True)
 class Inputs:
     tokenizer: Any
+    template: ChatTemplate
     prompts: Prompts
-    eval_sets: dict[str, Prompts]
+    eval_sets: list[tuple[EvalSet, Prompts]]
     first_rollout: int
     saved_rollouts: Snapshot
 
@@ -56,19 +60,56 @@ def _checkpoint(run: Run, run_dir: Path) -> Path | None:
     return store.find(load, run.settings.checkpoints.ckpt_step) if load else None
 
 
+def _eval_sets(settings: Settings) -> list[EvalSet]:
+    """A rollout function evaluates by itself."""
+    evaluates = settings.evaluation.eval_interval and not settings.plugins.rollout_function_path
+    return eval_sets_of(settings.evaluation) if evaluates else []
+
+
+def _how_to_read(settings: Settings, eval_set: EvalSet | None, tools: Tools) -> tuple[str, Data, Reading]:
+    """The file, keys and demands of the training prompts, or of an evaluation set."""
+    data = settings.data
+    if settings.episodes.chats and not settings.episodes.env:
+        data = data.model_copy(update={"apply_chat_template": True})
+    reward = settings.reward.model_copy(update=eval_set.given("rm_type") if eval_set else {})
+    reading = Reading(needs_label=reward.reads_label, tools=tools)
+    if settings.episodes.env:
+        reading = replace(reading, opened_by="env")
+    elif settings.multi_turn:
+        reading = replace(reading, opened_by="plug-in")
+    if not eval_set:
+        return data.prompt_data, data, reading
+    data = data.model_copy(update=eval_set.given("input_key", "label_key", "tool_key", "metadata_key"))
+    metadata = eval_set.metadata_overrides | eval_set.given("rm_type")
+    return eval_set.path, data, replace(reading, prefix=settings.evaluation.eval_prompt_prefix, metadata=metadata)
+
+
+def _check_first_row(name: str, data: Data, reading: Reading) -> None:
+    file, rows = split_slice(name)
+    row = next(read_rows(Path(file), reading.header_keys(data), rows))
+    if reading.opened_by != "env":
+        messages_of(row, data.input_key)
+    label_of(row, data.label_key, reading.needs_label)
+
+
 def check_local_inputs(run: Run, run_dir: Path) -> None:
     """What can be refused in a moment, ahead of the self-test and of any download."""
     settings = run.settings
     with Grader(settings.reward):  # it loads the user's function, and reads its signature
         pass
     group_filter(settings.rollout.dynamic_sampling_filter_path)
-    evaluated = settings.evaluation.eval_prompt_data[1::2] if settings.evaluation.eval_interval else []
-    for name in (settings.data.prompt_data, *evaluated):
-        if run.miniature or name.startswith(HUB):
-            continue
-        row = next(read_rows(Path(name), prompt_keys(settings.data.input_key)))
-        messages_of(row, settings.data.input_key)
-        label_of(row, settings.data.label_key, required=not settings.reward.custom_rm_path)
+    load_user_parts(settings)
+    for eval_set in (None, *_eval_sets(settings)):
+        name, data, reading = _how_to_read(settings, eval_set, [])
+        is_made_later = run.miniature and name.startswith(settings.model.hf_checkpoint)
+        if not (is_made_later or name.startswith(HUB)):
+            _check_first_row(name, data, reading)
+    if settings.data.chat_template_path and not Path(settings.data.chat_template_path).is_file():
+        raise UsageError(f"--chat-template-path: there is no file {settings.data.chat_template_path}.")
+    if (dumps := settings.debugging.load_debug_rollout_data) and not settings.checkpoints.load:
+        for file in (file_of(dumps, number) for number in range(settings.rounds)):
+            if not file.is_file():
+                raise UsageError(f"{LOAD}: there is no file {file}.")
     if checkpoint := _checkpoint(run, run_dir):
         store.require_same_model(checkpoint, run.shape)
         if store.read_manifest(checkpoint).mtp < settings.algorithm.enable_mtp_training:
@@ -99,36 +140,49 @@ def fetch_sources(run: Run, run_dir: Path, screen: Screen) -> Sources:
     return sources
 
 
-def flat_args(settings: Settings) -> SimpleNamespace:
-    """The settings as Miles gives them to a user's function: one flat namespace."""
-    return SimpleNamespace(**{name: value for _, section in settings for name, value in section})
-
-
-def read_inputs(run: Run, sources: Sources, screen: Screen) -> Inputs:
+def read_inputs(run: Run, sources: Sources, tools: Tools, screen: Screen) -> Inputs:
+    """`tools` are the schemas that every prompt shows."""
     from transformers import AutoTokenizer
 
-    settings, evaluation = run.settings, run.settings.evaluation
+    settings = run.settings
     try:
         tokenizer = AutoTokenizer.from_pretrained(sources.model, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot load the tokenizer of {sources.model}: {error}") from None
-    longest = min(settings.data.rollout_max_prompt_len or run.shape.max_positions, run.shape.max_positions - 3)
+    template = ChatTemplate(tokenizer, settings.data)
+    if settings.episodes.chats and not template.source:
+        raise UsageError("Turns are joined by a chat template, and this model has none. Give --chat-template-path.")
+    if tools and not template.shows_tools:
+        screen.warn("The chat template has no place for tools, so they are described in the system message.")
+    longest = settings.context_limit(run.shape.max_positions) - 1
+    longest = min(settings.data.rollout_max_prompt_len or longest, longest)
 
-    def read(name: str, prefix: str = "") -> Prompts:
-        prompts = Prompts(
-            fetch_file(name), settings.data, tokenizer, longest, not settings.reward.custom_rm_path, prefix
-        )
+    def read(eval_set: EvalSet | None) -> Prompts:
+        name, data, reading = _how_to_read(settings, eval_set, tools)
+        file, rows = split_slice(name)
+        prompts = Prompts(fetch_file(file), data, tokenizer, longest, reading, rows)
         if prompts.too_long:
             screen.warn(f"{prompts.too_long} prompts of {name} have more than {longest} tokens, and are left out.")
         return prompts
 
-    pairs = evaluation.eval_prompt_data if evaluation.eval_interval else []
-    prompts = read(settings.data.prompt_data)
+    prompts = read(None)
     screen.service("data", f"{len(prompts)} prompts")
-    eval_sets = {
-        name: read(file, evaluation.eval_prompt_prefix) for name, file in zip(pairs[::2], pairs[1::2], strict=True)
-    }
+    eval_sets = [(eval_set, read(eval_set)) for eval_set in _eval_sets(settings)]
     saved = Snapshot(Cursor())
     if sources.checkpoint and sources.manifest:
         saved = read_snapshot(sources.checkpoint, sources.manifest.prompts_used)
-    return Inputs(tokenizer, prompts, eval_sets, sources.first_rollout, saved)
+    return Inputs(tokenizer, template, prompts, eval_sets, sources.first_rollout, saved)
+
+
+def with_rounds(run: Run, prompts: int) -> Run:
+    """The run with --num-epoch turned into --num-rollout."""
+    rollout = run.settings.rollout
+    if rollout.num_rollout:
+        return run
+    rounds = (rollout.num_epoch or 0) * prompts // rollout.rollout_batch_size
+    if not rounds:
+        raise UsageError(
+            f"--num-epoch {rollout.num_epoch} of {prompts} prompts does not fill one --rollout-batch-size."
+        )
+    settings = run.settings.model_copy(update={"rollout": rollout.model_copy(update={"num_rollout": rounds})})
+    return run.model_copy(update={"settings": settings})

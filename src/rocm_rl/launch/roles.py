@@ -54,6 +54,8 @@ class Roles:
         self._scratch = scratch
         starts = self._start_engines(range(len(self.engines.actors)))
         self.trainers.join()
+        if not self.trainers.actors:
+            return self._announce(starts)
         if self.run.placement.transfer == "ipc":  # on shared GPUs, engines size their pools by what is free
             self._announce(starts)
             self.weights.engines_started()
@@ -68,7 +70,8 @@ class Roles:
             self.trainers.run(TrainerWorker.load, sources.checkpoint)
             self.screen.service("checkpoint", f"resumed from {sources.checkpoint}")
             self.weights.verification.loaded(sources.manifest)
-        self.weights.connect()
+        if self.engines.actors:
+            self.weights.connect()
 
     def _start_engines(self, indices: Iterable[int]) -> list[Call[None]]:
         seed = self.run.settings.rollout.rollout_seed + 1000 * self.sources.first_rollout + 100 * self.engine_restarts

@@ -2,16 +2,19 @@
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rocm_rl.checks import injected
 from rocm_rl.cluster import launches
 from rocm_rl.cluster.ray_cluster import ray_cluster
-from rocm_rl.launch import inputs
+from rocm_rl.config.peer_imports import peer_imports
+from rocm_rl.config.user_code import forget_files
+from rocm_rl.launch import inputs, user_parts
 from rocm_rl.miniature.cache import ensure_miniature
+from rocm_rl.peers.convert import Converter
 from rocm_rl.plan.model import Run
 from rocm_rl.report.run_folder import RunFolder, exclusive
 from rocm_rl.report.screen import Screen
@@ -32,6 +35,8 @@ class Services:
     data: inputs.Inputs
     generation: Generation
     grader: Grader
+    converter: Converter
+    rollout_plugin: Callable[..., Any] | None
 
 
 @contextmanager
@@ -61,11 +66,23 @@ def services(run: Run, folder: RunFolder, screen: Screen, outcome: Outcome) -> I
         if settings.checkpoints.save and sources.save != folder.path:
             stack.enter_context(exclusive(sources.save))
         stack.enter_context(screen.library_output_to(folder.logs / "driver.log"))
-        grader = Grader(settings.reward, inputs.flat_args(settings), settings.resources.phase_timeout, screen.warn)
-        stack.enter_context(grader)
+        stack.enter_context(peer_imports())
+        stack.callback(forget_files)
+        parts = user_parts.load_user_parts(settings)
+        schemas = [tool.schema for tool in parts.tools]
 
         with screen.progress("starting"):
-            data = inputs.read_inputs(run, sources, screen)
+            data = inputs.read_inputs(run, sources, schemas, screen)
+            run = inputs.with_rounds(run, len(data.prompts))
+            settings = run.settings
+            converter = Converter(
+                settings.plugins.generates, data.template if settings.data.apply_chat_template else None
+            )
+            args = user_parts.flat_args(settings)
+            timeout = settings.resources.phase_timeout
+            grader = stack.enter_context(Grader(settings.reward, args, timeout, screen.warn, converter.views))
+            parser = stack.enter_context(user_parts.tool_call_parser(settings, data.template))
+            parser_ready = parser.start(schemas) if schemas or settings.episodes.tool_call_parser else None
             group = stack.enter_context(ray_cluster(run, scratch, folder.logs))
             stack.enter_context(stops_interrupt())  # again: Ray has installed its own handler
             screen.service("ray", f"{run.placement.nodes} nodes of {address}" if address else "a private cluster")
@@ -78,9 +95,16 @@ def services(run: Run, folder: RunFolder, screen: Screen, outcome: Outcome) -> I
             stack.callback(loop.close)  # first, so that no request takes the engines' end for a death
             with roles.starting():
                 roles.start(scratch)
+            if parser_ready:
+                parser_ready.result()
             gc.freeze()
             stack.callback(gc.unfreeze)
 
         stops = stop_tokens(sources.model, data.tokenizer)
-        sampler = Sampler(settings, run.shape, data.tokenizer, stops, roles.engines, grader.grade)
-        yield Services(roles, data, Generation(loop, sampler, grader.require_progress), grader)
+        sampler = Sampler(settings, run.shape, data.tokenizer, stops, roles.engines)
+        player = stack.enter_context(
+            user_parts.episode_player(settings, parts, loop, sampler, parser, grader, converter)
+        )
+        stack.callback(loop.cancel_tasks)  # first, so that environments are closed while their servers answer
+        generation = Generation(loop, sampler, grader, player, timeout)
+        yield Services(roles, data, generation, grader, converter, parts.rollout_plugin)

@@ -7,6 +7,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from rocm_rl.config.shape import Config
+from rocm_rl.miniature import episodes
 from rocm_rl.miniature.shrink import ASSISTANT, END, PAD, SPECIAL_TOKENS, USER, VOCAB
 from rocm_rl.miniature.task import example
 
@@ -26,20 +27,22 @@ def write_processor(folder: Path, config: Config) -> None:
             (folder / file).write_text(json.dumps(processor | {f"{kind}_processor_type": name}))
 
 
-def write_tokenizer(folder: Path) -> None:
+def write_tokenizer(folder: Path, call: str | None = None) -> None:
+    """`call` is the tool call of a miniature for episodes."""
+    markers = [*MARKERS, episodes.TOOLS, episodes.REPLY, call] if call else MARKERS
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     rng = random.Random(0)
     words = [word for number in range(50) for text in example(number, rng) for word in text.split() if word.isalpha()]
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCAB - len(MARKERS),
+        vocab_size=VOCAB - len(markers),
         special_tokens=SPECIAL_TOKENS,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator([*words, *(f" {word}" for word in words)], trainer)
-    tokenizer.add_tokens(MARKERS)
+    tokenizer.add_tokens(markers)
     tokenizer.add_tokens([f"<unused{i}>" for i in range(VOCAB - tokenizer.get_vocab_size())])
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {
@@ -47,6 +50,6 @@ def write_tokenizer(folder: Path) -> None:
         "eos_token": END,
         "pad_token": PAD,
         "unk_token": PAD,
-        "chat_template": CHAT_TEMPLATE,
+        "chat_template": episodes.CHAT_TEMPLATE if call else CHAT_TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1))

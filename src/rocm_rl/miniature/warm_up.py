@@ -6,6 +6,8 @@ Plain transformers trains it, so nothing in it depends on the trainer that it wi
 import json
 import random
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rocm_rl.config.shape import Config, shape_of
+from rocm_rl.miniature.episodes import CALL_KEY, episode_example
 from rocm_rl.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.miniature.mtp import NAMES, PlainMtp, one_tensor_per_expert
 from rocm_rl.miniature.shrink import QUESTIONS_TASK
@@ -38,6 +41,11 @@ def plain_model(config: Config) -> Any:
     return with_configured_epsilon(model)
 
 
+def _padded(tokens: list[Tensor], labels: list[Tensor]) -> tuple[Tensor, Tensor]:
+    pad = torch.nn.utils.rnn.pad_sequence
+    return pad(tokens, batch_first=True), pad(labels, batch_first=True, padding_value=IGNORED)
+
+
 def _batch(tokenizer: Any, rng: random.Random) -> tuple[Tensor, Tensor]:
     tokens, labels = [], []
     for number in range(BATCH):
@@ -47,8 +55,16 @@ def _batch(tokenizer: Any, rng: random.Random) -> tuple[Tensor, Tensor]:
         prompt, response = tokenizer([chat, answer + tokenizer.eos_token], add_special_tokens=False)["input_ids"]
         tokens.append(torch.tensor(prompt + response))
         labels.append(torch.tensor([IGNORED] * len(prompt) + response))
-    pad = torch.nn.utils.rnn.pad_sequence
-    return pad(tokens, batch_first=True), pad(labels, batch_first=True, padding_value=IGNORED)
+    return _padded(tokens, labels)
+
+
+def _episode_batch(call: str, tokenizer: Any, rng: random.Random) -> tuple[Tensor, Tensor]:
+    tokens, labels = [], []
+    for number in range(BATCH):
+        pieces = [(tokenizer.encode(text), written) for text, written in episode_example(number, rng, call)]
+        tokens.append(torch.tensor([token for ids, _ in pieces for token in ids]))
+        labels.append(torch.tensor([token if written else IGNORED for ids, written in pieces for token in ids]))
+    return _padded(tokens, labels)
 
 
 def _few_shot_batch(tokenizer: Any, rng: random.Random) -> tuple[Tensor, Tensor]:
@@ -56,8 +72,17 @@ def _few_shot_batch(tokenizer: Any, rng: random.Random) -> tuple[Tensor, Tensor]
     return tokens, tokens
 
 
-def _train(model: Any, mtp: PlainMtp | None, tokenizer: Any, questions: bool) -> None:
-    batch, steps = (_few_shot_batch, 4 * STEPS) if questions else (_batch, STEPS)
+def _task(config: Config) -> tuple[Callable[[Any, random.Random], tuple[Tensor, Tensor]], int]:
+    """What makes a batch, and how many steps it takes."""
+    if QUESTIONS_TASK.items() <= config.items():
+        return _few_shot_batch, 4 * STEPS
+    if CALL_KEY in config:
+        return partial(_episode_batch, config[CALL_KEY]), 2 * STEPS
+    return _batch, STEPS
+
+
+def _train(model: Any, mtp: PlainMtp | None, tokenizer: Any, config: Config) -> None:
+    batch, steps = _task(config)
     trunk = getattr(model.model, "language_model", model.model)
     for norm in (trunk.norm, *([mtp.final_norm] if mtp else [])):
         norm.weight.data += 2  # larger logits: this few steps could not otherwise make stray tokens rare
@@ -89,7 +114,7 @@ def make(folder: Path) -> None:
         (folder / "config.json").write_text(json.dumps(config, indent=1))
     write_processor(folder, config)
     write_prompts(folder)
-    write_tokenizer(folder)
+    write_tokenizer(folder, config.get(CALL_KEY))
 
     torch.manual_seed(0)
     model = plain_model(config)
@@ -98,7 +123,7 @@ def make(folder: Path) -> None:
             buffer.normal_(std=0.05)
     mtp = PlainMtp(model.model, shape.family) if shape.mtp_layers and shape.family in NAMES else None
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    _train(model, mtp, tokenizer, questions=QUESTIONS_TASK.items() <= config.items())
+    _train(model, mtp, tokenizer, config)
 
     for parameter in (*model.parameters(), *(mtp.parameters() if mtp else ())):
         parameter.data = parameter.data.bfloat16().float()  # as published: loading them in bf16 loses nothing

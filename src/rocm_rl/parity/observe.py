@@ -6,7 +6,7 @@ import numpy as np
 
 from rocm_rl.engine.protocol import Engine
 from rocm_rl.launch.services import Services
-from rocm_rl.rollout.sample import Sample, flatten
+from rocm_rl.rollout.sample import Sample
 from rocm_rl.trainer.group import TrainerGroup
 from rocm_rl.trainer.record import Record
 from rocm_rl.trainer.worker import TrainerWorker
@@ -58,7 +58,8 @@ def observe(up: Services, version: int = 0) -> Observed:
     trainers, engines = roles.trainers, roles.engines
     missed = roles.push_over_scrambled(version)
     groups = int(np.lcm(GROUPS, trainers.replicas * roles.run.settings.batching.micro_batch_size))
-    samples = flatten(up.generation.sample(up.data.prompts.take(0, groups), GROUP, up.generation.sampler.training))
+    prompts = [prompt.tokens for prompt in up.data.prompts.take(0, groups)]
+    samples = up.generation.sample(prompts, GROUP, up.generation.sampler.training)
     prefill = []
     for sample in samples:  # one at a time
         [log_probs] = engines.wait([engines.actors[0].call(Engine.prefill, sample.tokens)])

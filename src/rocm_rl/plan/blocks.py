@@ -77,6 +77,11 @@ def job_levers(settings: Settings, memory: Memory) -> list[Lever]:
     if batching.use_dynamic_batch_size:
         smaller = [{"max_tokens_per_gpu": max(1, (batching.max_tokens_per_gpu or 0) >> power)} for power in (1, 2, 3)]
     offload = {"optimizer_cpu_offload": True, "use_precision_aware_optimizer": True}
+    shorter: Lever = [
+        {"rollout_max_response_len": max(1, settings.rollout.rollout_max_response_len >> n)} for n in (1, 2)
+    ]
+    if settings.multi_turn:
+        shorter = [{"rollout_max_context_len": tokens} for tokens in (65536, 32768, 16384, 8192, 4096)]
     return [
         _fractions(memory.mem_fraction_static or 0),
         [{"sglang_max_running_requests": ["16"]}],
@@ -86,7 +91,7 @@ def job_levers(settings: Settings, memory: Memory) -> list[Lever]:
         [offload],
         [{"rollout_num_gpus_per_engine": width << power} for power in (1, 2, 3)],
         [{"actor_num_gpus_per_node": trainer << power} for power in (1, 2, 3)],
-        [{"rollout_max_response_len": max(1, settings.rollout.rollout_max_response_len >> power)} for power in (1, 2)],
+        shorter,
     ]
 
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from rocm_rl.config import flags as flag_io
-from rocm_rl.config import user_code
+from rocm_rl.config import plugin_flags, user_code
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.foreign import check_model_flags
 from rocm_rl.config.parameters import stored_parameters
 from rocm_rl.config.secrets import secrets_in
-from rocm_rl.config.settings import Checkpoints, Evaluation, Settings, Tracking
+from rocm_rl.config.settings import Checkpoints, Debugging, Episodes, Evaluation, Plugins, Reward, Settings, Tracking
 from rocm_rl.config.shape import Config, ModelShape, read_config, shape_of
 from rocm_rl.errors import RunError, UsageError
 from rocm_rl.plan import blocks, processes, rehearsal, remarks
@@ -38,6 +38,10 @@ SELF_TEST: Flags = {
     "attention_dropout": 0.0,
     "hidden_dropout": 0.0,
 }
+NEEDS_ROLE = {
+    "engine": ("eval_interval", "ci_metric_checker_key", "ci_metric_checker_threshold", "check_weight_update_equal"),
+    "trainer": ("save", "save_interval", "load", "async", "fully_async", "partial_rollout", "max_staleness"),
+}
 
 
 def make_plan(
@@ -52,7 +56,7 @@ def make_plan(
 
     A rehearsal runs the job as it would be planned for `rehearse_for`, with that machine's workarounds.
     """
-    own = flag_io.parse(argv)
+    own = plugin_flags.parse(argv)
     given = flag_io.parse(recipe) | own
     if "custom_algorithm_path" in given:  # every trainer rank loads it
         given["custom_algorithm_path"] = user_code.absolute(given["custom_algorithm_path"])
@@ -78,6 +82,7 @@ def make_plan(
     if not any(fault.id == "heads-not-divisible" for fault in found.faults):
         check_job(flag_io.to_settings(job), shape)
     notes = _drop_converted_reference(job)
+    notes += _drop_for_debugging(job, settings)
     if job.get("moe_token_dispatcher_type") == "allgather":
         job["moe_token_dispatcher_type"] = "alltoall"
         notes.append("The allgather dispatcher needs sequences of one length, so alltoall is used.")
@@ -105,7 +110,7 @@ def make_plan(
 
     self_test = settings.checks.self_test
     if self_test is None:
-        self_test = full and bool(host.gpu)
+        self_test = full and bool(host.gpu) and settings.has_trainer and settings.has_engines
     downloads = download_bytes([job["hf_checkpoint"], job.get("ref_load")], config, host) if full else 0
     return Plan(
         command=["rocm-rl", "train", *flag_io.render(given)],
@@ -192,10 +197,21 @@ def _drop_converted_reference(job: Flags) -> list[str]:
     return [f"--ref-load {job.pop('ref_load')} is a converted copy; the weights of --hf-checkpoint are read instead."]
 
 
+def _drop_for_debugging(job: Flags, settings: Settings) -> list[str]:
+    """A job of one role has no use for the flags that need the other."""
+    if settings.has_trainer and settings.has_engines:
+        return []
+    missing = "engine" if settings.has_trainer else "trainer"
+    unused = [name for name in NEEDS_ROLE[missing] if job.pop(name, None)]
+    job["ci_disable_weight_update_checker"] = True
+    return [f"No {missing} is started." + "".join(f" {flag_io.option(name)} is left out." for name in unused)]
+
+
 def _self_test(job: Flags, config: Config) -> tuple[Flags, Config]:
-    """The miniature on the job's own layout and kernels, with none of its outputs."""
-    outputs = {*Checkpoints.model_fields, *Tracking.model_fields, *Evaluation.model_fields}
-    outputs |= {"rm_type", "reward_key", "dynamic_sampling_filter_path", "rehearsal_rollouts"}
+    """The miniature on the job's own layout and kernels, with none of its outputs and none of the user's code."""
+    sections = (Checkpoints, Tracking, Evaluation, Episodes, Plugins, Reward, Debugging)
+    outputs = {name for section in sections for name in section.model_fields}
+    outputs |= {"dynamic_sampling_filter_path", "rehearsal_rollouts", "rollout_stop", "rollout_max_context_len"}
     flags = {name: value for name, value in job.items() if name not in outputs and not name.startswith("ci_")}
     flags |= SELF_TEST
     flags["global_batch_size"] = flag_io.to_settings(job).rollout_samples

@@ -9,6 +9,7 @@ from rocm_rl.config.flags import PASSTHROUGH, Flags
 from rocm_rl.config.parameters import stored_parameters
 from rocm_rl.config.secrets import secrets_in
 from rocm_rl.config.server_flags import ServerFlags
+from rocm_rl.config.settings import Episodes, Plugins
 from rocm_rl.config.shape import Config, read_config, shape_of, shipped_shapes
 from rocm_rl.errors import UsageError
 from rocm_rl.plan import blocks, ray_job
@@ -133,6 +134,8 @@ def _lenient(arguments: list[str]) -> tuple[Flags, list[str]]:
 def plan_foreign_job(given: Given, host: Host, asynchronous: bool) -> CommandPlan:
     def memory_of(flags: Flags) -> tuple[Memory, dict[str, str], int]:
         settings = flag_io.to_settings(flags)
+        if not settings.rollout.rollout_max_context_len:  # their episodes have no limit to plan with
+            settings = settings.model_copy(update={"episodes": Episodes(), "plugins": Plugins()})
         placement = place(settings, host)
         memory = job_memory(settings, config, host, placement, "sglang_mem_fraction_static" in flags, ours=False)
         roles = settings.resources.resource  # in Relax each has GPUs of its own

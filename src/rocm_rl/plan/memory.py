@@ -97,10 +97,15 @@ def job_memory(
     settings: Settings, config: Config, host: Host, placement: Placement, keep_fraction: bool, ours: bool = True
 ) -> Memory:
     """Without `keep_fraction`, --sglang-mem-fraction-static is only a ceiling."""
-    trainer = trainer_memory(settings, shape_of(config), len(placement.trainer), whole_logits=not ours)
+    shape = shape_of(config)
+    trainer = (
+        trainer_memory(settings, shape, len(placement.trainer), whole_logits=not ours) if placement.trainer else {}
+    )
     training = sum(trainer.values()) + RUNTIME
     if not host.gpu:
         return Memory(capacity=None, trainer=trainer, peak=training - RUNTIME, fits=True)
+    if not placement.engines:
+        return Memory(capacity=host.gpu.memory, trainer=trainer, peak=training, fits=training <= host.gpu.memory)
     taken = 0
     if placement.transfer == "ipc" and placement.offload_engines:  # they take turns, but for the push
         idle = 0 if placement.offload_trainer else trainer["gradients"] + trainer["optimizer"] + trainer["reference"]
@@ -113,7 +118,7 @@ def job_memory(
         server,
         config,
         host.gpu.memory,
-        tokens=longest_sample(settings),
+        tokens=longest_sample(settings, shape),
         demand=min(settings.engine.sglang_server_concurrency, responses) + SPARE_REQUESTS,
         size=2 if settings.model.dtype == "bf16" else 4,
         taken=taken,

@@ -33,7 +33,7 @@ class Placement(BaseModel, frozen=True):
 
     @property
     def slots(self) -> int:
-        return 1 + max(self.trainer[-1], self.engines[-1][-1])
+        return 1 + max([*self.trainer, *(slots[-1] for slots in self.engines)])
 
     @property
     def nodes(self) -> int:
@@ -52,7 +52,8 @@ class Placement(BaseModel, frozen=True):
         def where(slots: list[int]) -> str:
             return "; ".join(on_one_node(node, list(own)) for node, own in groupby(slots, self.node_of))
 
-        return {"trainer": where(self.trainer)} | {f"engine {i}": where(s) for i, s in enumerate(self.engines)}
+        roles = {"trainer": self.trainer} | {f"engine {number}": slots for number, slots in enumerate(self.engines)}
+        return {role: where(slots) for role, slots in roles.items() if slots}
 
 
 class EnginePlan(BaseModel, frozen=True):

@@ -43,7 +43,7 @@ def _checkpoint_peaks(runs: list[Run]) -> dict[str, int]:
     peaks: dict[str, int] = defaultdict(int)
     kept: dict[str, set[int]] = defaultdict(set)
     for run in runs:
-        saves, rounds = run.settings.checkpoints, run.settings.rollout.num_rollout
+        saves, rounds = run.settings.checkpoints, run.settings.rounds
         if not saves.save:
             continue
         interval = saves.save_interval or rounds

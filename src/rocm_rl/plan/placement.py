@@ -83,6 +83,8 @@ def _engine_slots(trainer: list[int], shared: bool, per_node: int, width: int, c
 
 def slots_needed(settings: Settings) -> int:
     trainer, rollout = gpu_counts(settings)
+    if not (settings.has_trainer and settings.has_engines):
+        return trainer if settings.has_trainer else rollout
     return trainer if settings.resources.colocate else trainer + rollout
 
 
@@ -92,8 +94,29 @@ def place_on_one_gpu(settings: Settings, host: Host) -> Placement:
     return place(settings, as_if).model_copy(update={"shares_gpu": True})
 
 
+def _place_one_role(settings: Settings, host: Host) -> Placement:
+    """For the debugging modes, which take no GPU for the role that they leave out."""
+    resources = settings.resources
+    count = slots_needed(settings)
+    width = resources.rollout_num_gpus_per_engine
+    each = count // resources.actor_num_nodes if settings.has_trainer else count
+    per_node = (resources.num_gpus_per_node or len(host.free_gpus) or each) if resources.ray_address else each
+    ranks = [node * per_node + gpu for node in range(resources.actor_num_nodes) for gpu in range(each)]
+    return Placement(
+        devices=devices_for(host, per_node),
+        per_node=per_node,
+        trainer=ranks if settings.has_trainer else [],
+        engines=[] if settings.has_trainer else _engine_slots([*range(count)], True, per_node, width, count // width),
+        transfer="broadcast",
+        offload_trainer=False,
+        offload_engines=False,
+    )
+
+
 def place(settings: Settings, host: Host, crowd: bool = False) -> Placement:
     """`crowd` lets roles that should have separate GPUs share them, as a rehearsal on a small host must."""
+    if not (settings.has_trainer and settings.has_engines):
+        return _place_one_role(settings, host)
     resources = settings.resources
     trainer, rollout = gpu_counts(settings)
     on_gpu = host.platform != "cpu"

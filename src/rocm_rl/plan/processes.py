@@ -63,7 +63,7 @@ def _threads(settings: Settings, host: Host, placement: Placement, processes: in
     at_once = min(placement.per_node, placement.slots if settings.loop.asynchronous else processes)
     # A GPU engine's ranks spin while idle. With one thread too many, every parallel loop waits for a time slice.
     spare = host.cores - 3 * min(placement.per_node, sum(map(len, placement.engines))) * bool(placement.devices)
-    return {"OMP_NUM_THREADS": str(max(1, min(16, spare // at_once)))}
+    return {"OMP_NUM_THREADS": str(max(1, min(16, spare // max(1, at_once))))}
 
 
 def _exportable(inherited: Mapping[str, str]) -> dict[str, str]:
@@ -97,7 +97,7 @@ def _engine_defaults(
     settings: Settings, shape: ModelShape, placement: Placement, memory: Memory, small: bool
 ) -> dict[str, object]:
     defaults: dict[str, object] = {
-        "tp_size": len(placement.engines[0]),
+        "tp_size": settings.resources.rollout_num_gpus_per_engine,
         "dtype": "bfloat16" if settings.model.dtype == "bf16" else "float32",
         "skip_tokenizer_init": True,  # engines take and give token ids
         "enable_return_routed_experts": settings.algorithm.use_rollout_routing_replay,

@@ -6,17 +6,22 @@ from math import gcd, inf, lcm
 from pathlib import Path
 
 from rocm_rl.config import flags as flag_io
+from rocm_rl.config.eval_sets import eval_sets_of
 from rocm_rl.config.flags import Flags
+from rocm_rl.config.hub import HUB
 from rocm_rl.config.parameters import stored_parameters
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import Config, shape_of
+from rocm_rl.data.prompts import split_slice
 from rocm_rl.errors import UsageError
+from rocm_rl.miniature.episodes import for_episodes
 from rocm_rl.miniature.shrink import VOCAB, miniature_folder, shrink_config
 from rocm_rl.miniature.task import EVAL_FILE, TRAIN_FILE
 from rocm_rl.plan.needs import GPU_RANK_BYTES
 from rocm_rl.plan.placement import gpu_counts, slots_needed
 from rocm_rl.rocm import shared_gpu
 from rocm_rl.rocm.host import GIB, Host
+from rocm_rl.rollout.tools import load_tools
 
 TP, PP, CP, EP, ETP = (
     "tensor_model_parallel_size",
@@ -138,14 +143,30 @@ def _saved_miniature(load: str | None, ours: Config) -> Config | None:
     return None
 
 
+def _keeps_data(settings: Settings) -> bool:
+    """An environment, an agent or a plug-in may need any field of its own rows."""
+    file = split_slice(settings.data.prompt_data)[0]
+    return settings.rewards_itself and (file.startswith(HUB) or Path(file).is_file())
+
+
+def _sums(settings: Settings, folder: Path) -> Flags:
+    """The flags that put the miniature's own data in the place of the job's."""
+    flags: Flags = {"prompt_data": str(folder / TRAIN_FILE), "apply_chat_template": True}
+    if names := [eval_set.name for eval_set in eval_sets_of(settings.evaluation)]:
+        flags["eval_prompt_data"] = [word for name in names for word in (name, str(folder / EVAL_FILE))]
+    return flags
+
+
 def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
     """Swap the model, the data and the sizes that go with them. The layout stays."""
     settings = flag_io.to_settings(flags)
-    parallel, evaluation = settings.parallel, settings.evaluation
+    parallel = settings.parallel
     width = settings.resources.rollout_num_gpus_per_engine
     ways = lcm(parallel.tensor_model_parallel_size, width)
     stages = parallel.pipeline_model_parallel_size
     miniature = shrink_config(config, ways, stages, parallel.expert_model_parallel_size, width)
+    if settings.multi_turn:
+        miniature = for_episodes(miniature, [tool.schema for tool in load_tools(settings.episodes)])
     miniature = _saved_miniature(settings.checkpoints.load, miniature) or miniature
     folder = miniature_folder(miniature)
 
@@ -153,11 +174,9 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
     step = lcm(2 * GROUP, ranks)
     unrewarded = settings.trains_mtp_only and settings.reward.rm_type == "deepscaler"  # that rule wants a `</think>`
     limit = BEFORE_END_OF_THINKING if unrewarded else RESPONSE_LEN
-    rounds = min(settings.rollout.num_rollout, settings.scale.rehearsal_rollouts or settings.rollout.num_rollout)
+    rounds = min(settings.rounds, settings.scale.rehearsal_rollouts or settings.rounds)
     small = {
         "hf_checkpoint": str(folder),
-        "prompt_data": str(folder / TRAIN_FILE),
-        "apply_chat_template": True,
         "num_rollout": rounds,
         "rollout_batch_size": min(2, settings.steps_per_rollout) * step // GROUP,
         "n_samples_per_prompt": GROUP,
@@ -174,13 +193,15 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
         small["max_tokens_per_gpu"] = 128
     if shape_of(miniature).layers % stages:
         small["decoder_last_pipeline_num_layers"] = 1
-    if names := evaluation.eval_prompt_data[::2]:
-        small["eval_prompt_data"] = [word for name in names for word in (name, str(folder / EVAL_FILE))]
     replaced = {
-        *("ref_load", "input_key", "label_key", "decoder_last_pipeline_num_layers", "rollout_max_prompt_len"),
+        *("ref_load", "decoder_last_pipeline_num_layers", "rollout_max_prompt_len"),
         *("eval_max_response_len", "eval_prompt_prefix", "recompute_num_layers", *flag_io.MODEL_VALUES),
         *("sglang_context_length", "sglang_tokenizer_path", "sglang_json_model_override_args"),
+        *("num_epoch", "chat_template_path", "tool_call_parser", "rollout_stop_token_ids"),
     }
+    if not _keeps_data(settings):
+        small |= _sums(settings, folder)
+        replaced |= {"input_key", "label_key", "eval_config"}
     if "sglang_speculative_draft_model_path" in flags:  # that draft is the real model's
         replaced |= {name for name in flags if name.startswith("sglang_speculative")}
     return {name: value for name, value in flags.items() if name not in replaced} | small, miniature
@@ -193,6 +214,8 @@ def differences(job: Flags, rehearsed: Flags) -> list[str]:
     before = flag_io.with_defaults(job) | counts
     after = flag_io.with_defaults(rehearsed)
     lines = [f"the model {job['hf_checkpoint']} and its data: a miniature on generated sums"]
+    if rehearsed["prompt_data"] == job["prompt_data"]:
+        lines = [f"the model {job['hf_checkpoint']}: a miniature, which knows nothing of the job's data"]
     said_above = {"hf_checkpoint", "ref_load", "prompt_data", "input_key", "label_key", "eval_prompt_data"}
     quiet = {"resource", "eval_prompt_prefix", "update_weight_buffer_size", "scale", *flag_io.MODEL_VALUES}
     for name, value in before.items():

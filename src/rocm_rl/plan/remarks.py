@@ -3,8 +3,28 @@
 from rocm_rl.algorithms.choice import needs_reference
 from rocm_rl.config.flags import Flags, is_passthrough, option
 from rocm_rl.config.foreign import MODEL_SWITCHES, WITHOUT_EFFECT
+from rocm_rl.config.settings import Settings
 from rocm_rl.plan.model import Run
 from rocm_rl.plan.placement import SHARED_ROLES
+
+
+def _unused_by_episodes(settings: Settings) -> dict[str, str]:
+    reasons: dict[str, str] = {}
+    if not settings.multi_turn:
+        names = ("max_turns", "step_timeout", "max_concurrent_episodes", "tool_call_parser")
+        reasons |= dict.fromkeys(names, "the job has single turns")
+    if settings.plugins.generates:
+        reasons["max_turns"] = "the plug-in counts its own turns"
+    if settings.plugins.rollout_function_path:
+        names = ("dynamic_sampling_filter_path", "over_sampling_batch_size", "eval_prompt_data", "eval_config")
+        reasons |= dict.fromkeys(names, "it is left to --rollout-function-path, which finds it in `args`")
+    if settings.rollout.num_rollout:
+        reasons["num_epoch"] = "the number of rollouts is given"
+    if settings.evaluation.eval_config:
+        reasons["eval_prompt_data"] = "--eval-config names the sets"
+    if not (settings.data.apply_chat_template or settings.multi_turn):
+        reasons |= dict.fromkeys(("apply_chat_template_kwargs", "chat_template_path"), "--apply-chat-template is off")
+    return reasons
 
 
 def without_effect(flags: Flags, run: Run) -> dict[str, str]:
@@ -20,6 +40,7 @@ def without_effect(flags: Flags, run: Run) -> dict[str, str]:
         reasons |= dict.fromkeys(filter(is_passthrough, flags), "the engine is not SGLang")
     if run.engine.kind != "sglang" or not run.placement.devices:
         reasons["fast_engine"] = "it is for SGLang on a GPU"
+    reasons |= _unused_by_episodes(run.settings)
     named = {name: option(f"no_{name}" if flags[name] is False else name) for name in reasons if name in flags}
     return {flag: reasons[name] for name, flag in named.items()}
 
@@ -30,6 +51,16 @@ def notes(flags: Flags, run: Run) -> list[str]:
         found.append(f"{' and '.join(roles)} share the trainer's GPUs and layout, and take no GPU of their own.")
     elif needs_reference(run.settings):
         found.append("The reference model shares the trainer's GPUs and layout.")
+    settings = run.settings
+    if settings.multi_turn and run.scale == "full" and not settings.rollout.rollout_max_context_len:
+        tokens = settings.context_limit(run.shape.max_positions)
+        found.append(
+            f"An episode may have {tokens} tokens, and memory is planned so. --rollout-max-context-len sets it."
+        )
+    if settings.episodes.on_openenv and not settings.episodes.max_concurrent_episodes:
+        found.append("OpenEnv plays one episode at a time. If the server takes more, give --max-concurrent-episodes.")
+    if not settings.rollout.num_rollout and settings.checkpoints.save_interval:
+        found.append("Under --num-epoch the number of checkpoints is not known yet, so the disk may need more.")
     running, fitting = run.memory.max_running_requests, run.memory.requests_that_fit or 0
     if run.scale == "full" and running and running <= fitting and "sglang_max_running_requests" not in flags:
         found.append(f"Each engine runs at most {running} requests at once, which fit.")

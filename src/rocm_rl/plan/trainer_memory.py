@@ -16,13 +16,19 @@ def optimizer_bytes(optimizer: Optimizer) -> int:
     return 4 + BYTES[optimizer.exp_avg_dtype] + BYTES[optimizer.exp_avg_sq_dtype]
 
 
-def longest_sample(settings: Settings) -> int:
-    return (settings.data.rollout_max_prompt_len or PROMPT_TOKENS) + settings.rollout.rollout_max_response_len
+def longest_sample(settings: Settings, shape: ModelShape) -> int:
+    """An episode may fill its whole context."""
+    limit = settings.context_limit(shape.max_positions)
+    if settings.multi_turn:
+        return limit
+    one_turn = (settings.data.rollout_max_prompt_len or PROMPT_TOKENS) + settings.rollout.rollout_max_response_len
+    return min(one_turn, limit) if settings.rollout.rollout_max_context_len else one_turn
 
 
-def _tokens(settings: Settings, replicas: int) -> float:
+def _tokens(settings: Settings, shape: ModelShape, replicas: int) -> float:
     """Of the largest micro-batch, on one context-parallel rank."""
-    batching, longest = settings.batching, longest_sample(settings) / settings.parallel.context_parallel_size
+    batching = settings.batching
+    longest = longest_sample(settings, shape) / settings.parallel.context_parallel_size
     if not batching.use_dynamic_batch_size:
         return batching.micro_batch_size * longest
     return max(longest, min(batching.max_tokens_per_gpu or 0, longest * settings.step_samples / replicas))
@@ -56,7 +62,7 @@ def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_l
     held = dense / tp + experts / parallel.expert_model_parallel_size / parallel.expert_split
     state = optimizer_bytes(optimizer)
 
-    tokens = _tokens(settings, max(1, gpus // parallel.model_ranks))
+    tokens = _tokens(settings, shape, max(1, gpus // parallel.model_ranks))
     hidden = shape.hidden / (tp if parallel.sequence_parallel else 1)
     saved = [_saved_by_layer(shape, layer, tp, hidden) for layer in layers] or [0]
     in_flight = len(stages) - index  # micro-batches whose backward pass is still to come

@@ -22,7 +22,13 @@ SERIES = {  # title: metric
     "Log-prob gap, trainer to engine": "train/train_rollout_logprob_abs_diff",
     "Response length": "rollout/response_lengths",
     "Entropy": "rollout/entropy",
+    "Truncated share": "rollout/truncated_ratio",
+    "Turns in an episode": "rollout/turns",
+    "Tool errors": "rollout/tool_errors",
+    "Failed episodes": "rollout/episode_failures",
 }
+REWARD_FIELD = "rollout/reward/"
+MOST_REWARD_FIELDS = 24
 PHASES = {
     **{"log-probs": "log_probs", "reference": "ref_log_probs", "training": "actor_train"},
     **{"push": "update_weights", "saving": "save", "evaluation": "eval"},
@@ -76,9 +82,14 @@ class RunView:
 
 
 def _training_charts(runs: list[RunView]) -> Iterator[str]:
-    for title, metric in SERIES.items():
+    names = dict.fromkeys(name for run in runs for row in run.rows for name in row if name.startswith(REWARD_FIELD))
+    fields = {
+        f"Reward field: {name.removeprefix(REWARD_FIELD)[:32]}": name for name in list(names)[:MOST_REWARD_FIELDS]
+    }
+    for title, metric in (SERIES | fields).items():
         if lines := {run.name: run.points(metric) for run in runs if run.values(metric)}:
-            yield charts.line_chart(title, "step" if "train/" in metric else "rollout", lines, log="gap" in title)
+            axis = "step" if metric.startswith("train/") else "rollout"
+            yield charts.line_chart(title, axis, lines, log=title.startswith("Log-prob gap"))
 
 
 def _serving_charts(runs: list[RunView]) -> Iterator[str]:

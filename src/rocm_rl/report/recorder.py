@@ -1,15 +1,15 @@
 """Metrics to metrics.jsonl, to the screen, and on request to TensorBoard and W&B."""
 
 import importlib
-import json
 from typing import Any
 from urllib.parse import quote
 
 from rocm_rl.config.settings import Tracking
+from rocm_rl.report.live_page import LivePage
 from rocm_rl.report.run_folder import RunFolder
-from rocm_rl.report.sample_files import write_samples
+from rocm_rl.report.sample_files import Segments, shown_line, write_samples
 from rocm_rl.report.screen import Screen
-from rocm_rl.rollout.sample import Group, Metrics, flatten, graded
+from rocm_rl.rollout.sample import Group, Metrics, by_episode, flatten, graded
 
 AXES = ("train", "rollout", "perf", "eval", "weights")
 
@@ -59,6 +59,7 @@ class Recorder:
     def __init__(self, folder: RunFolder, tracking: Tracking, screen: Screen) -> None:
         self.folder, self.screen = folder, screen
         self.warn, self.progress = screen.warn, screen.progress
+        self.page = LivePage(folder.path)
         self._rollout: Metrics = {}
         self._steps = 0
         self._saves_samples = tracking.save_samples
@@ -77,6 +78,7 @@ class Recorder:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.page.close()
         self._each("close")
 
     def _give_up(self, kind: type, error: Exception) -> None:
@@ -90,13 +92,11 @@ class Recorder:
                 self._trackers.remove(tracker)
                 self._give_up(type(tracker), error)
 
-    def keep_rollout(self, rollout_id: int, groups: list[Group]) -> None:
-        """Store the first group's best and worst response for the report, and on request every sample."""
-        ranked = sorted(graded(groups[0]), key=lambda sample: -sample.reward)
-        with self.folder.samples.open("a", encoding="utf-8") as file:
-            for sample in ranked[:1] + ranked[1:][-1:]:
-                fields = {name: getattr(sample, name) for name in ("prompt", "response", "label", "reward")}
-                print(json.dumps({"rollout": rollout_id, **fields}), file=file)
+    def keep_rollout(self, rollout_id: int, groups: list[Group], segments: Segments) -> None:
+        """Store the first group's best and worst episode for the report, and on request every sample."""
+        ranked = sorted(by_episode(graded(groups[0])), key=lambda episode: -episode[-1].reward)
+        with self.folder.samples.open("ab") as file:
+            file.writelines(shown_line(rollout_id, episode, segments) for episode in ranked[:1] + ranked[1:][-1:])
         if self._saves_samples:
             write_samples(self.folder.path, str(rollout_id), flatten(groups))
 

@@ -35,6 +35,8 @@ class Timings:
         total = time.monotonic() - self._started
         training = self.seconds["actor_train"]
         waiting = total - self.seconds["train"]
+        if not training:  # --debug-rollout-only
+            return {"perf/step": rollout_id, "perf/step_time": total, "perf/rollout_time": self.seconds["rollout"]}
         tflops = training_flops(self.run.shape, self._lengths) / training / len(self.run.placement.trainer) / 1e12
         metrics = {
             "perf/step": rollout_id,

@@ -1,4 +1,4 @@
-"""Give each sample its reward. A reward that fails is tried again, and then its sample is left out."""
+"""Give each episode its reward. A reward that fails is tried again, and then its episode is left out."""
 
 import asyncio
 import math
@@ -9,29 +9,43 @@ from typing import Any
 from rocm_rl.config.settings import Reward
 from rocm_rl.config.user_code import load_function
 from rocm_rl.errors import RunError, UsageError
-from rocm_rl.rewards.function import RewardFailed, RewardFunction
+from rocm_rl.rewards.function import RewardFunction
+from rocm_rl.rewards.judge import Judge, JudgeFailed
 from rocm_rl.rewards.rules import Rule
-from rocm_rl.rollout.sample import Sample, graded
+from rocm_rl.rollout.sample import Group, Sample, Views, by_episode, graded, one_per_episode, own_view
+from rocm_rl.rollout.user_calls import UserCodeFailed
 
 FLAG = "--custom-rm-path"
 RETRY_AFTER = (0.5, 2.0)  # seconds
-BAD_BATCHES = 3  # in a row, in which most rewards fail, end the run
+BAD_BATCHES = 3  # in a row, in which most episodes fail, end the run
+NO_REWARD = "Your code gave this episode no reward, and the job has no --rm-type or --custom-rm-path."
 
 
 class Grader:
     def __init__(
-        self, settings: Reward, args: Any = None, seconds: float = math.inf, warn: Callable[[str], None] = print
+        self,
+        settings: Reward,
+        args: Any = None,
+        seconds: float = math.inf,
+        warn: Callable[[str], None] = print,
+        views: Views = own_view,
     ) -> None:
         """`args` goes to a function of (args, sample). No reward may take more than `seconds`."""
-        self.key = settings.reward_key or "score"
+        self.settings = settings
         self.args = args
         self.seconds = seconds
         self.warn = warn
         self.rule = Rule(settings.rm_type)
+        self.judge = Judge(settings.rm_url, settings.rm_max_concurrency) if settings.rm_url else None
         path = settings.custom_rm_path
-        self.function = RewardFunction(load_function(path, FLAG) if path else self.rule, f"{FLAG} {path}")
+        function = load_function(path, FLAG) if path else self.rule
+        self.function = RewardFunction(function, f"{FLAG} {path}")
+        if self.function.is_verls and settings.group_rm:
+            raise UsageError(f"{FLAG} {path} grades one response, as in verl, so it cannot take --group-rm.")
+        self.takes_lists = bool(path) and not self.function.is_verls
+        self._view = (views if self.takes_lists else own_view)(function)
         self._started: dict[Sample, float] = {}
-        self._last_failure = ""
+        self._has_warned = False
         self._bad_batches = 0
 
     def __enter__(self) -> "Grader":
@@ -41,52 +55,113 @@ class Grader:
         self.function.close()
         self.rule.close()
 
-    async def grade(self, sample: Sample) -> None:
-        for delay in (*RETRY_AFTER, None):
+    def grades(self, sample: Sample) -> bool:
+        """Whether the job has a function or a rule for it."""
+        return bool(self.settings.custom_rm_path or self.rule.name_for(sample))
+
+    async def grade(self, *episode: Sample) -> None:
+        """The reward is that of its last sample, unless the code that wrote it has given one."""
+        if not self.settings.group_rm:
+            await self._with_retries([list(episode)], together=False)
+
+    async def grade_group(self, group: Group) -> None:
+        if self.settings.group_rm:
+            await self._with_retries(by_episode(group), together=True)
+
+    async def grade_together(self, samples: list[Sample]) -> None:
+        """For a plug-in that returned a list: a user's function gets that list."""
+        if self.takes_lists and not self.settings.group_rm:
+            await self._with_retries([[sample] for sample in samples], together=True)
+
+    async def _with_retries(self, episodes: list[list[Sample]], together: bool) -> None:
+        episodes = [episode for episode in episodes if graded(episode) and not episode[-1].rewarded]
+        for delay in (*RETRY_AFTER, None) if episodes else ():
             try:
-                return await self.grade_once(sample)
-            except RewardFailed as failure:
-                if delay is None:
-                    return self._leave_out(sample, failure)
+                return await self.grade_once(episodes, together)
+            except UserCodeFailed as failure:
+                if delay is None or isinstance(failure, JudgeFailed):
+                    return self._leave_out(episodes, failure)
             await asyncio.sleep(delay)
 
-    async def grade_once(self, sample: Sample) -> None:
+    async def grade_once(self, episodes: list[list[Sample]], together: bool = False) -> None:
+        """Without `together` there is one episode. Raises `UserCodeFailed`."""
+        last = [episode[-1] for episode in episodes]
+        rewards = await self.rewards_of(last) if together else [await self.reward_of(last[0])]
+        for episode, reward in zip(episodes, rewards, strict=True):
+            self.number(reward, episode[-1])  # all or none of them
+        for episode, reward in zip(episodes, rewards, strict=True):
+            for sample in episode:
+                self.keep(sample, reward)
+
+    async def reward_of(self, sample: Sample) -> Any:
+        """As the function, the rule or the judge gives it."""
+        if self.settings.custom_rm_path:
+            return await self._call(self._view(sample), sample)
+        name = self.rule.name_for(sample)
+        if name == "remote_rm":
+            if not self.judge:
+                raise UsageError("The rule remote_rm needs --rm-url.")
+            return await self.judge.reward(sample)
+        if name:
+            return await self._call(sample, sample)
+        if sample.episode and (sample.episode.step_reward is not None or sample.episode.ended_by != "done"):
+            return 0.0
+        raise UsageError(NO_REWARD)
+
+    async def rewards_of(self, samples: list[Sample]) -> list[Any]:
+        rewards = await self._call(list(map(self._view, samples)), samples[0])
+        rewards = rewards.tolist() if hasattr(rewards, "tolist") else rewards
+        if not isinstance(rewards, list | tuple) or len(rewards) != len(samples):
+            raise UserCodeFailed(f"The reward got {len(samples)} samples, and must return as many: {rewards!r:.200}.")
+        return list(rewards)
+
+    async def _call(self, argument: Any, watched: Sample) -> Any:
         ended = False
 
         def note_start() -> None:
             if not ended:  # a thread may still pick up a call that has been cancelled
-                self._started[sample] = time.monotonic()
+                self._started[watched] = time.monotonic()
 
         try:
-            reward = await self.function.call(self.args, sample, note_start)
+            return await self.function.call(self.args, argument, note_start)
         finally:
             ended = True
-            self._started.pop(sample, None)
-        sample.reward = self._number(reward)
-        if isinstance(reward, dict):
-            sample.reward_fields = reward
+            self._started.pop(watched, None)
 
-    def _number(self, reward: Any) -> float:
-        if isinstance(reward, dict) and self.key not in reward:
-            fields = ", ".join(map(str, reward))
-            raise UsageError(f"The reward has no field {self.key!r}. Give --reward-key one of: {fields}.")
-        value = reward[self.key] if isinstance(reward, dict) else reward
+    def keep(self, sample: Sample, reward: Any) -> None:
+        """An environment's rewards come on top."""
+        sample.reward = self.number(reward, sample)
+        if sample.episode and sample.episode.step_reward:
+            sample.reward += sample.episode.step_reward
+        if isinstance(reward, dict):
+            sample.reward_fields = sample.reward_fields | reward
+        sample.rewarded = True
+
+    def number(self, reward: Any, sample: Sample) -> float:
+        flag, key = "--reward-key", self.settings.reward_key or "score"
+        if sample.evaluation and self.settings.eval_reward_key:
+            flag, key = "--eval-reward-key", self.settings.eval_reward_key
+        if isinstance(reward, dict) and key not in reward:
+            raise UsageError(f"The reward has no field {key!r}. Give {flag} one of: {', '.join(map(str, reward))}.")
+        value = reward[key] if isinstance(reward, dict) else reward
         try:
             finite = math.isfinite(value)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             finite = False
         if not finite:
-            raise RewardFailed(f"A reward must be a finite number, not {value!r}.")
+            raise UserCodeFailed(f"A reward must be a finite number, not {value!r:.200}.")
         return float(value)
 
-    def _leave_out(self, sample: Sample, failure: RewardFailed) -> None:
-        if not self._last_failure:
+    def _leave_out(self, episodes: list[list[Sample]], failure: UserCodeFailed) -> None:
+        if not self._has_warned:
             self.warn(
-                f"A reward failed {len(RETRY_AFTER) + 1} times, so its sample is left out. "
+                "A reward failed on every try, so its sample is left out. "
                 f"rollout/reward_failures counts such samples.\n{failure}"
             )
-        self._last_failure = str(failure)
-        sample.leave_out()
+        self._has_warned = True
+        for episode in episodes:
+            for sample in episode:
+                sample.leave_out(str(failure))
 
     def require_progress(self) -> None:
         """Raise if a reward has outlasted its time. It is called from outside the loop, which that may block."""
@@ -98,10 +173,12 @@ class Grader:
 
     def require_rewards(self, samples: list[Sample], batch: str) -> None:
         """Raise if failures persist: in all of this rollout or evaluation, or in most of several in a row."""
-        failed = len(samples) - len(graded(samples))
-        self._bad_batches = self._bad_batches + 1 if 2 * failed > len(samples) else 0
-        if failed == len(samples) or self._bad_batches >= BAD_BATCHES:
+        episodes = one_per_episode(samples)
+        failed = [sample for sample in episodes if sample.status == "failed"]
+        self._bad_batches = self._bad_batches + 1 if 2 * len(failed) > len(episodes) else 0
+        if len(failed) == len(episodes) or self._bad_batches >= BAD_BATCHES:
+            what = "Episodes" if failed[-1].episode and failed[-1].episode.broke else "Rewards"
             raise RunError(
-                f"Rewards keep failing: {failed} of the {len(samples)} in {batch} did. The last failure:\n"
-                f"{self._last_failure}"
+                f"{what} keep failing: {len(failed)} of the {len(episodes)} in {batch} did. The last failure:\n"
+                f"{failed[-1].failure}"
             )

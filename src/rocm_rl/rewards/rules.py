@@ -1,16 +1,21 @@
 """The built-in rewards of --rm-type."""
 
 import multiprocessing
+import random
 import threading
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as TimedOut
-from typing import Any
+from typing import Any, get_args
 
 from pebble import ProcessExpired, ProcessPool
 
-from rocm_rl.rewards import answers
+from rocm_rl.config.settings import RuleName
+from rocm_rl.data.rows import is_scalar, scalar_text
+from rocm_rl.errors import UsageError
+from rocm_rl.rewards import answers, text_rules
 from rocm_rl.rocm.host import usable_cores
 from rocm_rl.rollout.sample import Sample
+from rocm_rl.rollout.user_calls import UserCodeFailed
 
 SECONDS_PER_ANSWER = 5
 
@@ -25,14 +30,39 @@ class Rule:
         self._tasks: set[Future[bool]] = set()
         self._lock = threading.Lock()
 
+    def name_for(self, sample: Sample) -> str | None:
+        own = sample.metadata.get("rm_type") if isinstance(sample.metadata, dict) else None
+        if own and own not in get_args(RuleName):
+            raise UsageError(f"A row's metadata.rm_type is {own!r}. The rules are {', '.join(get_args(RuleName))}.")
+        return own or self.rm_type
+
     def __call__(self, sample: Sample) -> Any:
-        if self.rm_type == "dapo":
-            return answers.dapo_verdict(sample.response, sample.label)
-        text = answers.after_thinking(sample.response) if self.rm_type == "deepscaler" else sample.response
+        """Of an episode it reads the model's last turn, and of a list of labels any will do."""
+        name = self.name_for(sample)
+        if name == "random":
+            return float(random.getrandbits(1))
+        labels = sample.label if isinstance(sample.label, list) else [sample.label]
+        if not labels or not all(map(is_scalar, labels)):
+            raise UserCodeFailed(f"The rule {name} needs a label of text or a number, not {sample.label!r:.80}.")
+        response = sample.last_turn or sample.response
+        rewards = [self._reward(name, response, scalar_text(label), sample.metadata) for label in labels]
+        return max(rewards, key=lambda reward: reward["score"] if isinstance(reward, dict) else reward)
+
+    def _reward(self, name: str | None, response: str, label: str, metadata: Any) -> Any:
+        if name == "dapo":
+            return answers.dapo_verdict(response, label)
+        if name == "f1":
+            return text_rules.f1(response, label)
+        if name == "gpqa":
+            letter = text_rules.right_letter(label, metadata if isinstance(metadata, dict) else {})
+            if not letter:
+                raise UserCodeFailed(f"The label {label!r:.80} is no letter, and none of the row's metadata.choices.")
+            return float(text_rules.chosen_letter(response) == letter)
+        text = answers.after_thinking(response) if name == "deepscaler" else response
         answer = answers.last_boxed(text)
         if answer is None:
             return 0.0
-        expected = answers.expected_answer(sample.label)
+        expected = answers.expected_answer(label)
         verdict = answers.plainly_equal(answer, expected)
         return float(self._symbolically_equal(answer, expected) if verdict is None else verdict)
 

@@ -17,6 +17,8 @@ from dataclasses import replace
 from rocm_rl.rollout.sample import Group, Sample
 from rocm_rl.rollout.snapshot import Cursor, Entry, Snapshot
 
+FROM_THE_DATA = ("prompt", "label", "stored_label", "metadata", "row", "tools", "group_index", "index")
+
 
 def _copy(sample: Sample) -> Sample:
     return replace(sample, loss_mask=copy.copy(sample.loss_mask))  # the only array that is changed in place
@@ -82,10 +84,8 @@ class Buffer:
                 again.append(entry.index)
                 continue
             samples = [
-                replace(old, prompt=new.prompt, label=new.label, metadata=new.metadata, row=new.row)
+                replace(old, **{name: getattr(new, name) for name in FROM_THE_DATA})
                 for old, new in zip(entry.samples, fresh, strict=True)
             ]
-            for sample in samples:
-                sample.group_index = entry.index
             self.entries.append(replace(entry, samples=samples))
         self.cursor = Cursor(saved.cursor.position, again + saved.cursor.returned)

@@ -13,6 +13,7 @@ class Sampling:
     top_p: float
     top_k: int
     stop_token_ids: tuple[int, ...]
+    stop: tuple[str, ...] = ()  # engines have no tokenizer, so the sampler looks for these
 
 
 @dataclass(frozen=True)

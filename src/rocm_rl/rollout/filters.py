@@ -5,7 +5,7 @@ from typing import Any
 
 from rocm_rl.config.user_code import load_function
 from rocm_rl.errors import RunError
-from rocm_rl.rollout.sample import Group, graded
+from rocm_rl.rollout.sample import Group, Views, graded, own_view
 
 GroupFilter = Callable[[Group], bool]
 MOST_WAVES = 10  # of started prompts that may be refused for one rollout
@@ -16,7 +16,7 @@ def _has_mixed_rewards(args: Any, group: Group) -> bool:
     return len({sample.reward for sample in group}) > 1
 
 
-def group_filter(path: str | None, args: Any = None) -> GroupFilter:
+def group_filter(path: str | None, args: Any = None, views: Views = own_view) -> GroupFilter:
     """The built-in one goes by its last name, so that its path in Miles or slime names it too."""
     if not path:
         return lambda group: True
@@ -24,11 +24,13 @@ def group_filter(path: str | None, args: Any = None) -> GroupFilter:
     if path.rpartition(".")[2] != "check_reward_nonzero_std":
         function = load_function(path, "--dynamic-sampling-filter-path")
 
+    view = views(function)
+
     def keeps(group: Group) -> bool:
         if not graded(group):  # it passes, so that rewards which always fail come to light
             return True
         try:
-            verdict = function(args, graded(group))
+            verdict = function(args, list(map(view, graded(group))))
         except SystemExit as error:
             raise RunError(f"{path} called sys.exit({error.code!r}).") from error
         return bool(getattr(verdict, "keep", verdict))  # Miles' filters return an object

@@ -1,13 +1,15 @@
 """Rollout and evaluation metrics, under Miles' names. One that a batch cannot supply is left out."""
 
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from math import comb
+from math import comb, isfinite
+from numbers import Real
+from typing import get_args
 
 import numpy as np
 
-from rocm_rl.rollout.sample import Group, Metrics, Sample, flatten, graded, mean_weights
+from rocm_rl.rollout.sample import Ending, Group, Metrics, Sample, flatten, graded, mean_weights, one_per_episode
 
 Column = Callable[[Sample], float | np.ndarray | None]
 
@@ -43,6 +45,43 @@ def _repeats(text: str) -> bool:
     return len(text) > 10000 and len(tail) > 10 * len(zlib.compress(tail))
 
 
+def _sampled_length(sample: Sample) -> int:
+    return sample.trained_length if sample.episode else sample.response_length
+
+
+def _reward_fields(samples: list[Sample]) -> Metrics:
+    """The mean of each field of the rewards that is a number, over the samples that have it."""
+    values = defaultdict(list)
+    for sample in samples:
+        for name, value in sample.reward_fields.items():
+            if isinstance(value, Real | np.bool_) and isfinite(value):
+                values[name].append(float(value))
+    return {f"reward/{name}": float(np.mean(found)) for name, found in values.items()}
+
+
+def _outcomes(samples: list[Sample]) -> Metrics:
+    """How the episodes went, the failed ones too."""
+    last = one_per_episode(samples)
+    episodes = [sample.episode for sample in last if sample.episode]
+    failed = [sample for sample in last if sample.status == "failed"]
+    broken = sum(bool(sample.episode and sample.episode.broke) for sample in failed)
+    metrics = {"reward_failures": len(failed) - broken, **_reward_fields(graded(last))}
+    if not episodes:
+        return metrics
+    endings = Counter(episode.ended_by for episode in episodes)
+    return metrics | {
+        "episode_failures": broken,
+        "turns": float(np.mean([episode.turns for episode in episodes])),
+        "samples_per_episode": len(samples) / len(last),
+        "tool_calls": sum(episode.tool_calls for episode in episodes),
+        "tool_errors": sum(episode.tool_errors for episode in episodes),
+        "agent_errors": sum(episode.agent_errors for episode in episodes),
+        "replaced_stops": sum(episode.replaced_stops for episode in episodes),
+        "unsampled_tokens": sum(episode.unsampled_tokens for episode in episodes),
+        **{f"ended_by/{ending}": endings[ending] for ending in get_args(Ending)},
+    }
+
+
 def _responses(samples: list[Sample]) -> Metrics:
     lengths = [sample.response_length for sample in samples]
     metrics = {
@@ -54,7 +93,7 @@ def _responses(samples: list[Sample]) -> Metrics:
         "repetition_frac": float(np.mean([_repeats(sample.response) for sample in samples])),
     }
     if passes := sum(sample.verify_passes for sample in samples):
-        metrics["spec_accept_length"] = sum(lengths) / passes
+        metrics["spec_accept_length"] = sum(map(_sampled_length, samples)) / passes
     if proposed := sum(sample.drafts_proposed for sample in samples):
         metrics["spec_accept_rate"] = sum(sample.drafts_accepted for sample in samples) / proposed
     return metrics
@@ -63,16 +102,19 @@ def _responses(samples: list[Sample]) -> Metrics:
 def _staleness(samples: list[Sample], rollout_id: int) -> Metrics:
     """Of the trained tokens, in rounds of training that their weights lacked."""
     versions = np.concatenate([sample.trained(sample.weight_versions) for sample in samples])
+    if not len(versions):
+        return {}
     return {
         "weight_version": int(versions.min()),
         "staleness": rollout_id - int(versions.min()),
         "staleness_mean": rollout_id - float(versions.mean()),
-        "continued_ratio": float(np.mean([np.ptp(sample.weight_versions) > 0 for sample in samples])),
+        "continued_ratio": float(np.mean([len(np.unique(sample.weight_versions)) > 1 for sample in samples])),
     }
 
 
 def _graded_groups(groups: list[Group]) -> list[Group]:
-    return [graded(group) for group in groups if graded(group)]
+    """With a sample for each episode."""
+    return [one_per_episode(graded(group)) for group in groups if graded(group)]
 
 
 def pass_rates(groups: list[Group]) -> Metrics:
@@ -88,15 +130,15 @@ def pass_rates(groups: list[Group]) -> Metrics:
 
 def rollout_metrics(rollout_id: int, groups: list[Group], per_token: bool, passrate: bool) -> Metrics:
     """At least one of the samples must have a reward."""
-    failures = len(flatten(groups)) - len(graded(flatten(groups)))
+    outcomes = _outcomes(flatten(groups))
+    samples = graded(flatten(groups))
     groups = _graded_groups(groups)
-    samples = flatten(groups)
     advantage = token_mean(samples, lambda sample: sample.advantage, per_token)
     uniform = Counter(round(group[0].reward, 1) for group in groups if len({sample.reward for sample in group}) == 1)
     metrics: dict[str, float | None] = {
         "step": rollout_id,
-        "raw_reward": float(np.mean([sample.reward for sample in samples])),
-        "reward_failures": failures,
+        "raw_reward": float(np.mean([sample.reward for sample in flatten(groups)])),
+        **outcomes,
         "rewards": token_mean(samples, lambda sample: sample.advantage, per_token=False),
         "advantages": advantage,
         "returns": advantage,
@@ -118,11 +160,10 @@ def rollout_metrics(rollout_id: int, groups: list[Group], per_token: bool, passr
 
 def eval_metrics(name: str, groups: list[Group], passrate: bool) -> Metrics:
     samples = graded(flatten(groups))
-    responses = _responses(samples)
+    responses = _outcomes(flatten(groups)) | _responses(samples)
     metrics = {
-        f"eval/{name}": float(np.mean([sample.reward for sample in samples])),
+        f"eval/{name}": float(np.mean([sample.reward for sample in one_per_episode(samples)])),
         f"eval/{name}-truncated_ratio": responses.pop("truncated_ratio"),
-        f"eval/{name}/reward_failures": len(flatten(groups)) - len(samples),
         **{f"eval/{name}/{key}": value for key, value in responses.items()},
     }
     if passrate:

@@ -1,5 +1,6 @@
 """A sample: one token sequence, with all that is known about it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -10,6 +11,26 @@ from rocm_rl.rollout.completion import Completion
 
 Metrics = dict[str, float]
 Status = Literal["pending", "completed", "truncated", "failed"]
+Ending = Literal["done", "turn_limit", "token_limit", "timeout", "error"]
+
+
+@dataclass(eq=False)
+class Episode:
+    """One try at a prompt over several turns. Where its history diverges, several samples share it."""
+
+    ended_by: Ending = "done"
+    turns: int = 0
+    step_reward: float | None = None  # the sum of an environment's
+    tool_calls: int = 0
+    tool_errors: int = 0  # malformed calls, exceptions and timeouts
+    agent_errors: int = 0
+    replaced_stops: int = 0  # turns that ended in another stop token than the template's
+    unsampled_tokens: int = 0  # that were meant to be trained, and have been masked
+
+    @property
+    def broke(self) -> bool:
+        """Whether the user's code raised or hung."""
+        return self.ended_by in ("error", "timeout")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -20,14 +41,25 @@ class Sample:
     """
 
     prompt: list[dict[str, Any]] | str = ""  # messages under --apply-chat-template
-    label: str = ""
+    label: Any = ""  # text, unless the row has a list, an object or a boolean
+    stored_label: Any = None  # a number stays a number
     response: str = ""  # decoded, without the stop token
     metadata: dict[str, Any] = field(default_factory=dict)  # the row's field of that name
     row: dict[str, Any] = field(default_factory=dict)  # all fields of the data's row
+    tools: list[dict[str, Any]] = field(default_factory=list)  # the schemas that its prompt shows
+    evaluation: bool = False
     group_index: int = 0  # the place of its prompt in the run's order of prompts
+    index: int = 0  # the same among the run's samples
     status: Status = "pending"  # failed: it has no reward, and is left out of training
     reward: float = 0.0
     reward_fields: dict[str, Any] = field(default_factory=dict)  # where the reward came as a dictionary
+    rewarded: bool = False
+    failure: str = ""  # why it failed
+
+    episode: Episode | None = None  # none for a single turn
+    messages: list[dict[str, Any]] = field(default_factory=list)  # an episode's whole conversation
+    last_turn: str = ""  # the text of the model's last turn in it
+    peer: Any = None  # the same sample as Miles' or slime's plug-in returned it
 
     tokens: list[int] = field(default_factory=list)  # the prompt's, then the response's
     # One value for each token of the response:
@@ -79,14 +111,38 @@ class Sample:
         self.rollout_log_probs = np.append(self.rollout_log_probs, np.asarray(log_probs, np.float32))
         self.weight_versions = np.append(self.weight_versions, np.full(len(tokens), weight_version, np.int32))
 
-    def leave_out(self) -> None:
+    def extend(self, turn: "Sample") -> None:
+        """Add the response of a sample whose prompt is all of this one."""
+        self.tokens = turn.tokens
+        self.loss_mask = np.append(self.loss_mask, turn.loss_mask)
+        self.rollout_log_probs = np.append(self.rollout_log_probs, turn.rollout_log_probs)
+        self.weight_versions = np.append(self.weight_versions, turn.weight_versions)
+        self.routed_experts = turn.routed_experts
+        self.verify_passes += turn.verify_passes
+        self.drafts_proposed += turn.drafts_proposed
+        self.drafts_accepted += turn.drafts_accepted
+
+    def drop_last_token(self) -> None:
+        self.tokens = self.tokens[:-1]
+        self.loss_mask = self.loss_mask[:-1]
+        self.rollout_log_probs = self.rollout_log_probs[:-1]
+        self.weight_versions = self.weight_versions[:-1]
+
+    def leave_out(self, failure: str = "") -> None:
         """Mark it as failed, so that it enters no advantage, loss or mean."""
         self.status = "failed"
+        self.failure = failure
         self.reward = 0.0
         self.loss_mask = np.zeros_like(self.loss_mask)
 
 
 Group = list[Sample]
+# For a user's function: what turns a sample into the object that it expects, which may be a peer's.
+Views = Callable[[Any], Callable[[Sample], Any]]
+
+
+def own_view(function: Any) -> Callable[[Sample], Any]:
+    return lambda sample: sample
 
 
 def flatten(groups: list[Group]) -> list[Sample]:
@@ -98,15 +154,31 @@ def graded(samples: list[Sample]) -> list[Sample]:
     return [sample for sample in samples if sample.status != "failed"]
 
 
+def by_episode(samples: list[Sample]) -> list[list[Sample]]:
+    """The samples of each episode, in order. A single turn is an episode by itself."""
+    episodes: dict[Episode | Sample, list[Sample]] = {}
+    for sample in samples:
+        episodes.setdefault(sample.episode or sample, []).append(sample)
+    return list(episodes.values())
+
+
+def one_per_episode(samples: list[Sample]) -> list[Sample]:
+    """The last of each, which has the episode's reward as the others do."""
+    return [episode[-1] for episode in by_episode(samples)]
+
+
 def mean_weights(samples: list[Sample], per_token: bool) -> list[np.ndarray]:
-    """A weight for each response token, which makes a sum the mean over tokens, or over each sample's own mean.
+    """A weight for each response token, which makes a sum the mean over tokens, or over each episode's own mean.
 
     The weights sum to 1 under any split over ranks and micro-batches. A masked token's is 0.
     """
-    lengths = [sample.trained_length for sample in samples]
-    if per_token:
-        denominators = [sum(lengths)] * len(samples)
-    else:
-        counted = sum(length > 0 for length in lengths)
-        denominators = [length * counted for length in lengths]
-    return [sample.loss_mask / max(1, denominator) for sample, denominator in zip(samples, denominators, strict=True)]
+    episodes = by_episode(samples)
+    lengths = [sum(sample.trained_length for sample in episode) for episode in episodes]
+    total = sum(lengths)
+    counted = sum(length > 0 for length in lengths)
+    denominators = {
+        sample: total if per_token else length * counted
+        for episode, length in zip(episodes, lengths, strict=True)
+        for sample in episode
+    }
+    return [sample.loss_mask / max(1, denominators[sample]) for sample in samples]

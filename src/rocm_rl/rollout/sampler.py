@@ -1,15 +1,18 @@
-"""Single-turn generation: a group's responses are written, across any aborts, and then graded."""
+"""Write responses, across any aborts, until a stop or a limit ends them."""
 
 import asyncio
 import copy
 import json
-from collections.abc import Awaitable, Callable
+from bisect import bisect_left
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rocm_rl.config.eval_sets import EvalSet
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape, text_config
 from rocm_rl.data.prompts import Prompt
@@ -17,7 +20,7 @@ from rocm_rl.errors import RunError
 from rocm_rl.rollout.completion import Affinity, Completion, Engines, Request, Sampling
 from rocm_rl.rollout.sample import Group, Sample
 
-Grade = Callable[[Sample], Awaitable[None]]
+FIRST_CHUNK = 64  # tokens of one request while a stop text is looked for. Later ones are a quarter of the response
 
 
 def stop_tokens(model: Path, tokenizer: Any) -> tuple[int, ...]:
@@ -28,34 +31,33 @@ def stop_tokens(model: Path, tokenizer: Any) -> tuple[int, ...]:
     return tuple(sorted(found - {None}))
 
 
-def new_group(prompt: Prompt, index: int, size: int) -> Group:
+def new_group(prompt: Prompt, index: int, size: int, evaluation: bool = False) -> Group:
     return [
         Sample(
             prompt=prompt.prompt,
             label=prompt.label,
+            stored_label=prompt.stored_label,
             metadata=copy.copy(prompt.metadata),
             row=prompt.row,
+            tools=prompt.tools,
+            evaluation=evaluation,
             group_index=index,
+            index=index * size + number,
             tokens=list(prompt.tokens),
         )
-        for _ in range(size)
+        for number in range(size)
     ]
 
 
 class Sampler:
     def __init__(
-        self,
-        settings: Settings,
-        shape: ModelShape,
-        tokenizer: Any,
-        stops: tuple[int, ...],
-        engines: Engines,
-        grade: Grade,
+        self, settings: Settings, shape: ModelShape, tokenizer: Any, stops: tuple[int, ...], engines: Engines
     ) -> None:
         self.shape = shape
         self.tokenizer = tokenizer
         self.engines = engines
-        self.grade = grade
+        self.model_stops = stops
+        self.context_limit = settings.context_limit(shape.max_positions)
         self.masks_older_tokens = settings.loop.mask_offpolicy_in_partial_rollout
         rollout = settings.rollout
         self.training = Sampling(
@@ -63,7 +65,8 @@ class Sampler:
             temperature=rollout.rollout_temperature,
             top_p=rollout.rollout_top_p,
             top_k=rollout.rollout_top_k,
-            stop_token_ids=stops,
+            stop_token_ids=(*stops, *rollout.rollout_stop_token_ids),
+            stop=tuple(rollout.rollout_stop),
         )
         changes: dict[str, Any] = {
             "max_new_tokens": settings.evaluation.eval_max_response_len,
@@ -73,11 +76,15 @@ class Sampler:
         }
         self.evaluation = replace(self.training, **{key: value for key, value in changes.items() if value is not None})
 
-    async def finish_group(self, group: Group, sampling: Sampling) -> Group:
-        """Write the group as one request, so that its prompt is computed once, and grade it."""
-        await self.write(group, sampling, Affinity())
-        await asyncio.gather(*map(self.grade, group))
-        return group
+    def sampling_of(self, eval_set: EvalSet) -> Sampling:
+        changes = eval_set.given("temperature", "top_p", "top_k")
+        if eval_set.max_response_len:
+            changes["max_new_tokens"] = eval_set.max_response_len
+        if eval_set.stop is not None:
+            changes["stop"] = tuple(eval_set.stop)
+        if eval_set.stop_token_ids is not None:
+            changes["stop_token_ids"] = (*self.model_stops, *eval_set.stop_token_ids)
+        return replace(self.evaluation, **changes)
 
     async def write(
         self, samples: list[Sample], sampling: Sampling, affinity: Affinity, gate: asyncio.Event | None = None
@@ -96,17 +103,26 @@ class Sampler:
 
     def decode(self, sample: Sample) -> str:
         tokens = sample.response_tokens
-        if tokens and tokens[-1] in self.training.stop_token_ids:
+        if tokens and tokens[-1] in self.model_stops:
             tokens = tokens[:-1]
         return self.tokenizer.decode(tokens)
 
+    def segments(self, sample: Sample) -> list[tuple[str, bool]]:
+        """All of a sample as text, in pieces that are trained or masked."""
+        mask = [0] * len(sample.prompt_tokens) + sample.loss_mask.tolist()
+        runs = groupby(zip(sample.tokens, mask, strict=True), key=itemgetter(1))
+        return [(self.tokenizer.decode([token for token, _ in run]), bool(trained)) for trained, run in runs]
+
     def _room(self, sample: Sample, sampling: Sampling) -> int:
         """How many tokens the response may still grow by."""
-        in_context = self.shape.max_positions - len(sample.tokens) - 2
+        in_context = self.context_limit - len(sample.tokens)
         return min(sampling.max_new_tokens - sample.response_length, in_context)
 
     def _request(self, sample: Sample, sampling: Sampling) -> Request:
-        return Request(sample.tokens, replace(sampling, max_new_tokens=self._room(sample, sampling)))
+        room = self._room(sample, sampling)
+        if sampling.stop:
+            room = min(room, max(FIRST_CHUNK, sample.response_length // 4))
+        return Request(sample.tokens, replace(sampling, max_new_tokens=room))
 
     def _settle_status(self, sample: Sample, sampling: Sampling) -> bool:
         """Whether the response has ended. If so, it gets its text."""
@@ -124,8 +140,13 @@ class Sampler:
             if stops:
                 tokens = tokens[: stops[0] + 1]
                 sample.status = "completed"
-        else:
-            sample.status = "truncated" if completion.truncated else "completed"
+        elif not completion.truncated:
+            sample.status = "completed"
+        elif not (sampling.stop and tokens):
+            sample.status = "truncated"
+        if sampling.stop and (count := self._tokens_up_to_stop(sample, tokens, sampling.stop)):
+            tokens = tokens[:count]
+            sample.status = "completed"
         if self.masks_older_tokens and tokens:
             sample.loss_mask[sample.weight_versions < completion.weight_version] = 0
         sample.append(tokens, completion.log_probs[: len(tokens)], completion.weight_version)
@@ -134,6 +155,16 @@ class Sampler:
         sample.drafts_accepted += completion.drafts_accepted
         if completion.experts is not None:
             self._extend_routes(sample, completion.experts)
+
+    def _tokens_up_to_stop(self, sample: Sample, tokens: list[int], stops: tuple[str, ...]) -> int | None:
+        """How many of the new tokens it takes to complete a stop text, if they do."""
+        before = sample.response_tokens[-max(len(stop.encode()) for stop in stops) :]
+
+        def has_stop(count: int) -> bool:
+            text = self.tokenizer.decode(before + tokens[:count])
+            return any(stop in text for stop in stops)
+
+        return bisect_left(range(len(tokens)), True, key=has_stop) if has_stop(len(tokens)) else None
 
     def _extend_routes(self, sample: Sample, experts: np.ndarray) -> None:
         """Earlier tokens keep the routes that gave their log-probs, though the engine has just routed them anew."""

@@ -47,6 +47,11 @@ class Snapshot:
     cursor: Cursor
     entries: list[Entry] = field(default_factory=list)
 
+    def as_prompts(self) -> "Snapshot":
+        """The same place in the data, from which every group starts again."""
+        started = [entry.index for entry in self.entries]
+        return Snapshot(Cursor(self.cursor.position, started + self.cursor.returned))
+
     def files(self) -> dict[str, bytes]:
         """For the checkpoint's folder. None is needed where the manifest's position says it all."""
         if not self.entries and not self.cursor.returned:

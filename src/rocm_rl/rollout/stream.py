@@ -16,7 +16,7 @@ from rocm_rl.rollout.buffer import Buffer
 from rocm_rl.rollout.completion import Affinity
 from rocm_rl.rollout.filters import MOST_WAVES, TOO_FEW_PASSED, GroupFilter
 from rocm_rl.rollout.generation import Generation, Rollout
-from rocm_rl.rollout.sample import Group, Sample
+from rocm_rl.rollout.sample import Group, Sample, flatten
 from rocm_rl.rollout.snapshot import Entry, Snapshot
 from rocm_rl.rollout.whole_rounds import Display
 
@@ -42,7 +42,7 @@ class Stream:
         self.keeps = keeps
         self.display = display
         self.buffer = Buffer(group_at, settings.rollout.rollout_batch_size, settings.loop.staleness, first_rollout)
-        self.buffer.restore(saved)
+        self.buffer.restore(saved.as_prompts() if generation.player else saved)
         self._version = first_rollout  # of the engines' weights
         self._writing = 0  # samples whose responses have not ended
         self._refused = 0  # by the filter, in this round
@@ -69,6 +69,8 @@ class Stream:
         return self.generation.loop.submit(self._snapshot()).result(SNAPSHOT_SECONDS)
 
     async def _snapshot(self) -> Snapshot:
+        if self.generation.player:  # an environment cannot be saved
+            return Snapshot(self.buffer.cursor, self.buffer.entries).as_prompts()
         return self.buffer.snapshot()
 
     async def _take(self, version: int) -> list[Group]:
@@ -118,16 +120,22 @@ class Stream:
             self._failure = self._failure or task.exception()
         self._changed.set()
 
-    async def _finish_sample(self, sample: Sample, affinity: Affinity) -> None:
-        await self.sampler.write([sample], self.sampler.training, affinity, self._gate)
+    async def _finish_sample(self, sample: Sample, affinity: Affinity) -> list[Sample]:
+        episode = [sample]
+        if self.generation.player:
+            episode = await self.generation.player.play(sample, self.sampler.training, self._gate)
+        else:
+            await self.sampler.write(episode, self.sampler.training, affinity, self._gate)
         self._writing -= 1
         self._fill()
-        if sample.status != "failed":  # else it comes from a checkpoint, and has had its tries
-            await self.sampler.grade(sample)
+        await self.generation.rewards.grade(*episode)
+        return episode
 
     async def _finish_group(self, entry: Entry) -> None:
         affinity = Affinity()
-        await asyncio.gather(*(self._finish_sample(sample, affinity) for sample in entry.samples))
+        episodes = await asyncio.gather(*(self._finish_sample(sample, affinity) for sample in entry.samples))
+        entry.samples = flatten(episodes)
+        await self.generation.rewards.grade_group(entry.samples)
         if self.keeps(entry.samples):
             entry.whole = True
         elif self._refused >= MOST_WAVES * self.settings.started_prompts:

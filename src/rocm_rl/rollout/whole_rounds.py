@@ -5,7 +5,7 @@ The synchronous loop is the case in which generation leads training by zero roun
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -14,8 +14,10 @@ from rocm_rl.config.settings import Settings
 from rocm_rl.rollout.event_loop import cancel
 from rocm_rl.rollout.filters import MOST_WAVES, TOO_FEW_PASSED, GroupFilter
 from rocm_rl.rollout.generation import Advance, Generation, Rollout
-from rocm_rl.rollout.sample import Group
+from rocm_rl.rollout.sample import Group, Metrics
 from rocm_rl.rollout.snapshot import Cursor, Snapshot
+
+MakeRollout = Callable[[int, Cursor, Advance], Awaitable[tuple[list[Group], Metrics]]]
 
 
 class Display(Protocol):
@@ -34,25 +36,24 @@ class WholeRounds:
         display: Display,
         first_rollout: int,
         saved: Snapshot,
+        make_rollout: MakeRollout | None = None,
     ) -> None:
-        """`group_at` makes the empty group of a prompt's index."""
+        """`group_at` makes the empty group of a prompt's index. `make_rollout` takes the place of our generation."""
+        self.make_rollout = make_rollout or self._own_rollout
         self.settings = settings
         self.generation = generation
         self.group_at = group_at
         self.keeps = keeps
         self.display = display
         self._trained = first_rollout  # rounds
-        unfinished = [entry.index for entry in saved.entries]  # of a streaming loop
-        self._cursors = {
-            first_rollout: Cursor(saved.cursor.position, unfinished + saved.cursor.returned)
-        }  # before each
+        self._cursors = {first_rollout: saved.as_prompts().cursor}  # before each rollout
         self._ordered: dict[int, Future[Rollout]] = {}
         self._queued: dict[int, Any] = {}  # the tasks of those that wait for their turn
         self._meanwhile: Callable[[], None] = lambda: None
         self._turn = asyncio.Lock()
 
     def take(self, rollout_id: int, version: int, meanwhile: Callable[[], None]) -> Rollout:
-        furthest = min(rollout_id + self.settings.loop.lead, self.settings.rollout.num_rollout - 1)
+        furthest = min(rollout_id + self.settings.loop.lead, self.settings.rounds - 1)
         for ahead in range(rollout_id, furthest + 1):
             if ahead not in self._ordered:
                 self._ordered[ahead] = self.generation.loop.submit(self._generate(ahead))
@@ -89,12 +90,15 @@ class WholeRounds:
             started = time.monotonic()
             cursor = self._cursors[rollout_id].copy()
             with self.display.progress(f"rollout {rollout_id}", self.settings.rollout.rollout_batch_size) as advance:
-                groups = await self._groups(cursor, advance)
+                groups, metrics = await self.make_rollout(rollout_id, cursor, advance)
             self._cursors[rollout_id + 1] = cursor
-            return Rollout(groups, time.monotonic() - started)
+            return Rollout(groups, time.monotonic() - started, metrics)
 
     def _wave(self, cursor: Cursor) -> list[Group]:
         return [self.group_at(cursor.draw()) for _ in range(self.settings.started_prompts)]
+
+    async def _own_rollout(self, rollout_id: int, cursor: Cursor, advance: Advance) -> tuple[list[Group], Metrics]:
+        return await self._groups(cursor, advance), {}
 
     async def _groups(self, cursor: Cursor, advance: Advance) -> list[Group]:
         wanted = self.settings.rollout.rollout_batch_size
@@ -111,8 +115,8 @@ class WholeRounds:
 
     async def _first_to_pass(self, wave: list[Group], wanted: int, advance: Advance) -> tuple[list[Group], list[Group]]:
         """The groups that passed the filter, and those that did not. Once enough have, the rest are aborted."""
-        sampler = self.generation.sampler
-        tasks = [asyncio.ensure_future(sampler.finish_group(group, sampler.training)) for group in wave]
+        sampling = self.generation.sampler.training
+        tasks = [asyncio.ensure_future(self.generation.finish_group(group, sampling)) for group in wave]
         passed: list[Group] = []
         refused: list[Group] = []
         for finished in asyncio.as_completed(tasks):
@@ -125,5 +129,5 @@ class WholeRounds:
             if len(passed) == wanted:
                 break
         await cancel(tasks)
-        await sampler.engines.abort_all()
+        await self.generation.drain()
         return passed, refused

@@ -53,6 +53,8 @@ class TrainerGroup(Actors[TrainerWorker]):
             raise
 
     def join(self) -> None:
+        if not self.actors:
+            return
         self.wait(self._created)
         address, port = self.run(TrainerWorker.open_meeting_point)[0]
         self.run(TrainerWorker.join, address, port)
@@ -78,15 +80,15 @@ class TrainerGroup(Actors[TrainerWorker]):
         indices = [[index for batch in plan[replica] for index in batch] for replica in self.replica_of]
         return list(zip(indices, self.wait(calls), strict=True))
 
-    def score(self, samples: list[Sample], reference: bool = False) -> Scores:
-        """Log-probs and entropy of each response."""
+    def score(self, samples: list[Sample], reference: bool = False, before_step: bool = False) -> Scores:
+        """Log-probs and entropy of each response. `before_step` promises a step on these very samples."""
         per_gpu = self.settings.batching.ref_actor_config.get("max_tokens_per_gpu") if reference else None
-        call = partial(self._call_score, reference=reference)
+        call = partial(self._call_score, reference=reference, before_step=before_step)
         return _in_order(self._on_shards(samples, call, per_gpu))
 
     @staticmethod
-    def _call_score(actor: Actor[TrainerWorker], shard: Any, reference: bool) -> Call[Scores]:
-        return actor.call(TrainerWorker.score, shard, reference)
+    def _call_score(actor: Actor[TrainerWorker], shard: Any, reference: bool, before_step: bool) -> Call[Scores]:
+        return actor.call(TrainerWorker.score, shard, reference, before_step)
 
     def step(self, samples: list[Sample]) -> tuple[Metrics, Scores]:
         """Samples that have no log-probs yet take the step's own for the old ones."""

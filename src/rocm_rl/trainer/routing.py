@@ -1,6 +1,8 @@
-"""Routing replay: each MoE layer sends a token to the experts that the engine chose for it."""
+"""Routing replay: each MoE layer sends a token to the experts that the engine chose for it, or a scoring pass did."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import RunError
 from rocm_rl.trainer.microbatch import MicroBatch
 from rocm_rl.trainer.record import Record
+
+Choices = dict[tuple[int, int], Tensor]  # by micro-batch and layer: [tokens, top-k]
 
 
 def own_share(rows: Tensor, count: int, tp_rank: int) -> Tensor:
@@ -41,8 +45,15 @@ class _Layer:
         values, chosen = usual(scores, topk, groups, group_topk)
         # A recomputation runs inside a backward pass, and those come in the order of the forward passes.
         again = torch._C._current_graph_task_id() >= 0
-        table = self.replay.tables[self.recomputed if again else -1]
-        self.recomputed, self.wanted = self.recomputed + again, None
+        micro_batch = self.recomputed if again else len(self.replay.tables) - 1
+        table = self.replay.tables[micro_batch]
+        self.recomputed += again
+        self.wanted = None
+        if self.replay.new_record is not None:
+            self.replay.new_record[micro_batch, self.index] = chosen.to(torch.int16)
+        if (micro_batch, self.index) in self.replay.record:
+            chosen = self.replay.record[micro_batch, self.index].long()
+            return scores.gather(1, chosen), chosen
         if table is None or self.index >= table.shape[1]:
             return values, chosen
         wanted = own_share(table[:, self.index], len(scores), self.replay.tp_rank).long()
@@ -65,6 +76,9 @@ class Replay:
         self.enforced = True
         self.tables: list[Tensor | None] = []  # of each micro-batch: [tokens, layers, top-k]
         self.counts: list[Tensor] = []
+        self.record: Choices = {}  # that this step follows
+        self.new_record: Choices | None = None
+        self._records: deque[Choices] = deque()  # for the steps to come, which take the micro-batches of their scoring
         self.layers = []
         by_index = {layer.layer_number - 1: layer for layer in policy.decoder.layers}
         if hasattr(policy, "mtp"):
@@ -74,6 +88,20 @@ class Replay:
                 self.layers.append(_Layer(self, index))
                 router.router_replay = self.layers[-1]
                 router.register_forward_hook(self.layers[-1].count)
+
+    @contextmanager
+    def recording(self, wanted: bool) -> Iterator[None]:
+        self.new_record = {} if wanted else None
+        yield
+        if self.new_record is not None:
+            self._records.append(self.new_record)
+        self.new_record = None
+
+    @contextmanager
+    def following_record(self) -> Iterator[None]:
+        self.record = self._records.popleft() if self._records else {}
+        yield
+        self.record = {}
 
     def reset(self) -> None:
         self.tables, self.counts = [], []

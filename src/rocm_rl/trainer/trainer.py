@@ -62,7 +62,7 @@ class Trainer:
         self.entries = entries_of(self.policy)  # only now: DDP has moved the parameters into its buffers
         self.shards = self._load(self.entries)
         self.gatherer = Gatherer(self.shards, device)
-        total_steps = settings.rollout.num_rollout * settings.steps_per_rollout
+        total_steps = settings.rounds * settings.steps_per_rollout
         self.optimizer = ShardedOptimizer(self.ddp, settings.optimizer, total_steps)
 
         self.reference: Any = None
@@ -131,10 +131,11 @@ class Trainer:
         )
 
     @torch.no_grad()
-    def score(self, batches: MicroBatches, reference: bool = False) -> Scores:
+    def score(self, batches: MicroBatches, reference: bool = False, before_step: bool = False) -> Scores:
         """Log-probs and entropy of each response, in order, on one rank of each data-parallel replica."""
         model = self.reference if reference else self.policy.eval()
-        scores = self._run(model, batches, partial(self._score, model))
+        with self.replay.recording(before_step and self.settings.algorithm.use_routing_replay):
+            scores = self._run(model, batches, partial(self._score, model))
         return self._by_sample(scores, batches) if self.reports else []
 
     def _by_sample(self, scores: list[Tensor], batches: MicroBatches) -> Scores:
@@ -196,7 +197,8 @@ class Trainer:
 
     def step(self, batches: MicroBatches) -> tuple[Metrics, Scores]:
         """The step's metrics and its forward pass's scores, on the last stage's first tensor-parallel ranks."""
-        kept = self.backward(batches)
+        with self.replay.following_record():
+            kept = self.backward(batches)
         loss = sum((sums["loss"] for sums, _ in kept), torch.zeros((), device=self.device))
         dist.all_reduce(loss)
         if not loss.isfinite():

@@ -63,8 +63,8 @@ class TrainerWorker:
 
     # Training
 
-    def score(self, batches: MicroBatches, reference: bool) -> Scores:
-        return self.trainer.score(batches, reference)
+    def score(self, batches: MicroBatches, reference: bool, before_step: bool) -> Scores:
+        return self.trainer.score(batches, reference, before_step)
 
     def step(self, batches: MicroBatches) -> tuple[Metrics, Scores]:
         return self.trainer.step(batches)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rocm_rl.config.settings import Data
-from rocm_rl.data.prompts import Prompts
+from rocm_rl.data.prompts import Prompts, Reading
 from rocm_rl.errors import UsageError
 
 ROWS = [{"prompt": "é" * (n + 1), "label": str(n)} for n in range(5)]
@@ -13,7 +13,7 @@ CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 class Characters:
     chat_template = "yes"
 
-    def __call__(self, text, add_special_tokens):
+    def __call__(self, text, add_special_tokens=True):
         return {"input_ids": list(map(ord, text))}
 
     def apply_chat_template(self, messages, **options):
@@ -22,7 +22,9 @@ class Characters:
 
 def read(tmp_path, text, max_tokens=99, prefix="", **flags):
     (tmp_path / "rows.jsonl").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return Prompts(tmp_path / "rows.jsonl", Data(prompt_data="", **flags), Characters(), max_tokens, prefix=prefix)
+    return Prompts(
+        tmp_path / "rows.jsonl", Data(prompt_data="", **flags), Characters(), max_tokens, Reading(prefix=prefix)
+    )
 
 
 @pytest.mark.parametrize("streaming", [False, True])

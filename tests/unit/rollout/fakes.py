@@ -73,6 +73,17 @@ async def no_reward(sample):
     pass
 
 
+class Rewards:
+    def __init__(self, grade):
+        self.grade = grade
+
+    async def grade_group(self, group):
+        pass
+
+    def require_progress(self):
+        pass
+
+
 def settings_of(flags):
     return jobs.plan(f"--rollout-batch-size 2 --n-samples-per-prompt 2 {flags}").runs[0].settings
 
@@ -82,4 +93,4 @@ def generation(settings, engines, grade=no_reward):
     shape = SimpleNamespace(max_positions=10**6, layers=2, experts=None)
     tokenizer = SimpleNamespace(decode=lambda tokens: " ".join(map(str, tokens)))
     with EventLoop() as loop:
-        yield Generation(loop, Sampler(settings, shape, tokenizer, (STOP,), engines, grade), lambda: None)
+        yield Generation(loop, Sampler(settings, shape, tokenizer, (STOP,), engines), Rewards(grade))

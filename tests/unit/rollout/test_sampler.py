@@ -22,7 +22,7 @@ class Scripted:
 def written(*replies, flags=""):
     engines = Scripted(replies)
     with generation(settings_of(f"--rollout-max-response-len 5 {flags}"), engines) as up:
-        [sample] = up.run(up.sampler.finish_group(group_at(0, size=1), up.sampler.training))
+        [sample] = up.run(up.finish_group(group_at(0, size=1), up.sampler.training))
     assert not engines.replies
     return sample, engines.requests
 

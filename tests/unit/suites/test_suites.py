@@ -24,6 +24,7 @@ def test_the_list():
         "mimo-7b-mtp": 8,
         "qwen3-4b-smoke": 2,
         "qwen35-9b-smoke": 6,
+        "tool-use": 2,
     }
     with pytest.raises(UsageError, match="The nearest is glm4-9b"):
         find_suites(["glm-9b"])

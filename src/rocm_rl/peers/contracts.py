@@ -1,0 +1,57 @@
+"""The inputs and outputs of plug-in functions, under the peers' names."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class GenerateFnInput:
+    state: Any
+    sample: Any
+    sampling_params: dict[str, Any]
+    evaluation: bool
+
+    @property
+    def args(self) -> Any:
+        return self.state.args
+
+
+@dataclass(frozen=True)
+class GenerateFnOutput:
+    samples: Any  # one, or a list
+
+
+@dataclass(frozen=True)
+class RolloutFnConstructorInput:
+    args: Any
+    data_source: Any
+
+
+@dataclass(frozen=True)
+class RolloutFnTrainInput:
+    rollout_id: int
+    evaluation: bool = field(default=False, init=False)
+
+
+@dataclass(frozen=True)
+class RolloutFnEvalInput:
+    rollout_id: int
+    evaluation: bool = field(default=True, init=False)
+
+
+@dataclass
+class RolloutFnTrainOutput:
+    samples: list[Any]  # groups
+    metrics: dict[str, Any] | None = None
+
+
+@dataclass
+class RolloutFnEvalOutput:
+    data: dict[str, dict[str, Any]]  # for each set: its `rewards`, and `truncated` or `samples`
+    metrics: dict[str, Any] | None = None
+
+
+@dataclass
+class DynamicFilterOutput:
+    keep: bool
+    reason: str | None = None
