@@ -37,6 +37,7 @@ class Case:
     sleep: bool = False  # leave the device and come back, between steps
     noise: bool = False  # random tokens in place of the miniature's task
     masked: bool = False
+    rerouted: bool = False  # after the scoring pass, each router would choose other experts
 
 
 def recorded_rollout(step, tokenizer=None, masked=False):
@@ -89,7 +90,7 @@ def _everyones(value):
     return [one for one in values if one]
 
 
-def _step(trainer, run, step, noise=False, masked=False):
+def _step(trainer, run, step, noise=False, masked=False, rerouted=False):
     from megatron.core import parallel_state
 
     settings = run.settings
@@ -103,11 +104,14 @@ def _step(trainer, run, step, noise=False, masked=False):
     lengths = [len(sample.tokens) for sample in samples]
     mine = schedule(lengths, replicas, settings.batching, settings.batching.max_tokens_per_gpu)[replica]
     for name in ("log_probs", "ref_log_probs")[: 1 + needs_reference(settings)]:
-        scores = trainer.score(records_of(samples, mine), reference=name == "ref_log_probs")
+        scores = trainer.score(records_of(samples, mine), name == "ref_log_probs", before_step=name == "log_probs")
         for part in _everyones(list(zip((index for batch in mine for index in batch), scores, strict=False))):
             for index, (log_probs, entropy) in part:
                 setattr(samples[index], name, log_probs)
                 samples[index].entropy = entropy if name == "log_probs" else samples[index].entropy
+    for name, buffer in trainer.policy.named_buffers() if rerouted else ():
+        if name.endswith("expert_bias"):  # it changes the choice, and no probability
+            buffer.copy_(torch.arange(len(buffer)) * (-1) ** step)
     weights = mean_weights(samples, settings.algorithm.calculate_per_token_loss)
     for sample, weight in zip(samples, weights, strict=True):
         sample.token_weights = weight
@@ -132,7 +136,7 @@ def _run(case, run):
         checkpointer.load(case.load)
     seen = {"start": weights(), "start_hashes": checkpointer.hashes(), "samples": [], "metrics": []}
     for step in case.steps:
-        samples, metrics = _step(trainer, run, step, case.noise, case.masked)
+        samples, metrics = _step(trainer, run, step, case.noise, case.masked, case.rerouted)
         seen["samples"].append(samples)
         seen["metrics"].append(metrics)
         if case.sleep:

@@ -79,7 +79,11 @@ def test_routing_replay_holds_under_every_layout_and_recomputation(results, tmp_
     family, replay = "glm4_moe_lite", "--use-rollout-routing-replay --engine sglang"
     [alone] = run_cases(tmp_path / "one", 1, cases([(family, replay)])).values()
     assert abs(series(alone, "grad_norm") - series(results(1)[family, ""], "grad_norm")).max() > 1e-2
-    for split in run_cases(tmp_path / "two", 2, cases([(family, f"{flags} {replay}") for flags in REPLAYED])).values():
+    own = f"--use-routing-replay {UNEVEN} {RECOMPUTE}"
+    rerouted = {flags: Case(family, flags, range(2), rerouted=True) for flags in (own, UNEVEN)}
+    splits = run_cases(tmp_path / "two", 2, cases([(family, f"{flags} {replay}") for flags in REPLAYED]) | rerouted)
+    assert abs(series(splits.pop(own), "ppo_kl")).max() < 1e-7 < abs(series(splits.pop(UNEVEN), "ppo_kl")).min()
+    for split in splits.values():
         assert_same_training(split, alone)
         assert not series(split, "routing_mismatch").any()
 

@@ -15,7 +15,7 @@ Facts = dict[str, Any]
 def _under(group: str, facts: Mapping[str, Any]) -> Facts:
     """A flag's words count as one text, and a flag without any as true."""
     return {
-        f"{group}.{name}": (" ".join(value) or True) if isinstance(value, list) else value
+        f"{group}.{name}": (" ".join(map(str, value)) or True) if isinstance(value, list) else value
         for name, value in facts.items()
     }
 

@@ -3,7 +3,7 @@
 import pytest
 
 from rocm_rl.rollout.completion import Completion
-from tests.unit.rollout.fakes import STOP, generation, group_at, settings_of
+from tests.unit.rollout.fakes import STOP, FakeEngines, generation, group_at, settings_of
 
 
 class Scripted:
@@ -48,3 +48,12 @@ def test_older_tokens_are_masked_on_request_but_not_for_a_mere_evaluation():
     flags = "--partial-rollout --mask-offpolicy-in-partial-rollout"
     sample, _ = written(([7], 0, "push"), ([8], 1, "evaluation"), ([STOP], 1, None), flags=flags)
     assert sample.loss_mask.tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(("stop", "length"), [("3 4", 4), ("64 65", 65), ("150", 150), ("never", 200)])
+def test_a_stop_text_ends_it_even_across_two_requests(stop, length):
+    settings = settings_of(f"--rollout-max-response-len 200 --rollout-stop '{stop}'")
+    with generation(settings, FakeEngines(lambda index: 1000)) as up:
+        [sample] = up.run(up.finish_group(group_at(0, size=1), up.sampler.training))
+    assert sample.response_tokens == list(range(1, length + 1))
+    assert sample.status == ("truncated" if stop == "never" else "completed")
