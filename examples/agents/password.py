@@ -20,7 +20,7 @@ class Password(rocm_rl.Env):
 
     async def reset(self, row):
         self.word = row["word"]
-        return [{"role": "user", "content": "Ask me for the password."}]
+        return [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Ask for the password."}]
 
     async def step(self, message):
         if not self.told:
@@ -46,7 +46,7 @@ if __name__ == "__main__":
         n_samples_per_prompt=8,
         rollout_max_response_len=5,
         max_turns=2,
-        lr=5e-6,
+        lr=1e-5,
         adam_beta2=0.98,
         use_dynamic_batch_size=True,
         max_tokens_per_gpu=1024,

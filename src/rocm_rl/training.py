@@ -52,5 +52,3 @@ def train(
                     _save_before_failing(phases, screen)
                 raise
             up.roles.finish_saving()
-        if timeouts := up.grader.rule.timeouts:
-            screen.warn(f"{timeouts} answers took too long to compare, and counted as wrong.")

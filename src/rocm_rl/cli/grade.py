@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from concurrent.futures import Future
 from typing import Any, get_args
 
@@ -13,7 +12,9 @@ from rocm_rl.config import plugin_flags
 from rocm_rl.config.hub import fetch_file
 from rocm_rl.config.peer_imports import peer_imports
 from rocm_rl.config.settings import RuleName, Settings
-from rocm_rl.data.prompts import label_of, metadata_of, split_slice, stored_label
+from rocm_rl.data.fields import is_blank, label_of, metadata_of, stored_label
+from rocm_rl.data.prompts import split_slice
+from rocm_rl.data.records import in_words
 from rocm_rl.data.rows import Row, read_rows
 from rocm_rl.errors import RunError
 from rocm_rl.launch.user_parts import flat_args
@@ -21,7 +22,6 @@ from rocm_rl.peers.convert import Converter
 from rocm_rl.plan.episode_rules import check_rewards
 from rocm_rl.report.sample_files import plain
 from rocm_rl.rewards.grader import Grader
-from rocm_rl.rewards.rules import SECONDS_PER_ANSWER
 from rocm_rl.rollout.event_loop import EventLoop
 from rocm_rl.rollout.sample import Sample
 from rocm_rl.rollout.user_calls import UserCodeFailed
@@ -32,11 +32,14 @@ NO_JOB = {"hf_checkpoint": "", "prompt_data": "", "num_rollout": 1, "rollout_bat
 def _sample(row: Row, response_key: str, settings: Settings) -> Sample:
     data, reward = settings.data, settings.reward
     prompt = row.find(*filter(None, [data.input_key, "input", "prompt"]))
+    label = label_of(row, data.label_key, reward.reads_label)
+    if reward.reads_label and is_blank(label):
+        raise row.error("the label is empty")
     group = row.fields.get("group_index")
     return Sample(
         prompt=row.fields[prompt] if prompt else "",
         response=row.text(response_key),
-        label=label_of(row, data.label_key, reward.reads_label),
+        label=label,
         stored_label=stored_label(row, data.label_key),
         metadata=metadata_of(row, data.metadata_key),
         row=row.fields,
@@ -93,10 +96,6 @@ def main(argv: list[str]) -> int:
             try:
                 grades[number].result()
             except UserCodeFailed as failure:
-                raise RunError(f"The reward failed for line {row.line} of {file}:\n{failure}") from None
+                raise RunError(f"The reward failed for {in_words(row.place)} of {file}:\n{failure}") from None
             print(_line(sample, with_fields=not settings.reward.reads_label))
-    if grader.rule.timeouts:
-        print(
-            f"{grader.rule.timeouts} answers took over {SECONDS_PER_ANSWER} s to compare, and got 0.", file=sys.stderr
-        )
     return 0

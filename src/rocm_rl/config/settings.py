@@ -9,7 +9,7 @@ DEFAULT_TURNS = 16
 # What an episode's default limit on tokens allows for:
 OPENING_TOKENS = 4096  # the prompt, with the tools' descriptions
 OBSERVATION_TOKENS = 1024  # in each turn
-RuleName = Literal["math", "dapo", "deepscaler", "f1", "gpqa", "random", "remote_rm"]
+RuleName = Literal["math", "dapo", "deepscaler", "gsm8k", "f1", "gpqa", "random", "remote_rm"]
 Share = Annotated[float, Field(ge=0, lt=1)]
 MomentType = Literal["fp32", "fp16", "bf16"]
 PlantedFault = Literal[

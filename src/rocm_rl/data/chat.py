@@ -116,5 +116,14 @@ class ChatTemplate:
             raise CannotRender(f"the chat template leaves a message with the role {messages[0]['role']!r} out")
         return text
 
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False)["input_ids"]
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"]
+
+    def count_tokens(self, texts: list[str], add_special_tokens: bool) -> list[int]:
+        """On all cores, and without the lists and offsets that a call of the tokenizer builds."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if not backend:
+            return [len(self.encode(text, add_special_tokens)) for text in texts]
+        backend.no_truncation()
+        backend.no_padding()
+        return list(map(len, backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)))

@@ -1,22 +1,24 @@
 """Prompts: rows turned into tokens, and the order in which they are used."""
 
 import contextlib
-import json
+import hashlib
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 from rocm_rl.config.settings import Data
-from rocm_rl.data.chat import CannotRender, ChatTemplate, Messages, Tools, text_of
+from rocm_rl.data.chat import CannotRender, ChatTemplate, Messages, Tools
+from rocm_rl.data.fields import is_blank, label_of, messages_of, metadata_of, prompt_keys, stored_label, tools_of
 from rocm_rl.data.rows import Row, read_rows, reread_row
 from rocm_rl.errors import UsageError
 
-ROLES = ("system", "developer", "user", "assistant", "tool", "observation")
-VERL_LABEL = "reward_model.ground_truth"
+BATCH = 1024  # rows that are checked together
+SPECIAL_TOKENS = 16  # that a tokenizer may add to a text
 
 
 @dataclass(frozen=True)
@@ -46,79 +48,6 @@ class Reading:
         return () if self.opened_by == "env" and not data.input_key else prompt_keys(data.input_key)
 
 
-def prompt_keys(input_key: str | None) -> tuple[str, ...]:
-    return (input_key,) if input_key else ("input", "prompt")
-
-
-def _from_json_text(value: Any) -> Any:
-    """A table's cell holds text."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) else value
-    return value
-
-
-def messages_of(row: Row, input_key: str | None) -> Messages:
-    value = row.get(*prompt_keys(input_key))
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(?i:role|content)"\s*:', value):
-        value = _from_json_text(value)
-    messages = [{"role": "user", "content": value}] if isinstance(value, str) else value
-    if not isinstance(messages, list) or not messages or not all(isinstance(one, dict) for one in messages):
-        raise row.error("the prompt must be text, or a list of messages")
-    messages = [{key.lower(): item for key, item in message.items()} for message in messages]
-    for message in messages:
-        if isinstance(message.get("content"), list) or message.get("tool_calls"):
-            with contextlib.suppress(CannotRender):
-                message["content"] = text_of(message.get("content"))
-    if not all(isinstance(message.get(key), str) for message in messages for key in ("role", "content")):
-        raise row.error("each message needs a `role` and a `content`, both text")
-    if not any(message["content"].strip() for message in messages):
-        raise row.error("the prompt is empty")
-    roles = [message.pop("role").strip().lower() for message in messages]
-    if unknown := [role for role in roles if role not in ROLES]:  # a chat template may drop such a message silently
-        raise row.error(f"the role {unknown[0]!r} is none of {', '.join(ROLES)}")
-    return [{"role": role, **message} for role, message in zip(roles, messages, strict=True)]
-
-
-def stored_label(row: Row, label_key: str | None) -> Any:
-    return row.get(label_key or "label") if label_key or row.find("label") else None
-
-
-def label_of(row: Row, label_key: str | None, required: bool = True) -> Any:
-    """A number becomes text. A built-in rule, for which it is `required`, takes text or a list of right answers."""
-    key = label_key or "label"
-    verl = row.fields.get("reward_model")
-    if required and not (label_key or row.find(key)) and isinstance(verl, dict) and "ground_truth" in verl:
-        raise row.error(f"no field 'label'. The labels seem to be under --label-key {VERL_LABEL}")
-    value = row.get(key) if required else stored_label(row, label_key)
-    if not required and (value is None or isinstance(value, list | dict | bool)):
-        return "" if value is None else value
-    if isinstance(value, list) and value:
-        for item in value:
-            row.as_text(item, f"each item of {key!r}")
-        return value
-    label = row.text(key)
-    if required and not label.strip():
-        raise row.error("the label is empty")
-    return label
-
-
-def metadata_of(row: Row, key: str) -> Any:
-    name = row.find(key)
-    value = row.fields[name] if name else None
-    parsed = _from_json_text(value)
-    return (parsed if isinstance(parsed, dict) else value) or {}
-
-
-def tools_of(row: Row, key: str) -> Tools:
-    name = row.find(key)
-    tools = _from_json_text(row.fields[name]) if name else None
-    if isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools):
-        return tools
-    if tools and key != "tools":  # a field that only happens to have the default name is left alone
-        raise row.error(f"{key!r} must be a list of tools' schemas")
-    return []
-
-
 def split_slice(name: str) -> tuple[str, slice]:
     """`FILE@[a:b]` names rows as a Python slice does."""
     match = re.fullmatch(r"(.+)@\[\s*(-?\d*)\s*:\s*(-?\d*)\s*\]", name)
@@ -127,8 +56,16 @@ def split_slice(name: str) -> tuple[str, slice]:
     return match[1], slice(*(int(end) if end.strip("-") else None for end in match.groups()[1:]))
 
 
+def _most_tokens(text: str) -> int:
+    """A token covers a byte at least, though normalising may lengthen what is not ASCII."""
+    return SPECIAL_TOKENS + (len(text) if text.isascii() else 2 * len(text.encode()))
+
+
 class Prompts:
-    """Every row is checked at the start. Prompts over `max_tokens` are left out and counted."""
+    """Every row is checked at the start, and tokenised when it is used.
+
+    Rows whose prompt is over `max_tokens`, or whose label a rule needs and is blank, are left out and counted.
+    """
 
     def __init__(
         self,
@@ -139,64 +76,93 @@ class Prompts:
         reading: Reading | None = None,
         rows: slice = slice(None),
     ) -> None:
+        self.path = path
         self.data = data
         self.template = ChatTemplate(tokenizer, data)
         self.reading = reading or Reading()
         if data.apply_chat_template and not self.template.source:
             raise UsageError("--apply-chat-template: the model's tokenizer has no chat template.")
         self.too_long = 0
-        self._places: list[tuple[int, int]] = []
-        kept: list[Prompt] = []
-        streams = data.use_streaming_dataset
-        for row in read_rows(path, self.reading.header_keys(data), rows):
-            streams = streams and row.offset is not None  # only plain JSONL can be read again from the middle
-            prompt = self._prompt(row)
-            if len(prompt.tokens) > max_tokens:
-                self.too_long += 1
-                continue
-            self._places.append((row.offset or 0, row.line))
-            if not streams:
-                kept.append(prompt)
-        if not self._places:
+        self._digests = {"prompts": hashlib.sha256(), "labels": hashlib.sha256()}
+        by_blankness: dict[bool, list[Row | tuple[int, int]]] = {False: [], True: []}
+        every = read_rows(path, self.reading.header_keys(data), rows)
+        while batch := list(islice(every, BATCH)):
+            for row in self._short_enough(batch, max_tokens):
+                label = label_of(row, data.label_key, self.reading.needs_label)
+                self._digests["labels"].update(ascii(label).encode())
+                by_blankness[is_blank(label) and self.reading.needs_label].append(self._kept_form(row))
+        self._rows = by_blankness[False] or by_blankness[True]  # if all are blank, a warning says so
+        self.without_label = len(by_blankness[True]) if by_blankness[False] else 0
+        if not self._rows:
             raise UsageError(f"All {self.too_long} prompts of {path} have more than {max_tokens} tokens.")
+        self._get = lru_cache(data.streaming_buffer_size)(self._prompt)
 
-        @lru_cache(data.streaming_buffer_size)
-        def reread(index: int) -> Prompt:
-            return self._prompt(reread_row(path, *self._places[index]))
+    def _kept_form(self, row: Row) -> Row | tuple[int, int]:
+        """Only plain JSONL can be read again from the middle."""
+        if self.data.use_streaming_dataset and row.offset is not None and isinstance(row.place, int):
+            return row.offset, row.place
+        return row
 
-        self._get: Callable[[int], Prompt] = reread if streams else kept.__getitem__
+    def row(self, index: int) -> Row:
+        kept = self._rows[index]
+        return kept if isinstance(kept, Row) else reread_row(self.path, *kept)
 
-    def _rendered(self, row: Row, tools: Tools) -> tuple[Messages | str, list[int]]:
-        """The prompt as a reward function sees it, and its tokens."""
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of the prompts and of the labels, whatever the file's name and format."""
+        return {name: digest.hexdigest() for name, digest in self._digests.items()}
+
+    def _tools(self, row: Row) -> Tools:
+        return self.reading.tools or tools_of(row, self.data.tool_key)
+
+    def _rendered(self, row: Row) -> tuple[Messages | str, str]:
+        """The prompt as a reward function sees it, and its text. That is empty where the user's code makes it."""
         if self.reading.opened_by == "env":
             with contextlib.suppress(UsageError):
-                return messages_of(row, self.data.input_key), []
-            return [], []
+                return messages_of(row, self.data.input_key), ""
+            return [], ""
         messages = messages_of(row, self.data.input_key)
         if not messages[-1]["content"].startswith(self.reading.prefix):
             messages[-1]["content"] = self.reading.prefix + messages[-1]["content"]
         if self.data.apply_chat_template:
             try:
-                return messages, self.template.encode(self.template.opening(messages, tools))
+                return messages, self.template.opening(messages, self._tools(row))
             except CannotRender as error:
                 raise row.error(str(error)) from None
         if self.reading.opened_by and not isinstance(row.get(*prompt_keys(self.data.input_key)), str):
-            return messages, []
+            return messages, ""
         if len(messages) > 1:
             raise row.error("a prompt of several messages needs --apply-chat-template")
-        return messages[0]["content"], self.template.tokenizer(messages[0]["content"])["input_ids"]
+        return messages[0]["content"], messages[0]["content"]
 
-    def _prompt(self, row: Row) -> Prompt:
-        tools = self.reading.tools or tools_of(row, self.data.tool_key)
-        prompt, tokens = self._rendered(row, tools)
+    def _short_enough(self, batch: list[Row], max_tokens: int) -> Iterator[Row]:
+        """Only a text that might be too long is tokenised."""
+        rendered = list(map(self._rendered, batch))
+        doubtful = {place: text for place, (_, text) in enumerate(rendered) if text and _most_tokens(text) > max_tokens}
+        counts = self.template.count_tokens(list(doubtful.values()), not self.data.apply_chat_template)
+        too_long = {place for place, count in zip(doubtful, counts, strict=True) if count > max_tokens}
+        self.too_long += len(too_long)
+        for place, (row, (prompt, _)) in enumerate(zip(batch, rendered, strict=True)):
+            if place not in too_long:
+                self._digests["prompts"].update(
+                    ascii(row.fields if self.reading.opened_by == "env" else prompt).encode()
+                )
+                yield row
+
+    def _prompt(self, index: int) -> Prompt:
+        row = self.row(index)
+        prompt, text = self._rendered(row)
+        tokens = self.template.encode(text, not self.data.apply_chat_template) if text else []
         metadata = metadata_of(row, self.data.metadata_key)
         if self.reading.metadata:
             metadata = (metadata if isinstance(metadata, dict) else {}) | self.reading.metadata
         label = label_of(row, self.data.label_key, self.reading.needs_label)
-        return Prompt(prompt, label, metadata, tokens, row.fields, tools, stored_label(row, self.data.label_key))
+        return Prompt(
+            prompt, label, metadata, tokens, row.fields, self._tools(row), stored_label(row, self.data.label_key)
+        )
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._rows)
 
     def take(self, start: int, count: int, seed: int | None = None) -> list[Prompt]:
         """Positions count on across epochs, so one number is the whole state of a run's data."""

@@ -9,7 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rocm_rl.data.formats import at_line, json_line, records
+from rocm_rl.data.formats import json_line, records
+from rocm_rl.data.records import Place, at_place
 from rocm_rl.errors import UsageError
 
 DEEPEST = 32  # lists and objects within one another
@@ -19,18 +20,20 @@ DEEPEST = 32  # lists and objects within one another
 class Row:
     fields: dict[str, Any]
     path: Path
-    line: int
+    place: Place
     offset: int | None = None  # in bytes, where the format allows reading on from there
 
     def error(self, cause: str) -> UsageError:
-        return at_line(self.path, self.line, cause)
+        return at_place(self.path, self.place, cause)
 
     def find(self, *keys: str) -> str | None:
         """The first of `keys` that the row has, as the row spells it."""
         for key in keys:
+            if key in self.fields:
+                return key
             spellings = [name for name in self.fields if name.strip().casefold() == key.casefold()]
-            if key in spellings or len(spellings) == 1:
-                return key if key in spellings else spellings[0]
+            if len(spellings) == 1:
+                return spellings[0]
             if spellings:
                 raise self.error(f"both {spellings[0]!r} and {spellings[1]!r} could be {key!r}")
         return None
@@ -66,15 +69,15 @@ def scalar_text(value: Any) -> str:
     return str(value)
 
 
-def _row(fields: Any, path: Path, line: int, offset: int | None) -> Row:
+def _row(fields: Any, path: Path, place: Place, offset: int | None) -> Row:
     if not isinstance(fields, dict):
-        raise at_line(path, line, f"expected a JSON object, found a {type(fields).__name__}")
+        raise at_place(path, place, f"expected a JSON object, found a {type(fields).__name__}")
     level: list[Any] = [fields]
     for _ in range(DEEPEST):
         inside = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
         if not (level := [item for item in inside if isinstance(item, dict | list)]):
-            return Row(fields, path, line, offset)
-    raise at_line(path, line, f"the row nests more than {DEEPEST} levels deep")
+            return Row(fields, path, place, offset)
+    raise at_place(path, place, f"the row nests more than {DEEPEST} levels deep")
 
 
 def read_rows(path: Path, keys: tuple[str, ...] = (), part: slice = slice(None)) -> Iterator[Row]:
@@ -84,9 +87,9 @@ def read_rows(path: Path, keys: tuple[str, ...] = (), part: slice = slice(None))
         start, stop = part.start, part.stop
         if min(start or 0, stop or 0) < 0:
             start, stop, _ = part.indices(sum(1 for _ in records(path, keys)))
-        for fields, line, offset in islice(records(path, keys), start, stop):
+        for fields, place, offset in islice(records(path, keys), start, stop):
             found = True
-            yield _row(fields, path, line, offset)
+            yield _row(fields, path, place, offset)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
     if not found:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from rocm_rl.data.chat import Messages
-from rocm_rl.data.prompts import prompt_keys
+from rocm_rl.data.fields import prompt_keys
 from rocm_rl.episodes.env import Env, Step
 from rocm_rl.rollout.user_calls import UserCodeFailed
 

@@ -9,7 +9,8 @@ from rocm_rl.config.hub import HUB, fetch_file, fetch_model, folder_of
 from rocm_rl.config.settings import Data, Settings
 from rocm_rl.config.shape import read_config
 from rocm_rl.data.chat import ChatTemplate, Tools
-from rocm_rl.data.prompts import Prompts, Reading, label_of, messages_of, split_slice
+from rocm_rl.data.fields import label_of, messages_of
+from rocm_rl.data.prompts import Prompts, Reading, split_slice
 from rocm_rl.data.rows import read_rows
 from rocm_rl.errors import UsageError
 from rocm_rl.launch.user_parts import load_user_parts

@@ -143,11 +143,21 @@ class RunFolder:
         with suppress(OSError), (self.logs / log).open("a", encoding="utf-8", errors="replace") as file:
             print(text, file=file)
 
-    def diagnose(self, failure: str, model: str) -> Diagnosis:
-        """The failure joins the logs. The log that it points to is read first."""
-        self.note("verdict.log", f"{model}\nerror: {failure}")
+    def telling_logs(self, failure: str) -> list[Path]:
+        """The log that the failure points to comes first."""
         logs = [log for folder in (self.logs, self.path / "self-test") for log in sorted(folder.rglob("*.log"))]
-        return diagnose(sorted(logs, key=lambda log: (str(log) not in failure, log.name != "verdict.log")))
+        return sorted(logs, key=lambda log: (str(log) not in failure, log.name != "verdict.log"))
+
+    def diagnose(self, failure: str, model: str) -> Diagnosis:
+        """The failure joins the logs."""
+        self.note("verdict.log", f"{model}\nerror: {failure}")
+        return diagnose(self.telling_logs(failure))
+
+    def result(self) -> Result | None:
+        """None if the run has not ended, or this is no run's folder."""
+        with suppress(OSError, ValueError):
+            return Result.model_validate_json((self.path / "result.json").read_bytes())
+        return None
 
     def series(self, metric: str) -> list[float]:
         return [row[metric] for row in stored_rows(self.metrics) if metric in row]

@@ -1,72 +1,53 @@
-"""Find a response's answer, and compare it with the label."""
+"""Find the answer that a response states, for each of the maths rules."""
 
-import logging
 import re
-import resource
 
-LONGEST_ANSWER = 1000
-WORKER_MEMORY = 4 << 30
-LOOKALIKES = {0x2212: "-"} | {0xFF10 + digit: str(digit) for digit in range(10)}  # the minus sign; full-width digits
+from rocm_rl.rewards.maths.equality import LONGEST_ANSWER, is_right
+from rocm_rl.rewards.maths.spelling import bare, closing_brace, respelled
+
+BOX = re.compile(r"\\(?:boxed|fbox)\s*")
+# All that may stand between two boxes of one answer, as in "\boxed{1} or \boxed{2}".
+BETWEEN_BOXES = r"(?i)(?:[\s$,;/]|\\[()\[\], ]|\\q?quad|\\text\{|\}|\b(?:or|and|maybe|possibly|perhaps)\b|\b\w ?=)*"
+MOST_BOXES = 20
+DAPO_WINDOW = 300  # characters at the end of a response
+
+
+def _boxes(text: str) -> list[tuple[int, int, str]]:
+    """The last ones, each with its start and end. None if the very last is not closed."""
+    boxes = []
+    for box in list(BOX.finditer(text))[-MOST_BOXES:]:
+        if text.startswith("{", box.end()):
+            end = closing_brace(text[: box.end() + 100 * LONGEST_ANSWER], box.end())
+            boxes.append((box.start(), end + 1, text[box.end() + 1 : end]) if end else (box.start(), 0, ""))
+        elif unbraced := re.compile(r"[^\s$]+").match(text, box.end()):  # \boxed 7
+            boxes.append((box.start(), unbraced.end(), unbraced[0]))
+    outer = [box for box in boxes if not any(other[0] < box[0] < other[1] for other in boxes)]
+    return outer if outer and outer[-1][1] else []
+
+
+def _as_one_answer(contents: list[str]) -> str:
+    distinct = [one for place, one in enumerate(contents) if not any(is_right(one, b) for b in contents[place + 1 :])]
+    return ", ".join(distinct)
 
 
 def last_boxed(text: str) -> str | None:
-    start = max(text.rfind("\\boxed"), text.rfind("\\fbox"))
-    if start < 0:
-        return None
-    rest = text[start:].removeprefix("\\boxed").removeprefix("\\fbox").lstrip()
-    if not rest.startswith("{"):
-        bare = re.match(r"[^\s$]+", rest)  # \boxed 7
-        return bare[0] if bare else None
-    depth = 0
-    for brace in re.finditer(r"\\.|[{}]", rest, re.DOTALL):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return rest[1 : brace.start()]
-    return None
+    """With the boxes that stand right before it, as a list."""
+    boxes = _boxes(text)
+    first = len(boxes) - 1
+    while first > 0 and re.fullmatch(BETWEEN_BOXES, text[boxes[first - 1][1] : boxes[first][0]][:200]):
+        first -= 1
+    return _as_one_answer([content for _, _, content in boxes[first:]]) if boxes else None
+
+
+def after_hashes(text: str) -> str | None:
+    """GSM8K's form: the line after the last ####."""
+    _, mark, rest = text.rpartition("####")
+    return rest.strip().partition("\n")[0] if mark else None
 
 
 def expected_answer(label: str) -> str:
     """A label may be a worked solution: GSM8K's ends in `#### 72`, MATH's boxes its result."""
-    return (last_boxed(label) or label.rpartition("####")[2]).strip()
-
-
-def normalise(answer: str) -> str:
-    answer = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r"\1", answer.translate(LOOKALIKES))
-    answer = re.sub(r"\\(?:left|right)(?![a-zA-Z])|\\[!,;: ]|\\?\$", "", answer)
-    answer = re.sub(r"\\[dt]frac", r"\\frac", answer).replace("{,}", ",")
-    answer = re.sub(r"(?<!\d)\s+|\s+(?!\d)", "", answer).removesuffix(".")  # "1 2" is not 12
-    if re.fullmatch(r"[+-]?(\d{1,3}(,\d{3})+|\d+)(\.0*)?", answer):
-        digits = answer.lstrip("+-").partition(".")[0].replace(",", "").lstrip("0")
-        return "-" * answer.startswith("-") + digits if digits else "0"
-    return answer
-
-
-def plainly_equal(answer: str, label: str) -> bool | None:
-    """The verdict where text or integers settle it, else None."""
-    if len(answer) > LONGEST_ANSWER:
-        return answer == label
-    answer, label = normalise(answer), normalise(label)
-    if answer == label or not answer or all(re.fullmatch(r"-?\d+", text) for text in (answer, label)):
-        return bool(answer) and answer == label
-    return None
-
-
-def prepare_worker() -> None:
-    import math_verify  # noqa: F401  (its import must not count against an answer's time)
-    import psutil
-
-    logging.disable()
-    limit = psutil.Process().memory_info().vms + WORKER_MEMORY
-    if resource.getrlimit(resource.RLIMIT_AS)[1] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-
-
-def symbolically_equal(answer: str, label: str) -> bool:
-    """This can take for ever, as for 9^{9^{9^9}}. Run it only in a process that can be killed."""
-    from math_verify import parse, verify
-
-    gold, given = (parse(f"\\boxed{{{text}}}", parsing_timeout=None) for text in (label, answer))
-    return bool(verify(gold, given, timeout_seconds=None))
+    return (last_boxed(label) or after_hashes(label) or label).strip()
 
 
 def after_thinking(response: str) -> str:
@@ -76,9 +57,37 @@ def after_thinking(response: str) -> str:
     return ""
 
 
+def answer_line(response: str) -> str | None:
+    """DAPO's form: the last `Answer:` near the end. Of a line with boxes, those count, unless it offers more."""
+    marks = list(re.finditer(r"(?i)answer[*_]*\s*[:\uff1a]", response[-DAPO_WINDOW:]))
+    if not marks:
+        return None
+    rest = response[-DAPO_WINDOW:][marks[-1].end() :]
+    line = re.sub(r"^(?:[\s$]|\*\*(?=\s)|\\\[)+", "", rest).partition("\n")[0]
+    boxes = _boxes(line)
+    if (
+        not boxes
+        or re.search(r"\bor\b.*\d", line[boxes[-1][1] :])
+        or re.search(r"\d.*\bor\b|\bnot\b", line[: boxes[0][0]])
+    ):
+        return line
+    return _as_one_answer([content for _, _, content in boxes])
+
+
+def stated_answer(rule: str, response: str) -> str | None:
+    """None if the response has no answer in the form that the rule reads."""
+    if rule == "dapo":
+        return answer_line(response)
+    if rule == "gsm8k":
+        return after_hashes(response)
+    return last_boxed(after_thinking(response) if rule == "deepscaler" else response)
+
+
+def is_correct(rule: str, response: str, label: str) -> bool:
+    return is_right(stated_answer(rule, response) or "", expected_answer(label))
+
+
 def dapo_verdict(response: str, label: str) -> dict[str, float | str]:
-    lines = re.findall(r"(?i)answer\**\s*:\s*([^\n]+)", response[-300:])
-    stated = (last_boxed(lines[-1]) or lines[-1]) if lines else ""
-    predicted = normalise(re.sub(r"\\[()\[\]]|\*\*", "", stated).rpartition("=")[2])
-    correct = bool(predicted) and predicted == normalise(expected_answer(label))
+    correct = is_correct("dapo", response, label)
+    predicted = bare(respelled(answer_line(response) or ""))
     return {"score": 1.0 if correct else -1.0, "acc": float(correct), "pred": predicted}

@@ -53,7 +53,6 @@ class Grader:
 
     def __exit__(self, *error: object) -> None:
         self.function.close()
-        self.rule.close()
 
     def grades(self, sample: Sample) -> bool:
         """Whether the job has a function or a rule for it."""

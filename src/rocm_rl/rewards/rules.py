@@ -1,34 +1,21 @@
 """The built-in rewards of --rm-type."""
 
-import multiprocessing
 import random
-import threading
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as TimedOut
 from typing import Any, get_args
-
-from pebble import ProcessExpired, ProcessPool
 
 from rocm_rl.config.settings import RuleName
 from rocm_rl.data.rows import is_scalar, scalar_text
 from rocm_rl.errors import UsageError
 from rocm_rl.rewards import answers, text_rules
-from rocm_rl.rocm.host import usable_cores
 from rocm_rl.rollout.sample import Sample
 from rocm_rl.rollout.user_calls import UserCodeFailed
 
-SECONDS_PER_ANSWER = 5
-
 
 class Rule:
-    """A reward function that many threads may call. An answer whose comparison outlasts its time counts as wrong."""
+    """A reward function that many threads may call."""
 
     def __init__(self, rm_type: str | None) -> None:
         self.rm_type = rm_type
-        self.timeouts = 0
-        self._pool: Any = None
-        self._tasks: set[Future[bool]] = set()
-        self._lock = threading.Lock()
 
     def name_for(self, sample: Sample) -> str | None:
         own = sample.metadata.get("rm_type") if isinstance(sample.metadata, dict) else None
@@ -58,32 +45,4 @@ class Rule:
             if not letter:
                 raise UserCodeFailed(f"The label {label!r:.80} is no letter, and none of the row's metadata.choices.")
             return float(text_rules.chosen_letter(response) == letter)
-        text = answers.after_thinking(response) if name == "deepscaler" else response
-        answer = answers.last_boxed(text)
-        if answer is None:
-            return 0.0
-        expected = answers.expected_answer(label)
-        verdict = answers.plainly_equal(answer, expected)
-        return float(self._symbolically_equal(answer, expected) if verdict is None else verdict)
-
-    def _symbolically_equal(self, answer: str, expected: str) -> bool:
-        with self._lock:
-            if not self._pool:
-                context = multiprocessing.get_context("spawn")
-                self._pool = ProcessPool(min(8, usable_cores()), initializer=answers.prepare_worker, context=context)
-            task = self._pool.schedule(answers.symbolically_equal, (answer, expected), timeout=SECONDS_PER_ANSWER)
-            self._tasks.add(task)
-        try:
-            return task.result()
-        except (TimedOut, ProcessExpired, MemoryError, RecursionError):
-            self.timeouts += 1
-            return False
-        finally:
-            self._tasks.discard(task)
-
-    def close(self) -> None:
-        if self._pool:
-            for task in list(self._tasks):
-                task.cancel()
-            self._pool.stop()
-            self._pool.join()
+        return float(answers.is_correct(name or "math", response, label))

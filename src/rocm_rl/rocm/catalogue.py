@@ -39,9 +39,13 @@ class Fault(BaseModel, frozen=True, extra="forbid"):
     # In a log. All are RE2 expressions that match within one line.
     signature: str | None = None  # this fault's own message
     symptom: str | None = None  # a message with several causes
-    context: list[str] = []  # any of these makes the symptom this fault's
-    guess: bool = False  # without context, name it all the same, after the others
+    context: list[str] = []  # any of these in the error's own traceback or dump makes the symptom this fault's
+    setting: list[str] = []  # and so does any of these anywhere in the log
     cleared_by: str | None = None  # the signature is harmless if this follows it
+
+    @property
+    def expressions(self) -> list[str]:
+        return [one for one in (self.signature, self.symptom, *self.context, *self.setting) if one]
 
     def applies(self, facts: Facts) -> bool:
         return _any_case(self.when, facts)

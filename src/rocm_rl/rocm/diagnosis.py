@@ -1,4 +1,4 @@
-"""Logs -> the first real error, and its likely causes."""
+"""Logs -> the error that ended the run, and the known faults whose conditions hold for it."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,13 +8,22 @@ from typing import Literal
 from pydantic import BaseModel
 
 from rocm_rl.rocm.catalogue import Fault, catalogue
-from rocm_rl.rocm.log_scan import CHAINED, EXCEPTION, FOLLOW_ON, Line, Scan, scan_log
+from rocm_rl.rocm.incident import Incident, incident_of
+from rocm_rl.rocm.log_lines import ERROR, Line, Weight
+from rocm_rl.rocm.log_scan import Scan, scan_log
+
+LINES_BEFORE = 8
+ONE_DUMP = 30  # lines
 
 
 class FirstError(BaseModel, frozen=True):
     text: str
     file: str
     line: int
+    process: str | None = None
+    phase: str | None = None
+    before: list[str] = []  # the same process's last lines
+    chained: list[str] = []  # the exceptions that Python chained to it
 
 
 class Cause(BaseModel, frozen=True):
@@ -25,7 +34,7 @@ class Cause(BaseModel, frozen=True):
     source: str
     confirmed: bool
     evidence: list[str]
-    guess: bool  # nothing in the log tells this cause from the others of its message
+    guess: bool = False  # always: a cause is named only when its conditions hold
 
 
 class Diagnosis(BaseModel, frozen=True):
@@ -35,45 +44,83 @@ class Diagnosis(BaseModel, frozen=True):
     cut_short: list[str] = []  # compressed logs that end early
 
 
-def _comes_of_another_error(line: Line, scan: Scan) -> bool:
-    """A later exception is a consequence of the first, unless Python chained it to that one as its explanation."""
-    first = scan.error
-    if not first or line.number <= first.number or not all(re.search(EXCEPTION, one.text) for one in (first, line)):
-        return False
-    chained = CHAINED in scan.seen and scan.seen[CHAINED].number < line.number
-    return not chained and not re.search(r"NCCL error|Error: (HIP|CUDA) error", first.text)  # these name no cause
+def _first_with(expression: str | None, lines: list[Line]) -> Line | None:
+    return next((line for line in lines if expression and re.search(expression, line.text)), None)
 
 
-def _matches(scan: Scan) -> Iterator[tuple[tuple[bool, int, int], Line, Cause]]:
-    def cause(fault: Fault, lines: list[Line], guess: bool) -> Cause:
-        evidence = list(dict.fromkeys(line.text for line in lines))
-        return Cause.model_validate(dict(fault) | {"evidence": evidence, "guess": guess})
+def _evidence_in(incident: Incident, fault: Fault, scan: Scan) -> list[Line]:
+    """Nothing unless the fault's own message is there, or its symptom with what tells it from the others."""
+    signature = _first_with(fault.signature, incident.lines)
+    symptom = _first_with(fault.symptom, incident.lines)
+    context = [line for one in fault.context if (line := _first_with(one, incident.lines))]
+    context += [scan.seen[one] for one in fault.setting if one in scan.seen]
+    if signature:
+        return [signature, *context]
+    return [symptom, *context] if symptom and context else []
 
+
+def _silent_evidence(fault: Fault, scan: Scan) -> list[Line]:
+    """Of a fault that shows in no error: a warning, a wait, or a dump of a hung process's stack."""
+    line = scan.seen.get(fault.signature or "") or scan.seen.get(fault.symptom or "")
+    if not line or re.search(ERROR, line.text):
+        return []
+    if fault.signature in scan.seen:
+        return [line]
+    context = [scan.seen[one] for one in fault.context if one in scan.seen]
+    near = [one for one in context if abs(one.number - line.number) < ONE_DUMP]
+    return [line, *near] if near else []
+
+
+def _causes(scan: Scan, incident: Incident | None) -> Iterator[tuple[list[Line], Fault]]:
     for fault in catalogue().values():
-        context = [scan.seen[one] for one in fault.context if one in scan.seen]
-        signature, symptom = scan.seen.get(fault.signature or ""), scan.seen.get(fault.symptom or "")
-        line = signature or (symptom if context or fault.guess else None)
-        if line and not _comes_of_another_error(line, scan):
-            guess = not (signature or context)
-            yield (guess, line.number, -len(context) - 9 * bool(signature)), line, cause(fault, [line, *context], guess)
+        evidence = _evidence_in(incident, fault, scan) if incident else []
+        if not evidence and not (incident and incident.weight is Weight.OWN):
+            evidence = _silent_evidence(fault, scan)
+        if evidence:
+            yield evidence, fault
+
+
+def _first_error(incident: Incident, scan: Scan) -> FirstError:
+    before = [line.text for line in incident.before[-LINES_BEFORE:]]
+    return FirstError(
+        text=incident.line.text.strip(),
+        file=scan.name,
+        line=incident.line.number,
+        process=incident.process,
+        phase=incident.phase,
+        before=before,
+        chained=[line.text.strip() for line in incident.chain],
+    )
 
 
 def _diagnose_one(scan: Scan) -> tuple[int, Diagnosis]:
-    """With its rank among several logs: 0 is the most telling."""
-    matches = sorted(_matches(scan), key=lambda match: match[0])
-    causes = [cause for _, _, cause in matches]
-    lines = [line for line in (scan.error, *(line for _, line, _ in matches)) if line]
-    if not (first := min(lines, default=scan.follow_on)):
-        return 4, Diagnosis(verdict="healthy")
-    error = FirstError(text=first.text, file=scan.name, line=first.number)
-    rank = int(causes[0].guess) if causes else 2 + bool(FOLLOW_ON.search(first.text))
+    """With its rank among several logs. The lowest is the most telling."""
+
+    def strength(match: tuple[list[Line], Fault]) -> tuple[bool, int]:
+        evidence, fault = match
+        return not _first_with(fault.signature, evidence), -len(evidence)
+
+    incident = incident_of(scan)
+    matches = sorted(_causes(scan, incident), key=strength)
+    causes = [
+        Cause.model_validate(dict(fault) | {"evidence": list(dict.fromkeys(line.text.strip() for line in evidence))})
+        for evidence, fault in matches
+    ]
+    silent = matches[0][0][0] if matches else None
+    if silent and (not incident or (incident.weight is not Weight.OWN and silent < incident.line)):
+        error = FirstError(text=silent.text.strip(), file=scan.name, line=silent.number, process=silent.process or None)
+    elif incident:
+        error = _first_error(incident, scan)
+    else:
+        return len(Weight), Diagnosis(verdict="healthy")
+    rank = -1 if causes or not incident else incident.weight
     return rank, Diagnosis(verdict="known" if causes else "unknown", first_error=error, causes=causes)
 
 
 def diagnose(logs: Sequence[Path]) -> Diagnosis:
     """The path `-` is standard input. Of equally telling logs, the first decides."""
     faults = catalogue().values()
-    expressions = {one for fault in faults for one in (fault.signature, fault.symptom, *fault.context) if one}
+    expressions = {one for fault in faults for one in fault.expressions}
     waits = {fault.signature: fault.cleared_by for fault in faults if fault.signature and fault.cleared_by}
     scans = [scan_log(log, expressions, waits) for log in logs]
     ranked = [found for _, found in sorted(map(_diagnose_one, scans), key=lambda pair: pair[0])]

@@ -1,6 +1,6 @@
-"""One pass over a log of any size: where each known message first appears, and which error came first.
+"""One pass over a log of any size: the errors that the run did not get over, and where known messages first appear.
 
-One RE2 automaton looks for everything that has not been seen yet, so Python sees only the few lines that matter.
+RE2 searches whole blocks, so Python sees only the few lines that matter.
 """
 
 import codecs
@@ -9,6 +9,7 @@ import io
 import re
 import sys
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -19,55 +20,84 @@ from typing import Any
 import re2
 
 from rocm_rl.errors import UsageError
+from rocm_rl.rocm import log_lines
+from rocm_rl.rocm.log_lines import Line, Weight, line_of, weight_of
 
 BLOCK = 1 << 22
-SHOWN = 1000  # characters on each side of a match
+SHOWN = 1000  # characters of a line, on each side of a match
+AROUND = 1 << 15  # bytes on each side of an error that are kept with it
+KEPT = 40  # errors of each weight
 COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
-PREFIX = re.compile(r"^\s*(\([\w.:\- ]*(pid=\d+|raylet)[^)]*\)\s*|\[rank\d+\]:\s*)*")  # Ray's and torchrun's
-
-EXCEPTION = r"\b[A-Za-z_.]*(Error|Exception|Interrupt)(\(\w+\))?(:|\r?$)"
-ERROR = (
-    rf"{EXCEPTION}|\bERROR\b|\bFATAL\b|\b[Ff]atal\b.*\berror|\berror:|\[HIP error\]|HIP (error|failure)|\bKilled\b"
-    r"|Memory (access )?[Ff]ault|Segmentation fault|core dumped|Bus error|Assertion .* failed|terminate called"
-    r"|caught collective operation timeout|[Ww]atchdog timeout \(|crashed with exit code|[Ss](IGQUIT|igquit)"
-    r"|exited with (exit )?code [1-9]|Job .* failed|[Oo]ut of memory|oom-kill"
-)
-HARMLESS = re.compile(
-    r"Ignor(e|ing)|\w*Warning:|[Rr]etry(ing)?\b|[Ff]all(ing)? ?back|metrics (exporter )?agent|Exception ignored"
-    r"|^(raise|except|File|return|assert|class)\b|Traceback \(most|hit an exception|\bINFO\b|(?<!NCCL )\bWARNING\b"
-    r"|pip's dependency resolver|[Rr]ollout( sample)?: [\[(]|\\boxed\{|<\|im_start\|>|</?think>"  # a model's own words
-)
-# What other processes say once one has failed. Such a line is the first error only where there is no other.
-FOLLOW_ON = re.compile(
-    r"ray\.exceptions\.|RayTaskError|ChildFailedError|(?i:sigquit)|terminated unexpectedly|died unexpectedly|\bKilled\b"
-    r"|Connection( |)([Cc]losed|[Rr]eset|[Rr]efused|[Aa]borted|Error)|BrokenPipe|EOFError|RemoteDisconnected|HTTPError"
-    r"|failed to start|initialization failed|crashed with exit code|(?i:exited with)|Job .* failed|CANCELLED|SIGTERM"
-    r"|raised in creation task|KeyboardInterrupt|MaxRetryError|NewConnectionError|The process of .* died"
-)
-RECOVERED = r"ready to roll|Job .* succeeded|^PASSED "
-CHAINED = r"During handling of the above|was the direct cause of"
 
 
-@dataclass(frozen=True, order=True)
-class Line:
-    number: int
-    text: str
+@dataclass
+class Error:
+    line: Line
+    weight: Weight
+    before: bytes
+    after: bytes
+
+    def lines_before(self) -> list[Line]:
+        texts = self.before.decode(errors="replace").split("\n")[:-1]
+        return [line_of(number, text[:SHOWN]) for number, text in enumerate(texts, self.line.number - len(texts))]
+
+    def lines_after(self) -> list[Line]:
+        texts = self.after.decode(errors="replace").split("\n")[1:]
+        return [line_of(number, text[:SHOWN]) for number, text in enumerate(texts, self.line.number + 1)]
 
 
 @dataclass
 class Scan:
     name: str
     seen: dict[str, Line] = field(default_factory=dict)  # by expression
-    error: Line | None = None
-    follow_on: Line | None = None
-    survived: Line | None = None  # an error before a server came up, or a job passed
+    errors: list[Error] = field(default_factory=list)  # that nothing shows the run to have got over
+    before_ready: Error | None = None  # the last that only a server's start came after. It may be another server's
     cut_short: bool = False
+
+
+@dataclass(frozen=True)
+class _Block:
+    text: bytes
+    first_line: int
+    before: bytes  # the end of the block before
+
+    def line_at(self, at: int, number: int | None = None) -> Line:
+        start = self.text.rfind(b"\n", 0, at) + 1
+        raw = (
+            self.text[max(start, at - SHOWN) : at] + self.text[at : at + SHOWN].partition(b"\n")[0].partition(b"\r")[0]
+        )
+        return line_of(number or self.first_line + self.text.count(b"\n", 0, at), raw.decode(errors="replace"))
+
+    def lines_with(self, expression: str, start: int = 0) -> Iterator[tuple[int, Line]]:
+        """Each with the place of its first match."""
+        number = self.first_line
+        counted = line_end = 0
+        for match in _automaton(frozenset([expression])).finditer(self.text, start):
+            at = match.start()
+            if at < line_end:
+                continue
+            number += self.text.count(b"\n", counted, at)
+            counted = at
+            line_end = self.text.find(b"\n", at) + 1 or len(self.text)
+            yield at, self.line_at(at, number)
+
+    def last(self, expression: str) -> int:
+        """Where the last match ends, or -1."""
+        if not _automaton(frozenset([expression])).search(self.text):
+            return -1
+        return _automaton(frozenset([f"\\A(?s:.*)(?:{expression})"])).search(self.text).end()
+
+    def error_at(self, at: int, line: Line, weight: Weight) -> Error:
+        before = (self.before + self.text[max(0, at - AROUND) : at])[-AROUND:]
+        return Error(line, weight, before, self.text[at : at + AROUND])
 
 
 @lru_cache(64)
 def _automaton(expressions: frozenset[str]) -> Any:
     options = re2.Options()
-    options.encoding, options.never_capture, options.max_mem = re2.Options.Encoding.LATIN1, True, 32 << 20
+    options.encoding = re2.Options.Encoding.LATIN1
+    options.never_capture = True
+    options.max_mem = 32 << 20
     return re2.compile(("(?m)" + "|".join(f"(?:{one})" for one in sorted(expressions))).encode(), options)
 
 
@@ -99,69 +129,111 @@ def _blocks(path: Path, scan: Scan) -> Iterator[bytes]:
     yield COLOUR.sub(b"", bytes(pending))
 
 
-def _around(block: bytes, at: int) -> tuple[str, int]:
-    """The line that holds a position, and where it ends."""
-    low = max(0, at - SHOWN)
-    start = max(low, block.rfind(b"\n", low, at) + 1, block.rfind(b"\r", low, at) + 1)
-    end = block.find(b"\n", at, at + SHOWN)
-    end = min(len(block), at + SHOWN) if end < 0 else end
-    return PREFIX.sub("", block[start:end].decode(errors="replace").lstrip("\ufeff")).strip(), end
-
-
-def _last(block: bytes, expression: str) -> int:
-    """Where the last match ends, or -1."""
-    if not _automaton(frozenset([expression])).search(block):
-        return -1
-    return _automaton(frozenset([f"\\A(?s:.*)(?:{expression})"])).search(block).end()
-
-
-def _first_sightings(block: bytes, first_line: int, wanted: set[str], scan: Scan) -> None:
+def _first_sightings(block: _Block, wanted: set[str], scan: Scan) -> None:
     at = 0
-    while wanted and (match := _automaton(frozenset(wanted)).search(block, at)):
-        text, end = _around(block, match.start())
-        line = Line(first_line + block.count(b"\n", 0, match.start()), text)
-        found = {one for one in wanted if re.search(one, block[match.start() : end].decode("latin-1"))}
-        scan.seen |= dict.fromkeys(found, line)
+    while wanted and (match := _automaton(frozenset(wanted)).search(block.text, at)):
+        rest = block.text[match.start() : match.start() + SHOWN].partition(b"\n")[0]
+        found = {one for one in wanted if re.search(one, rest.decode("latin-1"))}
+        scan.seen |= dict.fromkeys(found, block.line_at(match.start()))
         wanted -= found
-        at = max(end, at + 1)
+        at = match.start() + max(1, len(rest))
 
 
-@lru_cache(4096)
-def _is_harmless(text: str) -> bool:
-    return bool(HARMLESS.search(text)) and not re.match(rf"(\[[^]]*\]\s*)*{EXCEPTION}", text)
+class _Progress:
+    """The latest signs that a run went on."""
+
+    def __init__(self) -> None:
+        self.steps: deque[Line] = deque(maxlen=2)
+        self.success = self.retry_worked = 0  # line numbers
+        self.ready: dict[str, int] = {}  # by process
+        self.serving: dict[str, deque[int]] = {}
+
+    def read(self, block: _Block) -> None:
+        for _, line in block.lines_with(log_lines.STEP):
+            if not (re.search(log_lines.ERROR, line.text) or log_lines.LEARNS_NOTHING.search(line.text)):
+                self.steps.append(line)
+        for _, line in block.lines_with(log_lines.SUCCESS):
+            self.success = line.number
+        for _, line in block.lines_with(log_lines.READY):
+            self.ready[line.process] = line.number
+        if (end := block.last(log_lines.RETRY_WORKED)) >= 0:
+            self.retry_worked = block.line_at(end - 1).number
+        if (end := block.last(log_lines.SERVING)) >= 0:  # most lines of a server's log, so only the last are read
+            for _, line in block.lines_with(log_lines.SERVING, max(0, end - AROUND)):
+                self.serving.setdefault(line.process, deque(maxlen=3)).append(line.number)
+
+    def came_up_after(self, line: Line) -> bool:
+        return any(
+            number > line.number for name, number in self.ready.items() if line.process in ("", name) or not name
+        )
+
+    def got_over(self, line: Line, weight: Weight) -> bool:
+        steps = [step for step in self.steps if step.number > line.number]
+        if re.search(log_lines.NOT_FINITE, line.text) and not log_lines.is_exception(line.text):
+            return len(steps) > 1  # a run that is ruined may still end well
+        if weight in (Weight.RETRIED, Weight.RETRIED_ECHO) and (steps or self.retry_worked > line.number):
+            return True
+        if (
+            self.success > line.number
+            or len(steps) > 1
+            or (steps and line.process and steps[0].process == line.process)
+        ):
+            return True
+        served = [number for number in self.serving.get(line.process, ()) if number > line.number]
+        return len(served) > 1
 
 
-def _first_error(block: bytes, first_line: int, scan: Scan) -> None:
-    for match in () if scan.error else _automaton(frozenset([ERROR])).finditer(block):
-        text, _ = _around(block, match.start())
-        if _is_harmless(text):
+def _note_errors(block: _Block, progress: _Progress, scan: Scan) -> None:
+    """`progress` has read the block."""
+
+    def stands(line: Line, weight: Weight) -> bool:
+        return not (progress.got_over(line, weight) or progress.came_up_after(line))
+
+    def note_if_before_ready(error: Error) -> None:
+        if error.weight is Weight.OWN and not progress.got_over(error.line, error.weight):
+            scan.before_ready = error
+
+    for error in scan.errors:
+        error.after += block.text[: max(0, AROUND - len(error.after))]
+        if not stands(error.line, error.weight):
+            note_if_before_ready(error)
+    scan.errors = [error for error in scan.errors if stands(error.line, error.weight)]
+    counts = [sum(error.weight is weight for error in scan.errors) for weight in Weight]
+    for at, line in block.lines_with(log_lines.ERROR):
+        weight = weight_of(line.text)
+        if weight is None or counts[weight] >= KEPT or progress.got_over(line, weight):
             continue
-        if not FOLLOW_ON.search(text):
-            scan.error = Line(first_line + block.count(b"\n", 0, match.start()), text)
-            return
-        scan.follow_on = scan.follow_on or Line(first_line + block.count(b"\n", 0, match.start()), text)
-
-
-def _errors(block: bytes, first_line: int, scan: Scan) -> None:
-    if (recovered := _last(block, RECOVERED)) >= 0:
-        _first_error(block[:recovered], first_line, scan)
-        scan.survived, scan.error, scan.follow_on = scan.error or scan.survived, None, None
-        block, first_line = block[recovered:], first_line + block.count(b"\n", 0, recovered)
-    _first_error(block, first_line, scan)
+        if stands(line, weight):
+            scan.errors.append(block.error_at(at, line, weight))
+            counts[weight] += 1
+        else:
+            note_if_before_ready(block.error_at(at, line, weight))
 
 
 def scan_log(path: Path, expressions: Iterable[str], waits: dict[str, str]) -> Scan:
     """`waits` maps a message to what makes it harmless by following it. It is seen only if that never comes."""
-    scan, wanted, first_line = Scan(str(path)), {*expressions, CHAINED} - waits.keys(), 1
-    for block in _blocks(path, scan):
-        _first_sightings(block, first_line, wanted, scan)
-        _errors(block, first_line, scan)
+    scan = Scan(str(path))
+    wanted = set(expressions) - waits.keys()
+    progress = _Progress()
+    block = _Block(b"", 1, b"")
+    for text in _blocks(path, scan):
+        block = _Block(
+            text, block.first_line + block.text.count(b"\n"), (block.before + block.text[-AROUND:])[-AROUND:]
+        )
+        _first_sightings(block, wanted, scan)
+        progress.read(block)
+        _note_errors(block, progress, scan)
         for message, relief in waits.items():
-            if (at := _last(block, message)) >= 0:
-                scan.seen[message] = Line(first_line + block.count(b"\n", 0, at), _around(block, at - 1)[0])
-            if message in scan.seen and _automaton(frozenset([relief])).search(block, max(0, at)):
+            if (at := block.last(message)) >= 0:
+                scan.seen[message] = block.line_at(at - 1)
+            if message in scan.seen and _automaton(frozenset([relief])).search(text, max(0, at)):
                 del scan.seen[message]
-        first_line += block.count(b"\n")
-    if scan.follow_on:  # one engine may have died while another came up
-        scan.error = scan.error or scan.survived
+    if progress.success:  # what a process says as it ends, after the job has passed, did not end it
+        scan.errors = [error for error in scan.errors if not _is_after_success(error, progress.success, scan)]
     return scan
+
+
+def _is_after_success(error: Error, success: int, scan: Scan) -> bool:
+    """Unless the job says that it failed after all, as where several follow each other in one log."""
+    failed = any(re.search(r"Job .* failed|exit(ed with)? ?code|srun: error", one.line.text) for one in scan.errors)
+    return error.line.number > success and error.weight >= Weight.CASUALTY and not failed

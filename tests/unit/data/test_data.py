@@ -49,7 +49,7 @@ def test_untidy_files_give_the_same_prompts(tmp_path, text, streaming):
         (CLEAN + "{oops\n", "line 6: not valid JSON"),
         (CLEAN + "[1]\n", "line 6: expected a JSON object"),
         ('{"question": "a"}', "line 1: no field 'input' or 'prompt'; it has 'question'"),
-        ('{"prompt": "a", "label": null}', "must be text or a number"),
+        ('{"prompt": "a", "label": true}', "must be text or a number"),
         ('{"prompt": " ", "label": 1}', "prompt is empty"),
         ('{"prompt": [{"role": "user"}], "label": 1}', "`role` and a `content`"),
         (CLEAN.encode("utf-16")[:-1], "UTF-16"),

@@ -8,8 +8,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rocm_rl.data.formats import LONGEST_ROW
-from rocm_rl.data.prompts import label_of, messages_of
+from rocm_rl.data.fields import label_of, messages_of
+from rocm_rl.data.records import LONGEST_ROW
 from rocm_rl.data.rows import read_rows
 from rocm_rl.errors import UsageError
 
@@ -45,6 +45,13 @@ SAME = {
     "objects over several lines": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "parquet": parquet(MESSAGES),
     "parquet with numeric labels": parquet([{**row, "label": float(row["label"])} for row in ROWS]),
+    "json that ends in a comma": json.dumps(ROWS)[:-1] + ",\n]",
+    "json under a key, beside others": json.dumps({"version": 2, "rows": ROWS}, indent=1),
+    "jsonl whose rows begin with a list of examples": JSONL.replace('{"prompt"', '{"examples": [{"a": 1}], "prompt"'),
+    "jsonl of content parts": json.dumps(
+        [{**row, "prompt": [{"role": "user", "content": [{"type": "text", "text": row["prompt"]}]}]} for row in ROWS]
+    ),
+    "csv of messages, as pandas writes them": table([{**row, "prompt": str(row["prompt"])} for row in MESSAGES]),
     "csv": table(),
     "csv of messages": table(MESSAGES),
     "semicolons under a title": "\ufeffSums; part 1\r\n\r\n"
@@ -77,6 +84,12 @@ BAD = {
     "line 1: the row nests more than 32": '{"a":' * 40 + "1" + "}" * 40,
     "line 1: the row nests too deep": '{"a":' * 100_000,
     "line 1: the role 'human' is none of": json.dumps(MESSAGES[0]).replace('"user"', '"human"'),
+    "line 2: a quote opens a cell that runs over 3": 'prompt\tlabel\n"Twice x is 10\t5\n1+1?\t2\nIn cm, 12"\t30\n2+2?\t4\n',
+    "line 2: a quote opens a cell that runs over 2": 'prompt,label\n"Twice x is 10. Which?,5\nHow long is 12",30\n',
+    "line 2: the prompt has half of a character": JSONL.partition("\n")[0] + '\n{"prompt": "cut \\ud83d", "label": 1}',
+    "line 2: the prompt begins as a list of messages": "prompt,label\n[{'role': 'user'} {'role': 'user'}],1",
+    "row 2: the prompt is empty": json.dumps([ROWS[0], {"prompt": ""}], indent=1),
+    "give --label-key reward_model.ground_truth": json.dumps({"prompt": "?", "reward_model": {"ground_truth": 1}}),
     "damaged Parquet": parquet(ROWS)[:-9],
 }
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from rocm_rl import UsageError
+from rocm_rl.cli import main
 from rocm_rl.config.eval_sets import eval_sets_of
 from rocm_rl.config.settings import Data, Evaluation
 from rocm_rl.config.yaml_files import read_yaml
@@ -100,3 +101,13 @@ def test_bad_yaml_is_refused_with_its_cause(tmp_path, text, message):
     (tmp_path / "file.yaml").write_text(text)
     with pytest.raises(UsageError, match=message):
         read_yaml(str(tmp_path / "file.yaml"), "--custom-config-path")
+
+
+def test_rows_with_an_empty_label_are_left_out_and_counted(tmp_path, capsys):
+    rows = [{"prompt": "?", "reward_model": {"ground_truth": label}} for label in ("2", " ", None, [], 0)]
+    assert [one.label for one in read(tmp_path, rows, label_key="reward_model.ground_truth")] == ["2", "0"]
+    assert main(["data", str(tmp_path / "rows"), "--label-key", "reward_model.ground_truth"]) == 0
+    shown = capsys.readouterr()
+    assert len(shown.out.splitlines()) == 2 and "empty label: 3 of" in shown.err
+    assert main(["data", str(tmp_path / "rows")]) == 0
+    assert "give --label-key reward_model.ground_truth" in capsys.readouterr().err

@@ -14,7 +14,7 @@ def test_entries_are_well_formed_and_only_confirmed_workarounds_are_applied():
         assert (fault.action == "applied") == bool(fault.flags or fault.env or fault.unset), fault.id
         assert fault.confirmed or fault.action != "applied", fault.id
         assert fault.when or fault.signature or fault.symptom or fault.ours, fault.id
-        assert not fault.symptom or fault.context or fault.guess, fault.id
+        assert not fault.symptom or fault.context or fault.setting, fault.id
         flags.parse(fault.flags)
         for expression in filter(None, (fault.signature, fault.symptom, fault.cleared_by, *fault.context)):
             assert re.compile(expression) and re2.compile(expression)

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from rocm_rl.rocm import log_scan
+from rocm_rl.rocm import log_lines, log_scan
 from rocm_rl.rocm.diagnosis import diagnose
 from tests import jobs
 
@@ -60,11 +60,14 @@ def test_every_example_log(block, monkeypatch):
 )
 def test_context_decides_between_the_causes_of_one_message(of, lines, fault):
     found = of(NOISE, *lines)
-    assert found.causes[0].id == fault and not found.causes[0].guess
+    assert found.causes[0].id == fault
 
 
-def test_a_bare_shared_message_gives_guesses(of):
-    assert [cause.guess for cause in of(NO_GPUS).causes] == [True] * 3
+@pytest.mark.parametrize("symptom", [NO_GPUS, OOM, "OSError: [Errno 98] Address already in use", "Segmentation fault"])
+def test_a_symptom_that_many_faults_share_names_none(of, symptom):
+    earlier = ['  File "logits_processor.py", in validate_args, port 6379', "step 1: loss 0.1", "step 2: loss 0.1"]
+    found = of(*earlier, symptom)
+    assert (found.verdict, found.first_error.text) == ("unknown", symptom)
 
 
 def test_an_unknown_first_error_is_not_blamed_on_what_follows_it(of):
@@ -106,7 +109,7 @@ def test_a_large_log_takes_little_time_and_memory():
     script = "from rocm_rl.cli import main; main(['diagnose', '-']); print(open('/proc/self/status').read())"
     log = lines * (10**8 // len(lines)) + OOM.encode()
     shown = subprocess.run([sys.executable, "-c", script], input=log, capture_output=True).stdout.decode()
-    assert "engine-logits-oom" in shown and int(shown.partition("VmHWM:")[2].split()[0]) < 150_000
+    assert "HIP out of memory" in shown and int(shown.partition("VmHWM:")[2].split()[0]) < 150_000
     ours, began = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before, time.process_time()
-    assert re.findall(log_scan.ERROR, log[: len(log) // 50].decode())
+    assert re.findall(log_lines.ERROR, log[: len(log) // 50].decode())
     assert ours < 50 * (time.process_time() - began) / 5

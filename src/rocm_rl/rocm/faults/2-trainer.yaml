@@ -37,8 +37,7 @@
   advised_when: [{framework: other, flag.use_dynamic_batch_size: true}]
   flags: [--qkv-format, bshd, --attention-backend, auto]
   symptom: No dot product attention backend is available
-  context: ['(?i)\bthd(_thd_thd)?\b', 'flash-attn.*not (installed|found)']
-  guess: true
+  setting: ['(?i)\bthd(_thd_thd)?\b', 'flash-attn.*not (installed|found)']
 
 - id: te-flash-backend-with-mla
   kind: flag-conflict
@@ -52,8 +51,8 @@
   action: applied
   flags: [--attention-backend, auto]
   symptom: No dot product attention backend is available
-  context: ['multi_latent_attention(\.py|[ .=]+True)', 'does not support MLA', 'head_dim_qk != head_dim_v']
-  guess: true
+  context: ['multi_latent_attention\.py']
+  setting: ['multi_latent_attention[ .=]+True', 'does not support MLA', 'head_dim_qk != head_dim_v']
 
 - id: nvte-env-baked-into-image
   kind: flag-conflict
@@ -245,7 +244,7 @@
   action: applied
   flags: [--ci-disable-logprobs-checker]
   symptom: 'AssertionError.*(log_?probs|CI check)|Check log_prob'
-  context: ['(?i)glm-?4[._]?7|glm4_?moe_?lite']
+  setting: ['(?i)glm-?4[._]?7|glm4_?moe_?lite']
 
 - id: mimo-async-recipe
   kind: collective-hang

@@ -103,7 +103,7 @@
       sglang.kv_cache_dtype: fp8_e4m3
       sglang.ep_size: {not: ">1"}
       sglang.disable_shared_experts_fusion: false
-  signature: Write access to a read-only page
+  symptom: Write access to a read-only page
   context: [fused_append_shared_experts]
 
 - id: engine-logits-oom
@@ -115,8 +115,7 @@
   when:
     - {platform: rocm, framework: other, engine: sglang, model.vocab: ">=200000", sglang.max_running_requests: false}
   symptom: HIP out of memory
-  context: ['logits_processor|_get_logits|/sampler\.py', 'token usage: (0\.9[5-9]|1\.0)']
-  guess: true
+  context: ['logits_processor|_get_logits|/sampler\.py']
 
 - id: aiter-attention-workspace-oom
   kind: out-of-memory
@@ -131,7 +130,6 @@
     - {platform: rocm, sglang.attention_backend: aiter, model.max_positions: ">=131072", engine.fraction_percent: ">=90"}
   symptom: HIP out of memory
   context: ['aiter_backend|AiterAttnBackend', 'init_attention_backend|workspace_buffer']
-  guess: true
 
 - id: rocm720-watchdog-breaks-capture
   kind: graph-capture
@@ -154,8 +152,7 @@
   when:
     - {platform: rocm, env.SGLANG_MEMORY_SAVER_CUDA_GRAPH: "1", engine.tp: ">1", sglang.disable_custom_all_reduce: false}
   symptom: invalid device pointer
-  context: ['SGLANG_MEMORY_SAVER_CUDA_GRAPH|enable_memory_saver=True', 'custom_all_reduce|reduce_scatter']
-  guess: true
+  setting: ['SGLANG_MEMORY_SAVER_CUDA_GRAPH|enable_memory_saver=True']
 
 - id: aiter-allreduce-expandable-segments
   kind: flag-conflict
@@ -168,7 +165,7 @@
   ours: engines, and a trainer that pushes by IPC, do not inherit expandable segments
   when: [{platform: rocm, engine.tp: ">1", allocator.expandable: true, sglang.disable_custom_all_reduce: false}]
   signature: hipIpcGetMemHandle.*\[HIP error\]\(invalid argument\)
-  context: [expandable_segments:True]
+  setting: ['expandable_segments:True']
 
 - id: aiter-ck-moe-unsupported-shape
   kind: gemm
@@ -229,8 +226,7 @@
       sglang.speculative_algorithm: NEXTN
       sglang.attention_backend: [false, aiter]
   symptom: HSA_STATUS_ERROR_MEMORY_FAULT
-  context: [FmhaBatchPrefillWithPagedKVCacheKernel, NEXTN]
-  guess: true
+  context: ['FmhaBatchPrefillWithPagedKVCacheKernel']
 
 - id: deterministic-inference-picks-fa3
   kind: missing-dependency
@@ -295,9 +291,8 @@
   confirmed: true
   cause: A pass of Triton's AMD compiler fails an assertion on AITER's block-scale GEMM, and on some other kernels.
   fix: Use Triton 3.5.1.
-  signature: Pipeline failed while executing.*TritonAMDGPUCanonicalizePointers
-  symptom: PassManager::run failed
-  guess: true
+  symptom: 'PassManager::run failed'
+  setting: ['Pipeline failed while executing.*TritonAMDGPUCanonicalizePointers']
 
 - id: eagle-silently-greedy-on-hip
   kind: numerics

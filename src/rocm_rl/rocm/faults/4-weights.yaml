@@ -14,8 +14,8 @@
   action: applied
   advised_when: [{framework: other}]
   flags: [--no-offload-train, --no-offload-rollout]
-  symptom: '(?i)out of memory|hipErrorOutOfMemory'
-  context: ['resume_memory_occupation|wake_up', 'torch_memory_saver.*(resume|error)|hipMemCreate']
+  symptom: 'HIP (error: )?out of memory|hipErrorOutOfMemory|hipError_t.*out of memory'
+  context: ['in (resume_memory_occupation|wake_up)\b', 'torch_memory_saver.*(resume|error)|hipMemCreate']
 
 - id: rocm72-dmabuf-ipc-leak
   kind: out-of-memory
@@ -27,7 +27,7 @@
   action: applied
   env: {HSA_ENABLE_IPC_MODE_LEGACY: "1"}
   symptom: HIP out of memory
-  context: [update_weights_from_tensor]
+  context: ['in update_weights_from_tensor']
 
 - id: verl-ipc-bucket-leak
   kind: out-of-memory
@@ -85,7 +85,6 @@
   ours: an engine's mask lists its own GPUs and then the rest
   symptom: 'hipErrorInvalidValue|HIP error: invalid argument'
   context: ['_new_shared_cuda|rebuild_cuda_tensor|hipIpcOpenMemHandle']
-  guess: true
 
 - id: shared-expert-fusion-stale-weights
   kind: weight-sync

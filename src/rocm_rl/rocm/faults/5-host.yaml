@@ -11,8 +11,7 @@
   when: [{platform: rocm, host.devices: unusable}]
   signature: Unable to open /dev/kfd
   symptom: No HIP GPUs are available
-  context: [/dev/kfd, /dev/dri]
-  guess: true
+  setting: ['/dev/(kfd|dri).*(No such file|denied|not found)']
 
 - id: stacked-rocr-and-cuda-masks
   kind: device-visibility
@@ -25,8 +24,7 @@
   when: [{platform: rocm, masks.out_of_range: true}]
   action: blocking
   symptom: No HIP GPUs are available
-  context: ['ROCR_VISIBLE_DEVICES\W+\d', '(CUDA|HIP)_VISIBLE_DEVICES\W+[1-9]']
-  guess: true
+  setting: ['ROCR_VISIBLE_DEVICES\W+\d']
 
 - id: ray-zero-gpu-actor-no-hip-gpus
   kind: device-visibility
@@ -40,8 +38,7 @@
   action: applied
   env: {RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO: "0"}
   symptom: No HIP GPUs are available
-  context: [validate_args, 'ray\.exceptions|ray::|Ray cluster', 'num_gpus=0']
-  guess: true
+  context: ['validate_args']
 
 - id: ray-hip-invalid-device-ordinal
   kind: device-visibility
@@ -54,7 +51,8 @@
   when: [{platform: rocm, layers: true}]
   action: applied
   env: {RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES: "1"}
-  signature: "HIP error: invalid device ordinal|hipErrorInvalidDevice\\b"
+  symptom: "HIP error: invalid device ordinal|hipErrorInvalidDevice\\b"
+  setting: ['\(\w+ pid=\d+|ray\.exceptions|ray::|Ray (cluster|instance)']
 
 - id: async-engine-sees-one-gpu
   kind: device-visibility
@@ -101,7 +99,7 @@
   action: applied
   env: {RCCL_WARP_SPEED_AUTO: "0"}
   symptom: 'Watchdog caught collective operation timeout'
-  context: ['NCCL_MAX_NCHANNELS\D+112']
+  setting: ['NCCL_MAX_NCHANNELS\D+112']
 
 - id: rccl-needs-no-scratch-reclaim
   kind: host-setup
@@ -118,7 +116,8 @@
   confirmed: false
   cause: RCCL failed to start for a second job on a node's other GPUs while a first one ran. Nobody has found why.
   fix: None is known. Give the job the whole node.
-  signature: NCCL WARN hipIpcGetMemHandle failed
+  symptom: NCCL WARN hipIpcGetMemHandle failed
+  setting: ['(HIP|ROCR|CUDA)_VISIBLE_DEVICES\W+[1-9]']
 
 - id: gfx950-build-on-gfx942
   kind: wrong-arch

@@ -18,7 +18,7 @@
   fix: Name every port for `ray start`, or end the other cluster if it is yours.
   ours: every port is chosen free
   symptom: (?i)address already in use
-  context: ['\b(6379|52365|8265)\b', 'gcs_server|dashboard.agent']
+  context: ['(port|:|=) ?(6379|52365|8265)\b.*(?i:in use)|(?i:in use).*\b(6379|52365|8265)\b', 'gcs_server|dashboard.agent']
 
 - id: ray-no-available-ports
   kind: host-setup
@@ -45,8 +45,7 @@
   confirmed: false
   cause: A process could not reach Ray's control service. The runbook found no cause.
   fix: Run it again.
-  symptom: Failed to connect to GCS
-  guess: true
+  signature: Failed to connect to GCS
 
 - id: device-max-connections-unset
   kind: flag-conflict
@@ -153,4 +152,4 @@
     The broadcast of weights to the engines timed out in the Qwen3.5-9B job, on 4 and on 6 GPUs. No cause was found.
   fix: None is recorded. Try `rocm-rl doctor --probe`, and --colocate, which pushes by IPC.
   symptom: BROADCAST.{0,200}(timed|timing) out|[Tt]imeout.{0,200}BROADCAST
-  context: [update_actor_pp_|rocm_rl_weights]
+  setting: ['update_actor_pp_|rocm_rl_weights']
