@@ -1,6 +1,8 @@
 """Lets plain pytest run the suites, and end as `rocm-rl suite run` does."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 
@@ -14,7 +16,26 @@ from rocm_rl.rocm.host import GPU_MODELS
 
 FOLDER = new_run_dir("e2e")
 ROWS = []
+# With ROCM_RL_CI set, a test that is skipped for any other reason fails.
+ALLOWED_SKIPS = r"is not beside the checkout|needs a GPU|opt in with ROCM_RL_"
 mkl_first_call.install()
+
+
+def _fail_unless_allowed(report):
+    if os.environ.get("ROCM_RL_CI") and report.skipped and not re.search(ALLOWED_SKIPS, str(report.longrepr)):
+        report.outcome = "failed"
+        report.longrepr = f"CI allows no such skip: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_unless_allowed((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_unless_allowed((yield))
 
 
 @pytest.fixture

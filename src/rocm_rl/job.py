@@ -9,7 +9,6 @@ from pathlib import Path
 from rocm_rl.checks.record import CheckFailed, CheckRecord
 from rocm_rl.checks.self_test import self_test
 from rocm_rl.config.hub import folder_of
-from rocm_rl.config.secrets import without
 from rocm_rl.errors import EngineDied, RankDied, RunError
 from rocm_rl.launch.inputs import check_local_inputs
 from rocm_rl.plan.model import Plan, Run
@@ -57,9 +56,7 @@ def execute(plan: Plan, run_dir: Path, screen: Screen, judge: Judge | None = Non
                 _train_through_deaths(run, folder.part(run.name), screen, outcome)
             except CheckFailed as failure:
                 if failure.check.startswith(("log_prob", "push_verified")):
-                    outcome.facts["advice"] = without(
-                        plan.secrets, shlex.join(["rocm-rl", "parity", *plan.command[2:]])
-                    )
+                    outcome.facts["advice"] = shlex.join(["rocm-rl", "parity", *plan.shown().command[2:]])
                 raise
         if judge:
             judge(folder, outcome.checks)

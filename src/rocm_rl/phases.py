@@ -7,6 +7,7 @@ from functools import partial
 from itertools import cycle, islice
 
 from rocm_rl.checks.checkers import Checkers
+from rocm_rl.checks.learning_watch import LearningWatch
 from rocm_rl.errors import Terminated
 from rocm_rl.launch.services import Services
 from rocm_rl.peers.dumps import Dumps, load_groups
@@ -29,7 +30,14 @@ PROBE_TOKENS = 128
 
 
 class Phases:
-    def __init__(self, up: Services, checkers: Checkers, recorder: Recorder, terminated: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        up: Services,
+        checkers: Checkers,
+        watch: LearningWatch | None,
+        recorder: Recorder,
+        terminated: Callable[[], bool],
+    ) -> None:
         self.roles = up.roles
         self.data = up.data
         self.generation = up.generation
@@ -42,7 +50,7 @@ class Phases:
         self.dumps = Dumps(settings.debugging, up.converter)
         path = settings.plugins.custom_reward_post_process_path
         post_process = PostProcess(path, up.grader.args, up.converter.views) if path else None
-        self.update = PolicyUpdate(up.roles, checkers, recorder, self.timings, post_process)
+        self.update = PolicyUpdate(up.roles, checkers, watch, recorder, self.timings, post_process)
         self.trained = self._saved = up.data.first_rollout  # rounds
         self._version = self.trained  # of the engines' weights
         self._openings: list[list[int]] = []  # of the latest rollout's episodes
@@ -107,7 +115,7 @@ class Phases:
 
     def save(self, rollout_id: int) -> None:
         with self.timings.timed("save"), self.recorder.progress("saving"):
-            self.roles.save(rollout_id, self.rollouts.snapshot())
+            self.roles.save(rollout_id, self.rollouts.snapshot(), self.data.record)
         self._saved = rollout_id + 1
 
     def save_last_round(self) -> bool:
@@ -168,7 +176,7 @@ class Phases:
     def end_round(self, rollout_id: int) -> None:
         self.recorder.log(self.timings.metrics(rollout_id, self.roles.engines.idle_seconds()))
         if rollout_id + 1 < self.settings.rounds:
-            self.recorder.page.refresh()
+            self.recorder.refresh_page()
 
     def finish(self) -> None:
         if self.checkers.probes_last_push and self.settings.has_engines:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from rocm_rl.checks.checkers import Checkers
+from rocm_rl.checks.learning_watch import LearningWatch
 from rocm_rl.errors import RunError, Terminated
 from rocm_rl.launch.services import Services, services
 from rocm_rl.loop import run_loop, run_rollouts_only
@@ -41,7 +42,11 @@ def train(
             before_loop(up)
         loop = run_loop if run.settings.has_trainer else run_rollouts_only
         with termination() as terminated:
-            phases = Phases(up, Checkers(run, outcome.checks, screen.warn), recorder, terminated)
+            checkers = Checkers(run, outcome.checks, screen.warn)
+            watch = (
+                None if before_loop else LearningWatch(run, up.data.first_rollout, screen.warn)
+            )  # not in a self-test
+            phases = Phases(up, checkers, watch, recorder, terminated)
             try:
                 loop(phases)
             except Terminated:

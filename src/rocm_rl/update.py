@@ -8,6 +8,7 @@ import numpy as np
 
 from rocm_rl.algorithms.choice import algorithm_of, scores_first, skips_idle_samples
 from rocm_rl.checks.checkers import Checkers
+from rocm_rl.checks.learning_watch import LearningWatch
 from rocm_rl.errors import RunError
 from rocm_rl.report.recorder import Recorder
 from rocm_rl.report.timings import Timings
@@ -37,6 +38,7 @@ class PolicyUpdate:
         self,
         roles: "Roles",
         checkers: Checkers,
+        watch: LearningWatch | None,
         recorder: Recorder,
         timings: Timings,
         post_process: Callable[[list[Sample]], None] | None = None,
@@ -45,6 +47,7 @@ class PolicyUpdate:
         self.post_process = post_process
         self.roles = roles
         self.checkers = checkers
+        self.watch = watch
         self.recorder = recorder
         self.timings = timings
         self.settings = roles.run.settings
@@ -82,6 +85,8 @@ class PolicyUpdate:
                     keep_scores(batch, scores)
                     self._report(rollout_id, rollout)
                 self.recorder.log(metrics)
+                if self.watch:
+                    self.watch.step(metrics)
                 self.checkers.step(metrics, first_of_rollout=number == 0)
                 advance()
 
@@ -138,9 +143,14 @@ class PolicyUpdate:
             rollout_id, rollout.groups, per_token, self.settings.tracking.log_passrate
         )
 
+    def _log(self, rollout_id: int, rollout: Rollout, metrics: Metrics) -> None:
+        self.recorder.log(metrics)
+        if self.watch:
+            self.watch.rollout(rollout_id, rollout.groups, metrics)
+
     def _report(self, rollout_id: int, rollout: Rollout) -> None:
         metrics = self._metrics(rollout_id, rollout)
-        self.recorder.log(metrics)
+        self._log(rollout_id, rollout, metrics)
         self.checkers.rollout(rollout_id, rollout.groups, metrics)
 
     def report_untrained(self, rollout_id: int, rollout: Rollout) -> Metrics:
@@ -149,5 +159,5 @@ class PolicyUpdate:
             self._set_advantages(rollout.groups)
         every = self._metrics(rollout_id, rollout)
         metrics = {name: value for name, value in every.items() if "staleness" not in name and "version" not in name}
-        self.recorder.log(metrics)
+        self._log(rollout_id, rollout, metrics)
         return metrics

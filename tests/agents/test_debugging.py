@@ -17,6 +17,7 @@ def rollout(args, rollout_id, data_source, evaluation=False):
 """
 
 
+@pytest.mark.slow
 def test_rollouts_alone_and_then_training_alone(tmp_path):
     model = jobs.miniature("glm4_moe_lite")
     (tmp_path / "own.py").write_text(ROLLOUT_FUNCTION)

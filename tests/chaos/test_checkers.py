@@ -52,10 +52,8 @@ def test_the_self_test_names_a_fault_of_the_engine(tmp_path, planted, words, fau
     assert result["diagnosis"]["causes"][0]["id"] == fault and result["optimizer_steps"] == 0
 
 
-@pytest.mark.parametrize(
-    "model",
-    [jobs.QWEN35, *(pytest.param(model, marks=pytest.mark.slow) for model in (jobs.MIMO, jobs.GLM4, jobs.GLM47))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [jobs.QWEN35, jobs.MIMO, jobs.GLM4, jobs.GLM47])
 def test_the_self_test_passes_a_sound_stack(tmp_path, model):
     """Qwen3.5 has tensors that are never trained: its vision tower."""
     flags = f"{jobs.SMALL} --num-rollout 1 --rehearse --self-test --sglang-trust-remote-code"
@@ -70,6 +68,7 @@ def test_planted_mtp_faults_fail_their_checkers(tmp_path, fault, name):
     assert failed_check(jobs.train(tmp_path, flags, jobs.MIMO, status=1))["name"] == name
 
 
+@pytest.mark.slow
 def test_a_flipped_checkpoint_byte_is_caught_by_the_checksum_and_by_the_hash(tmp_path):
     saves = tmp_path / "saves"
     run = jobs.train(tmp_path / "save", f"{QUICK} --save {saves} --ci-save-model-hash")

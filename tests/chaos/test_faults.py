@@ -82,10 +82,22 @@ def test_a_disk_that_fills_during_a_save_leaves_the_earlier_checkpoint_whole(tmp
     assert store.verify(store.find(tmp_path / "saved")).iteration == run.series("train/step")[-1] - 1
 
 
-def test_a_secret_is_in_no_file_of_the_run(tmp_path):
-    variables = json.dumps({"HF_TOKEN": "hf_planted_secret"})
-    with running(tmp_path, f"{QUICK} --num-rollout 2 --plant-fault skip-push --train-env-vars '{variables}'") as job:
+def test_a_secret_is_in_no_file_of_the_run(tmp_path, tmp_path_factory):
+    variables = json.dumps({"GH_PAT": "gh_planted_secret"})
+    reward = tmp_path_factory.mktemp("reward") / "own.py"
+    reward.write_text(
+        "def reward(args, sample):\n"
+        "    print('the key is', args.train_env_vars['GH_PAT'], flush=True)\n"
+        "    assert sample.index, args.rm_url\n"
+        "    return sum(sample.tokens) % 2"
+    )
+    flags = f"--custom-rm-path {reward}:reward --rm-url http://me:planted_secret_1@127.0.0.1/?key=planted_secret_2"
+    flags += f" --save {tmp_path}/saves --save-samples"
+    with running(
+        tmp_path, f"{QUICK} --num-rollout 2 --plant-fault skip-push --train-env-vars '{variables}' {flags}"
+    ) as job:
         assert job.finish(1).result["advice"].startswith("rocm-rl parity --hf-checkpoint")
+    assert "the key is HIDDEN" in (tmp_path / "logs/driver.log").read_text()
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"planted_secret" in file.read_bytes()]
 
 
@@ -107,3 +119,60 @@ def test_200_steps_hold_memory_threads_and_files_level(tmp_path):
         assert min(job.finish().series("train/grad_norm")) > 0
     print("bytes, threads, files:", early, late)
     assert late[0] < 1.05 * early[0] and late[1] <= early[1] + 8 and late[2] <= early[2] + 8
+
+
+WAITS_IN_A_STEP = """
+import asyncio, os, pathlib, rocm_rl
+HERE = pathlib.Path(__file__).parent
+
+class Waits(rocm_rl.Env):
+    '''While the file `hold` exists, episodes stay between their two turns.'''
+
+    async def reset(self, row):
+        self.mark = HERE / f"open-{os.getpid()}-{id(self)}"
+        self.mark.touch()
+        self.is_second = False
+        return row["prompt"]
+
+    async def step(self, message):
+        while (HERE / "hold").exists():
+            (HERE / "held").touch()
+            await asyncio.sleep(0.05)
+        done, self.is_second = self.is_second, True
+        return rocm_rl.Step([{"role": "user", "content": "Again."}], len(message["content"]) % 2, done)
+
+    async def close(self):
+        self.mark.unlink()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", ["--fully-async", "--partial-rollout --colocate"])
+def test_episodes_in_flight_outlive_their_engine_and_start_again_after_a_sigterm(tmp_path, loop):
+    def hold():
+        (tmp_path / "hold").touch()
+        while not (tmp_path / "held").exists():
+            time.sleep(0.02)
+        (tmp_path / "held").unlink()
+
+    (tmp_path / "waits.py").write_text(WAITS_IN_A_STEP)
+    flags = f"{loop} --env {tmp_path}/waits.py:Waits --num-rollout 12 --save-samples --max-staleness 1"
+    flags += f" --save {tmp_path}/saves --load {tmp_path}/saves"
+    with running(tmp_path / "first", flags) as job:
+        job.until('"weights/step": 1')
+        hold()
+        job.actor("engine-0").children()[0].kill()
+        (tmp_path / "hold").unlink()
+        job.until('"weights/step": 6')
+        hold()
+        job.process.terminate()
+        first = job.finish(143)
+    assert first.result["engine_restarts"] == 1 and not list(tmp_path.glob("open-*"))
+    (tmp_path / "hold").unlink()
+    with running(tmp_path / "second", flags) as job:
+        second = job.finish()
+    files = [run.folder / f"samples/{number}.jsonl" for run in (first, second) for number in run.series("train/step")]
+    samples = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    assert len({sample["index"] for sample in samples}) == len(samples) == 12 * 16
+    assert {sample["episode"]["turns"] for sample in samples} == {2}
+    assert set(first.series("rollout/episode_failures") + second.series("rollout/unsampled_tokens")) == {0}

@@ -20,6 +20,7 @@ from rocm_rl.episodes.env import Env
 from rocm_rl.errors import UsageError
 from rocm_rl.plan import build
 from rocm_rl.plan.model import Plan
+from rocm_rl.report.own_files import require_free_or_a_run
 from rocm_rl.report.run_folder import RunFolder, new_run_dir, stored_rows
 from rocm_rl.rocm.detect import detect_host
 from rocm_rl.rocm.host import target_host
@@ -127,6 +128,7 @@ def train(
     job = _Job({"hf_checkpoint": hf_checkpoint, **flags}, given)
     folder = Path(run_dir).absolute() if run_dir else new_run_dir(Path(hf_checkpoint).name, create=True)
     try:
+        require_free_or_a_run(folder)
         folder.mkdir(parents=True, exist_ok=True)
         inputs = Path(tempfile.mkdtemp(prefix="inputs-", dir=folder))  # every node can read the run folder
         argv = [*job.argv, *job.file_flags(prompt_data, inputs)]

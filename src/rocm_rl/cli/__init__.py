@@ -6,6 +6,7 @@ import os
 import sys
 
 from rocm_rl import __version__
+from rocm_rl.config import secrets
 from rocm_rl.errors import RunError, UsageError
 
 COMMANDS = {
@@ -41,10 +42,13 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    secrets.note_environment()
+    secrets.in_words(argv)  # so that an error which repeats one of them does not show it
     try:
-        return _dispatch(sys.argv[1:] if argv is None else argv)
+        return _dispatch(argv)
     except RunError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {secrets.in_text(str(error))}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         return 130

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from rocm_rl.errors import UsageError
+from rocm_rl.report.own_files import require_free_or_ours
 from rocm_rl.report.page import write_page
 
 
@@ -14,6 +15,7 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     out = options.out or (options.runs[0] if len(options.runs) == 1 else Path()) / "report.html"
     try:
+        require_free_or_ours(out, b"<title>rocm-rl:")
         write_page(options.runs, out)
     except OSError as error:
         raise UsageError(f"Cannot use {error.filename}: {error.strerror}.") from None

@@ -65,6 +65,7 @@ def _run(options: argparse.Namespace, names: list[str], flags: list[str]) -> int
 
     stream, settings = sys.stderr if options.json else sys.stdout, Options(options.model_dir, options.data_dir, flags)
     folder = options.run_dir or new_run_dir("nightly" if options.action == "nightly" else f"e2e-{options.platform}")
+    summary.require_free_folder(folder)
     if options.action == "nightly":
         jobs, gpu = nightly_jobs(), detect_host().gpu
         here = [name for name in jobs if gpu and GPU_MODELS[jobs[name][0].server.target].arch == gpu.arch]

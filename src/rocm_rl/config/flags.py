@@ -115,9 +115,10 @@ def _typed(name: str, values: list[str]) -> Any:
             value = json.loads(value)
         return TypeAdapter(field.rebuild_annotation()).validate_python(value)
     except json.JSONDecodeError as error:
-        raise UsageError(f"{option(name)} needs JSON: {error.msg} at character {error.pos} of {value!r}.") from None
+        raise UsageError(f"{option(name)} needs JSON: {error.msg} at character {error.pos + 1}.") from None
     except ValidationError as error:
-        raise UsageError(f"{option(name)} {values[0]!r}: {error.errors()[0]['msg'].lower()}.") from None
+        shown = option(name) if kind is dict else f"{option(name)} {values[0]!r}"  # JSON may hold a secret
+        raise UsageError(f"{shown}: {error.errors()[0]['msg'].lower()}.") from None
 
 
 def render(flags: Flags) -> list[str]:

@@ -1,26 +1,150 @@
-"""Keys and tokens in a command, so that they stay out of whatever is printed or stored."""
+"""Keep keys, tokens and passwords out of whatever is printed or stored.
+
+In a command or a plan they are hidden by position: a variable's value is shown only if its name is known to be
+harmless. In free text, such as an error or a log, they are found by what stands before them, or by a value seen before.
+"""
 
 import json
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-VARIABLE = r"(?i:\b\w*(?:_KEY|_TOKEN|_SECRET|_PASSWORD))"
-FLAG = r"--(?:[\w-]*(?:api|wandb)[-_]key|[\w-]*(?:hf|auth|access)[-_]token)"
-PATTERNS = (
-    rf"{FLAG}[=\0]([^\0]+)",
-    rf"\0{VARIABLE}=([^\0]+)",
-    rf'"{VARIABLE}"\s*:\s*"([^"]+)"',
-    r"://[^/\0:@]+:([^/\0@]+)@",
+HIDDEN = "HIDDEN"
+SECRET_WORD = (
+    r"(?i:(?:api)?key|token|secret|\w{,8}passw(?:or)?d|pass(?:phrase)?|credentials?|auth(?:orization)?|pat|dsn)"
 )
-HIDDEN, SHORTEST = "HIDDEN", 4
+SECRET_NAME = rf"(?:[\w-]{{,64}}[-_])?{SECRET_WORD}"
+HARMLESS_VARIABLE = re.compile(
+    r"(NCCL|RCCL|HIP|HSA|ROCR|ROCM|AMD|GPU|CUDA|NVTE|SGLANG|SGL|VLLM|AITER|MORI|FLA|TORCH\w*|PYTORCH|TRITON|HIPBLASLT|OMP"
+    r"|MKL|GLOO|TP_SOCKET|RAY|MASTER|TOKENIZERS|MILES|SLIME|USE_ROCM|TMS|SAFETENSORS)_\w+|PYTHON(PATH|UNBUFFERED|BUFFERED)|PATH"
+    r"|LD_(LIBRARY_PATH|PRELOAD)|HF_(HOME|HUB_CACHE|HUB_OFFLINE)|WANDB_(MODE|PROJECT)|(?i:no_proxy)|LANG|TMPDIR"
+    r"|RES_OPTIONS"
+)
+# Flags that end in "key" and name a field, or in "token" and name one of the model's.
+HARMLESS_FLAG = re.compile(
+    r"([\w-]*[-_])?(input|label|prompt|response|answer|metadata|tool|reward|checker)[-_]key|(eos|bos|pad|stop|per)[-_]token"
+)
+OF_VARIABLES = ("env", "env_vars", "trainer_env", "train_env_vars")
+OF_WORDS = ("command", "argv", "args")
+URL = re.compile(
+    r"""\b((?:https?|wss?|redis|s3|postgres\w*|mysql|mongodb)://)([^\s/@"']*@)?([^\s?#"']*)(\?[^\s#"']*)?"""
+)
+LONG_RANDOM = re.compile(r"(?<=/)(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{24,}(?=/|$)")  # as in a webhook's path
+IN_TEXT = re.compile(
+    rf"""(?P<lead>(?<![\w-])(?P<name>--{SECRET_NAME}(?=[ =])|{SECRET_NAME}(?=["']?(?:=|: ?["'])))"""
+    r"""["']?(?:=|: ?| )["']?|\b(?:Bearer|Basic) (?=\S*\d))(?P<value>[^\s"',;)]+)"""
+)
+_seen: set[str] = set()  # values that were hidden, and that no ordinary word resembles
 
 
-def secrets_in(words: Iterable[str]) -> list[str]:
-    text = "\0" + "\0".join(words)
-    return [value for pattern in PATTERNS for value in re.findall(pattern, text) if len(value) >= SHORTEST]
+def _hidden(value: Any) -> str:
+    text = str(value)
+    if len(text) >= 8 and not re.fullmatch(r"[A-Za-z]{,15}|[\d.]+|/.*", text):
+        _seen.add(text)
+    return HIDDEN if text else text
 
 
-def without(secrets: list[str], text: str) -> str:
-    for secret in secrets:
-        text = text.replace(secret, HIDDEN).replace(json.dumps(secret, ensure_ascii=False)[1:-1], HIDDEN)
-    return text
+def _is_secret_name(name: str) -> bool:
+    name = name.lstrip("-")
+    return bool(re.fullmatch(SECRET_NAME, name)) and not HARMLESS_FLAG.fullmatch(name)
+
+
+def _is_harmless_variable(name: str) -> bool:
+    has_secret_part = any(re.fullmatch(SECRET_WORD, part) for part in name.split("_"))
+    return bool(HARMLESS_VARIABLE.fullmatch(name)) and not has_secret_part
+
+
+def _hide_url(url: re.Match[str]) -> str:
+    scheme, user, place, query = url.groups(default="")
+    if user:
+        user = _hidden(user[:-1].rpartition(":")[2]) + "@"
+    place = LONG_RANDOM.sub(lambda part: _hidden(part[0]), place)
+    return scheme + user + place + re.sub(r"(?<==)[^&]+", lambda value: _hidden(value[0]), query)
+
+
+def _hide_assignment(found: re.Match[str]) -> str:
+    name = found["name"]
+    is_prose = found["value"] in ("None", "False", "True") or name in ("key", "token", "pass", "auth")
+    return found[0] if name and (is_prose or not _is_secret_name(name)) else found["lead"] + HIDDEN
+
+
+def in_text(text: str) -> str:
+    for value in seen_values():
+        text = text.replace(value, HIDDEN)
+    text = URL.sub(lambda url: _hide_url(url) if url[2] or url[4] else url[0], text)
+    return IN_TEXT.sub(_hide_assignment, text)
+
+
+def _of_variable(name: str, value: Any) -> Any:
+    """One that is merely unknown is hidden here, and left alone elsewhere: it may hold the model's name."""
+    if _is_harmless_variable(name):
+        return in_data(value)
+    if _is_secret_name(name) or LONG_RANDOM.fullmatch(f"/{value}", 1):
+        return _hidden(value)
+    return HIDDEN if value != "" else value
+
+
+def in_variables(env: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _of_variable(name, value) for name, value in env.items()}
+
+
+def _in_word(word: str, flag: str) -> str:
+    if _is_secret_name(flag):
+        return _hidden(word)
+    if word.lstrip().startswith("{"):
+        try:
+            value = json.loads(word)
+        except (ValueError, RecursionError):
+            return in_text(word)
+        shown = in_data(value, flag.lstrip("-").replace("-", "_"))
+        return word if shown == value else json.dumps(shown)
+    if assignment := re.fullmatch(r"([A-Z_][A-Z\d_]*|\w*proxy)=(.*)", word, re.DOTALL):
+        return f"{assignment[1]}={_of_variable(*assignment.groups())}"
+    return _in_string(word)
+
+
+def _in_string(text: str) -> str:
+    """A URL is hidden, and a sentence or a shell's line is searched. A single word is what it is."""
+    text = URL.sub(_hide_url, text)
+    return IN_TEXT.sub(_hide_assignment, text) if " " in text or "=" in text else text
+
+
+def in_words(argv: Sequence[str]) -> list[str]:
+    shown = []
+    flag = ""
+    for word in argv:
+        name, equals, value = word.partition("=")
+        if word.startswith("--"):
+            shown.append(name + equals + _in_word(value, name) if equals else word)
+        else:
+            shown.append(_in_word(word, flag))
+        flag = word if word.startswith("--") and not equals else ""
+    return shown
+
+
+def in_data(value: Any, name: str = "") -> Any:
+    """Of anything that JSON can hold. `name` is the key that it stands under."""
+    if isinstance(value, dict):
+        if name in OF_VARIABLES:
+            return in_variables(value)
+        return {key: in_data(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        if name in OF_WORDS and all(isinstance(item, str) for item in value):
+            return in_words(value)
+        return [in_data(item, name) for item in value]
+    if not isinstance(value, str) or name == "source":  # a fault's public report
+        return value
+    return _hidden(value) if _is_secret_name(name) else _in_string(value)
+
+
+def note_environment() -> None:
+    """So that a secret of this process's own variables is known where a traceback or a log repeats it."""
+    for name, value in os.environ.items():
+        if _is_secret_name(name):
+            _hidden(value)
+
+
+def seen_values() -> list[str]:
+    """The longest first, since one may hold another."""
+    return sorted(_seen.copy(), key=len, reverse=True)

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 
 DEFAULT_STALENESS = 4
 DEFAULT_TURNS = 16
+MOST_SAMPLES = 1 << 18  # of a rollout, or of an evaluation set
 # What an episode's default limit on tokens allows for:
 OPENING_TOKENS = 4096  # the prompt, with the tools' descriptions
 OBSERVATION_TOKENS = 1024  # in each turn

@@ -158,6 +158,8 @@ class Context:
 
         False, with nothing added, if the model would have no room left to go on.
         """
+        if sum(len(str(message)) for message in messages) > LONGEST_TOKEN * max(64, self.room(sample)):
+            return self._refuse(sample)
         text = self._template.between_turns(messages)
         stops = self.sampling.stop_token_ids
         stopped = sample.tokens[-1] in stops

@@ -17,7 +17,7 @@ from rocm_rl.episodes.env import Step
 from rocm_rl.episodes.turns import checked_step
 from rocm_rl.errors import RunError
 from rocm_rl.rollout.completion import Sampling
-from rocm_rl.rollout.sample import Ending, Episode, Sample
+from rocm_rl.rollout.sample import MOST_IN_EPISODE, Ending, Episode, Sample
 from rocm_rl.rollout.sampler import Sampler
 from rocm_rl.rollout.user_calls import UserCodeFailed, failure_of
 
@@ -66,6 +66,8 @@ def _checked(returned: Any) -> list[Sample]:
     samples = list(returned) if isinstance(returned, list | tuple) else [returned]
     if not samples or not all(isinstance(sample, Sample) for sample in samples):
         raise UserCodeFailed(f"A rollout function must return a Sample or a list of them, not {returned!r:.200}.")
+    if len(samples) > MOST_IN_EPISODE:
+        raise UserCodeFailed(f"An episode may have {MOST_IN_EPISODE:,} samples, and this one has {len(samples):,}.")
     for sample in samples:
         if sample.response_length and sample.response_length >= len(sample.tokens):
             raise UserCodeFailed("A sample's tokens must hold its prompt and then its whole response.")

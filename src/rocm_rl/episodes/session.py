@@ -14,9 +14,7 @@ from rocm_rl.episodes.context import END_OF_THINKING, Context, Turn
 from rocm_rl.episodes.endpoint import Refused, Requests
 from rocm_rl.episodes.tool_calls import ToolCallParser
 from rocm_rl.episodes.turns import read_calls
-from rocm_rl.rollout.sample import Sample
-
-MOST_SAMPLES = 1024  # of one episode
+from rocm_rl.rollout.sample import MOST_IN_EPISODE, Sample
 
 
 @dataclass
@@ -56,8 +54,10 @@ class Session:
         return [sample for sample in self._samples if sample.trained_length]
 
     def _new_sample(self, **fields: Any) -> Sample:
-        if len(self._samples) >= MOST_SAMPLES:
-            raise self._over_limit("turn_limit", f"The history has diverged {MOST_SAMPLES} times, which is the limit.")
+        if len(self._samples) >= MOST_IN_EPISODE:
+            raise self._over_limit(
+                "turn_limit", f"The history has diverged {MOST_IN_EPISODE} times, which is the limit."
+            )
         self._samples.append(replace(self._blank, **fields))
         return self._samples[-1]
 

@@ -6,15 +6,18 @@ from typing import Any
 
 from rocm_rl.config.eval_sets import EvalSet, eval_sets_of
 from rocm_rl.config.hub import HUB, fetch_file, fetch_model, folder_of
-from rocm_rl.config.settings import Data, Settings
+from rocm_rl.config.settings import MOST_SAMPLES, Data, Settings
 from rocm_rl.config.shape import read_config
 from rocm_rl.data.chat import ChatTemplate, Tools
 from rocm_rl.data.fields import label_of, messages_of
 from rocm_rl.data.prompts import Prompts, Reading, split_slice
 from rocm_rl.data.rows import read_rows
 from rocm_rl.errors import UsageError
+from rocm_rl.launch import resume
+from rocm_rl.launch.data_warnings import data_warnings
 from rocm_rl.launch.user_parts import load_user_parts
-from rocm_rl.peers.dumps import LOAD, file_of
+from rocm_rl.peers.convert import Converter
+from rocm_rl.peers.dumps import LOAD, Dumps, file_of
 from rocm_rl.plan.model import Run
 from rocm_rl.report.screen import Screen
 from rocm_rl.rewards.grader import Grader
@@ -54,6 +57,7 @@ class Inputs:
     eval_sets: list[tuple[EvalSet, Prompts]]
     first_rollout: int
     saved_rollouts: Snapshot
+    record: dict[str, Any]  # of what the run is, for its checkpoints
 
 
 def _checkpoint(run: Run, run_dir: Path) -> Path | None:
@@ -117,7 +121,14 @@ def check_local_inputs(run: Run, run_dir: Path) -> None:
             raise UsageError(f"{checkpoint} holds no MTP layer, so it cannot resume with --enable-mtp-training.")
     elif settings.checks.ci_check_model_hash:
         raise UsageError(f"--ci-check-model-hash: {settings.checkpoints.load} holds no checkpoint.")
+    Dumps(settings.debugging, Converter()).require_free_files(settings.rounds)
     if save := folder_of(settings.checkpoints.save, run_dir):
+        if (
+            (save / store.TRACKER).exists()
+            and not store.iterations(save)
+            and not settings.checkpoints.overwrite_checkpoints
+        ):
+            raise UsageError(f"--save would overwrite {save / store.TRACKER}, which is not ours. Give another folder.")
         for earlier in store.iterations(save).values():
             if (earlier / store.MANIFEST).exists():
                 store.require_same_model(earlier, run.shape)
@@ -127,14 +138,16 @@ def fetch_sources(run: Run, run_dir: Path, screen: Screen) -> Sources:
     settings = run.settings
     model = fetch_model(settings.model.hf_checkpoint)
     weights = fetch_model(settings.model.ref_load) if settings.model.ref_load else model
+    save = folder_of(settings.checkpoints.save, run_dir) or run_dir / "checkpoints"
     manifest = None
     if checkpoint := _checkpoint(run, run_dir):
         with screen.progress("verifying the checkpoint"):
             manifest = store.verify(checkpoint)
-    elif settings.checkpoints.load:
-        screen.service("checkpoint", f"none in {folder_of(settings.checkpoints.load, run_dir)}: starting afresh")
+    elif load := folder_of(settings.checkpoints.load, run_dir):
+        screen.service("checkpoint", f"none in {load}: starting afresh")
+        if not load.exists() and load.resolve() != save.resolve():
+            screen.warn(resume.missing_folder_warning(load))
     name = settings.model.ref_load or settings.model.hf_checkpoint
-    save = folder_of(settings.checkpoints.save, run_dir) or run_dir / "checkpoints"
     sources = Sources(name, model, weights, save, checkpoint, manifest)
     if settings.checkpoints.save and sources.save_is_taken and not settings.checkpoints.overwrite_checkpoints:
         screen.warn(f"{save} holds checkpoints, which --load would resume. The first save moves them to its earlier/.")
@@ -162,17 +175,26 @@ def read_inputs(run: Run, sources: Sources, tools: Tools, screen: Screen) -> Inp
         name, data, reading = _how_to_read(settings, eval_set, tools)
         file, rows = split_slice(name)
         prompts = Prompts(fetch_file(file), data, tokenizer, longest, reading, rows)
+        size = eval_set and (eval_set.n_samples_per_eval_prompt or settings.evaluation.n_samples_per_eval_prompt)
+        if size and size * len(prompts) > MOST_SAMPLES:
+            raise UsageError(f"Evaluating {name} takes {size * len(prompts):,} samples, and may take {MOST_SAMPLES:,}.")
         if prompts.too_long:
             screen.warn(f"{prompts.too_long} prompts of {name} have more than {longest} tokens, and are left out.")
+        if prompts.without_label:
+            screen.warn(f"{prompts.without_label} rows of {name} have an empty label, and are left out.")
         return prompts
 
     prompts = read(None)
     screen.service("data", f"{len(prompts)} prompts")
+    for warning in data_warnings(prompts, settings) if settings.has_engines else ():
+        screen.warn(warning)
     eval_sets = [(eval_set, read(eval_set)) for eval_set in _eval_sets(settings)]
+    record = resume.run_record(with_rounds(run, len(prompts)).settings, prompts)
     saved = Snapshot(Cursor())
     if sources.checkpoint and sources.manifest:
         saved = read_snapshot(sources.checkpoint, sources.manifest.prompts_used)
-    return Inputs(tokenizer, template, prompts, eval_sets, sources.first_rollout, saved)
+        saved = resume.resumed_rollouts(sources.checkpoint, saved, record, screen.warn)
+    return Inputs(tokenizer, template, prompts, eval_sets, sources.first_rollout, saved, record)
 
 
 def with_rounds(run: Run, prompts: int) -> Run:

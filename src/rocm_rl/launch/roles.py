@@ -1,5 +1,6 @@
 """Trainer and engines together: starting them, replacing engines, and handing the GPUs' memory over."""
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from rocm_rl.cluster.watchdog import Watchdog
 from rocm_rl.engine.pool import EnginePool
 from rocm_rl.engine.protocol import Engine, start_engine
 from rocm_rl.errors import RunError
+from rocm_rl.launch import resume
 from rocm_rl.launch.inputs import Sources
 from rocm_rl.plan.model import Run
 from rocm_rl.report.screen import Screen
@@ -159,9 +161,10 @@ class Roles:
                 self.screen.service("attention", f"Transformer Engine chose {backend}")
         return metrics, scores
 
-    def save(self, iteration: int, rollouts: Snapshot) -> None:
+    def save(self, iteration: int, rollouts: Snapshot, record: dict[str, Any]) -> None:
         facts = self.sources.manifest_facts() | {"iteration": iteration, "prompts_used": rollouts.cursor.position}
-        self.trainers.save(self.sources.save, facts, self._archive_on_save, rollouts.files())
+        files = rollouts.files() | {resume.FILE: json.dumps(record, indent=1).encode()}
+        self.trainers.save(self.sources.save, facts, self._archive_on_save, files)
         self._archive_on_save = False
 
     def finish_saving(self) -> None:

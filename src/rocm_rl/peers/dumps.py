@@ -11,11 +11,13 @@ from rocm_rl.config.settings import Debugging
 from rocm_rl.errors import RunError, UsageError
 from rocm_rl.peers import sample as peer
 from rocm_rl.peers.convert import Converter, from_peer
+from rocm_rl.report.own_files import require_free_or_ours
 from rocm_rl.report.sample_files import plain
 from rocm_rl.rewards.grader import Grader
 from rocm_rl.rollout.sample import Episode, Group, Sample, by_episode
 from rocm_rl.rollout.user_calls import UserCodeFailed
 
+MARK = b"rollout_id"  # a dump's first key
 LOAD = "--load-debug-rollout-data"
 TRAINERS_COLUMNS = ("log_probs", "ref_log_probs", "advantage", "token_weights")
 
@@ -27,6 +29,7 @@ def file_of(pattern: str, name: int | str) -> Path:
 def _save(file: Path, name: int | str, **content: Any) -> None:
     import torch
 
+    require_free_or_ours(file, MARK)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("wb") as stored:
@@ -44,6 +47,11 @@ class Dumps:
         self.patterns = list(filter(None, [settings.save_debug_rollout_data]))
         if self.details:
             self.patterns.append(f"{self.details}/rollout_data/{{rollout_id}}.pt")
+
+    def require_free_files(self, rounds: int) -> None:
+        for pattern in self.patterns:
+            for number in range(rounds):
+                require_free_or_ours(file_of(pattern, number), MARK)
 
     def _stored(self, sample: Sample, episode: int) -> dict[str, Any]:
         import torch

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rocm_rl.config.peer_imports import peer_of
+from rocm_rl.config.settings import MOST_SAMPLES
 from rocm_rl.episodes.player import watched
 from rocm_rl.errors import RunError
 from rocm_rl.peers.contracts import RolloutFnConstructorInput, RolloutFnEvalInput, RolloutFnTrainInput
@@ -48,6 +49,8 @@ class DataSource:
 
     def get_samples(self, num_samples: int) -> list[list[Any]]:
         """So many groups."""
+        if num_samples > MOST_SAMPLES:
+            raise ValueError(f"A rollout may have {MOST_SAMPLES:,} samples, and {num_samples:,} groups were asked for.")
         indices = [self.cursor.draw() for _ in range(num_samples)]
         return [self._given_back.pop(index, []) or list(map(self.to_peer, self.group_at(index))) for index in indices]
 

@@ -9,7 +9,6 @@ from rocm_rl.config import plugin_flags, user_code
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.foreign import check_model_flags
 from rocm_rl.config.parameters import stored_parameters
-from rocm_rl.config.secrets import secrets_in
 from rocm_rl.config.settings import Checkpoints, Debugging, Episodes, Evaluation, Plugins, Reward, Settings, Tracking
 from rocm_rl.config.shape import Config, ModelShape, read_config, shape_of
 from rocm_rl.errors import RunError, UsageError
@@ -114,7 +113,6 @@ def make_plan(
     downloads = download_bytes([job["hf_checkpoint"], job.get("ref_load")], config, host) if full else 0
     return Plan(
         command=["rocm-rl", "train", *flag_io.render(given)],
-        secrets=secrets_in([*recipe, *argv]),
         scale=scale,
         host=host,
         model=ModelSummary(name=given["hf_checkpoint"], family=shape.family, parameters=stored_parameters(config)),
@@ -123,7 +121,7 @@ def make_plan(
         self_test=run_of(*_self_test(fitted, config), "rehearsal") if self_test else None,
         faults=found.faults,
         avoided=found.avoided,
-        warnings=found.warnings + remarks.warnings(run),
+        warnings=found.warnings + remarks.cannot_learn(settings) + remarks.warnings(run),
         notes=notes + remarks.notes(given, run),
         without_effect=remarks.without_effect(given, run),
         dropped=dropped,

@@ -79,6 +79,10 @@ def check_debugging(settings: Settings) -> None:
     )
     pattern = debugging.save_debug_rollout_data
     require(
+        not pattern or pattern != debugging.load_debug_rollout_data,
+        "--save-debug-rollout-data would overwrite the files of --load-debug-rollout-data.",
+    )
+    require(
         not pattern or "{rollout_id}" in pattern or settings.rollout.num_rollout == 1,
         "--save-debug-rollout-data needs {rollout_id} in its name, or each rollout would overwrite the last.",
     )

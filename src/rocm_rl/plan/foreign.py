@@ -7,7 +7,6 @@ from pathlib import Path
 from rocm_rl.config import flags as flag_io
 from rocm_rl.config.flags import PASSTHROUGH, Flags
 from rocm_rl.config.parameters import stored_parameters
-from rocm_rl.config.secrets import secrets_in
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Episodes, Plugins
 from rocm_rl.config.shape import Config, read_config, shape_of, shipped_shapes
@@ -66,9 +65,6 @@ def _plan(
     downloads = download_bytes([name], config, host)
     return CommandPlan(
         command=[*given.program, *given.arguments],
-        secrets=secrets_in(
-            [*(f"{name}={value}" for name, value in given.own_env.items()), *given.program, *given.arguments]
-        ),
         host=host,
         model=ModelSummary(name=name, family=shape_of(config).family, parameters=stored_parameters(config)),
         runs=[run],

@@ -1,17 +1,19 @@
 """The `Plan`: everything that was decided before a GPU is touched. Saved as plan.json."""
 
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
-from rocm_rl.config.secrets import without
+from rocm_rl.config import secrets
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.rocm.catalogue import FoundFault
 from rocm_rl.rocm.host import Host, Platform
 
 Scale = Literal["full", "rehearsal"]
+
+F = TypeVar("F", bound="Findings")
 
 
 class Placement(BaseModel, frozen=True):
@@ -128,10 +130,12 @@ class Findings(BaseModel, frozen=True):
     notes: list[str]
     dropped: list[str] = Field(default=[], description="what a rehearsal leaves out or shrinks")
 
-    secrets: list[str] = Field(default=[], exclude=True, repr=False)
+    def shown(self: F) -> F:
+        """The plan with its secrets hidden."""
+        return self.model_validate(secrets.in_data(self.model_dump(mode="json", by_alias=True)))
 
     def as_json(self) -> str:
-        return without(self.secrets, self.model_dump_json(indent=1, by_alias=True))
+        return self.shown().model_dump_json(indent=1, by_alias=True)
 
     @property
     def blocking(self) -> list[FoundFault]:

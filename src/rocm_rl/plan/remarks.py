@@ -7,6 +7,9 @@ from rocm_rl.config.settings import Settings
 from rocm_rl.plan.model import Run
 from rocm_rl.plan.placement import SHARED_ROLES
 
+LEAST_RATE, MOST_RATE = 1e-9, 1e-3
+NEARLY_GREEDY = 0.05
+
 
 def _unused_by_episodes(settings: Settings) -> dict[str, str]:
     reasons: dict[str, str] = {}
@@ -72,12 +75,35 @@ def notes(flags: Flags, run: Run) -> list[str]:
     return found
 
 
+def cannot_learn(settings: Settings) -> list[str]:
+    """Of the job's own flags, which a rehearsal replaces."""
+    rollout, rate = settings.rollout, settings.optimizer.lr
+    own_advantages = settings.algorithm.custom_algorithm_path or settings.plugins.custom_reward_post_process_path
+    found = []
+    if not settings.has_trainer:
+        return []
+    if rollout.n_samples_per_prompt == 1 and not own_advantages:
+        found.append("With one sample a prompt every GRPO advantage is 0. Raise --n-samples-per-prompt.")
+    greedy = {
+        "--rollout-top-k 1": rollout.rollout_top_k == 1,
+        f"--rollout-top-p {rollout.rollout_top_p:g}": rollout.rollout_top_p < NEARLY_GREEDY,
+        f"--rollout-temperature {rollout.rollout_temperature:g}": rollout.rollout_temperature < NEARLY_GREEDY,
+    }
+    for flag in filter(greedy.get, greedy):
+        found.append(f"{flag} samples greedily, so a group's responses are the same and every advantage is 0. Drop it.")
+    if rate < LEAST_RATE:
+        found.append(f"The learning rate, --lr {rate:g}, changes no weight. RL usually takes about 1e-6.")
+    elif rate > MOST_RATE:
+        found.append(
+            f"The learning rate, --lr {rate:g}, will wreck the model in a few steps. RL usually takes about 1e-6."
+        )
+    return found
+
+
 def warnings(run: Run) -> list[str]:
     settings, found = run.settings, []
     if run.engine.kind == "transformers":
         found.append("The engine is the slow transformers reference, not SGLang.")
-    if settings.rollout.n_samples_per_prompt == 1:
-        found.append("With one sample a prompt every GRPO advantage is 0. Raise --n-samples-per-prompt.")
     running, fitting = run.memory.max_running_requests, run.memory.requests_that_fit
     if running and fitting is not None and running > fitting:
         found.append(f"The KV pool holds {fitting} requests of full length, fewer than the {running} that may run.")

@@ -2,7 +2,7 @@
 
 from math import gcd
 
-from rocm_rl.config.settings import Settings
+from rocm_rl.config.settings import MOST_SAMPLES, Settings
 from rocm_rl.config.shape import FAMILIES, ModelShape
 from rocm_rl.errors import UsageError
 from rocm_rl.plan.episode_rules import check_debugging, check_episodes, check_rewards, require
@@ -166,6 +166,11 @@ def _check_layout(settings: Settings, shape: ModelShape) -> None:
 
 def _check_batch(settings: Settings) -> None:
     rollout, batching = settings.rollout, settings.batching
+    require(
+        max(settings.rollout_samples, settings.started_samples, settings.step_samples) <= MOST_SAMPLES,
+        f"A rollout may have {MOST_SAMPLES:,} samples, and this one starts {settings.started_samples:,} and steps on "
+        f"{settings.step_samples:,}. Lower --rollout-batch-size, --n-samples-per-prompt or --global-batch-size.",
+    )
     prompts, group, step = rollout.rollout_batch_size, rollout.n_samples_per_prompt, settings.step_samples
     ranks = gpu_counts(settings)[0] // settings.parallel.model_ranks
     unit = ranks * (1 if batching.use_dynamic_batch_size else batching.micro_batch_size)

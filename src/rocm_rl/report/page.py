@@ -46,6 +46,8 @@ class RunView:
         try:
             self.result = Result.model_validate_json(result.read_bytes()) if result.exists() else None
             self.plan = dict(json.loads(plan.read_bytes())) if plan.exists() else {}
+            warnings = folder / "warnings.json"
+            self.warnings = list(json.loads(warnings.read_bytes())) if warnings.exists() else []
         except (ValidationError, ValueError, TypeError) as error:
             raise UsageError(
                 f"{folder} holds a damaged result.json or plan.json: {str(error).splitlines()[0]}"

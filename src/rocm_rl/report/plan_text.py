@@ -2,7 +2,7 @@
 
 import shlex
 
-from rocm_rl.config.secrets import HIDDEN, without
+from rocm_rl.config.secrets import HIDDEN
 from rocm_rl.plan.model import Command, CommandPlan, Findings, Memory, Needs, Plan, Run
 from rocm_rl.plan.needs import in_gb
 from rocm_rl.rocm.catalogue import FoundFault
@@ -105,6 +105,7 @@ def _command(run: Command) -> list[str]:
 
 
 def in_full(plan: Plan | CommandPlan) -> str:
+    plan = plan.shown()
     lines = [
         headline(plan),
         *(_ours(plan) if isinstance(plan, Plan) else _command(plan.runs[0])),
@@ -114,5 +115,8 @@ def in_full(plan: Plan | CommandPlan) -> str:
         *section("Known faults", fault_lines(sorted(plan.faults, key=lambda fault: fault.action == "blocking"))),
         *section("Warnings", plan.warnings),
     ]
-    lines += ["", f"Keys and tokens are shown as {HIDDEN}."] * bool(plan.secrets)
-    return without(plan.secrets, "\n".join(lines + ["", "BLOCKED: this cannot run as it is."] * bool(plan.blocking)))
+    if any(HIDDEN in line for line in lines):
+        lines += ["", f"Keys, tokens and variables that are not known to be harmless are shown as {HIDDEN}."]
+    if plan.blocking:
+        lines += ["", "BLOCKED: this cannot run as it is."]
+    return "\n".join(lines)

@@ -1,6 +1,7 @@
 """Metrics to metrics.jsonl, to the screen, and on request to TensorBoard and W&B."""
 
 import importlib
+import json
 from typing import Any
 from urllib.parse import quote
 
@@ -91,6 +92,12 @@ class Recorder:
             except Exception as error:
                 self._trackers.remove(tracker)
                 self._give_up(type(tracker), error)
+
+    def refresh_page(self) -> None:
+        """A run that has not ended has no result to take the warnings from."""
+        if self.screen.warnings:
+            self.folder.write("warnings.json", json.dumps(self.screen.warnings))
+        self.page.refresh()
 
     def keep_rollout(self, rollout_id: int, groups: list[Group], segments: Segments) -> None:
         """Store the first group's best and worst episode for the report, and on request every sample."""

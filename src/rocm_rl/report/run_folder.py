@@ -3,6 +3,7 @@
 import fcntl
 import json
 import math
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,22 +13,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from rocm_rl.config import secrets
 from rocm_rl.errors import RunError, UsageError
 from rocm_rl.plan.model import Scale
+from rocm_rl.report.own_files import outputs_in, require_free_or_a_run
 from rocm_rl.rocm.diagnosis import Diagnosis, diagnose
 from rocm_rl.rocm.host import Platform
-
-OUTPUTS = (
-    "plan.json",
-    "metrics.jsonl",
-    "result.json",
-    "answers.jsonl",
-    "samples.jsonl",
-    "samples",
-    "report.html",
-    "logs",
-    "self-test",
-)
 
 
 class Result(BaseModel, frozen=True):
@@ -87,7 +78,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     """The lock ends with its process, so a killed job leaves none."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
+        lock = (folder / ".lock").open("a")
     except OSError as error:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from None
     with lock:
@@ -110,13 +101,14 @@ class RunFolder:
     def open(cls, path: Path) -> Iterator["RunFolder"]:
         """An earlier run's files in the same folder move to earlier/1, earlier/2 and so on."""
         folder = cls(path.absolute())
+        require_free_or_a_run(folder.path)
         with exclusive(folder.path):
             if (path / "metrics.jsonl").exists():
                 shelf = next(place for n in count(1) if not (place := path / "earlier" / str(n)).exists())
                 shelf.mkdir(parents=True)
-                for name in OUTPUTS:
-                    if (path / name).exists():
-                        (path / name).rename(shelf / name)
+                for output in outputs_in(path):
+                    (shelf / output.relative_to(path)).parent.mkdir(exist_ok=True)
+                    output.rename(shelf / output.relative_to(path))
             folder.logs.mkdir(exist_ok=True)
             folder.metrics.touch()
             yield folder
@@ -141,12 +133,28 @@ class RunFolder:
     def note(self, log: str, text: str) -> None:
         """For a run that is ending, perhaps because its disk is full."""
         with suppress(OSError), (self.logs / log).open("a", encoding="utf-8", errors="replace") as file:
-            print(text, file=file)
+            print(secrets.in_text(text), file=file)
+
+    def _own_logs(self) -> list[Path]:
+        outputs = [path for path in outputs_in(self.path) if path.parent == self.logs or path.name == "self-test"]
+        inside = (log for path in outputs for log in (sorted(path.rglob("*")) if path.is_dir() else [path]))
+        return [log for log in inside if log.suffix == ".log"]
+
+    def hide_secrets_in_logs(self) -> None:
+        """Libraries and the user's code print what they like. It is for when their processes have ended."""
+        values = [re.escape(value.encode(errors="replace")) for value in secrets.seen_values()]
+        pattern = re.compile(b"|".join(values))
+        for log in self._own_logs() if values else ():
+            with suppress(OSError), log.open("rb") as lines:
+                if any(map(pattern.search, lines)):
+                    lines.seek(0)
+                    with log.with_suffix(".new").open("wb") as draft:
+                        draft.writelines(pattern.sub(secrets.HIDDEN.encode(), line) for line in lines)
+                    log.with_suffix(".new").replace(log)
 
     def telling_logs(self, failure: str) -> list[Path]:
         """The log that the failure points to comes first."""
-        logs = [log for folder in (self.logs, self.path / "self-test") for log in sorted(folder.rglob("*.log"))]
-        return sorted(logs, key=lambda log: (str(log) not in failure, log.name != "verdict.log"))
+        return sorted(self._own_logs(), key=lambda log: (str(log) not in failure, log.name != "verdict.log"))
 
     def diagnose(self, failure: str, model: str) -> Diagnosis:
         """The failure joins the logs."""

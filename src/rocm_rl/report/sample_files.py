@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from rocm_rl.config import secrets
 from rocm_rl.rollout.sample import Sample
 
 FOLDER = "samples"
@@ -40,7 +41,7 @@ def _line(sample: Sample) -> bytes:
         "weight_versions": sample.weight_versions,
     }
     if sample.failure:
-        fields["failure"] = sample.failure
+        fields["failure"] = secrets.in_text(sample.failure)
     if sample.episode:
         fields |= {"index": sample.index, "messages": sample.messages, "episode": asdict(sample.episode)}
     for name, value in sample.reward_fields.items():

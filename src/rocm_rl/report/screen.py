@@ -12,6 +12,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from rocm_rl.config import secrets
 from rocm_rl.report.diagnosis_text import diagnosis_text
 from rocm_rl.report.run_folder import Result
 
@@ -40,9 +41,10 @@ class Screen:
         )
 
     def say(self, text: str, style: str | None = None) -> None:
-        self.console.print(text, style=style)
+        self.console.print(secrets.in_text(text), style=style)
 
     def warn(self, message: str) -> None:
+        message = secrets.in_text(message)
         if message not in self.warnings:
             self.warnings.append(message)
             self.say(f"warning: {message}", "yellow")

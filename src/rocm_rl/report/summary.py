@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from pydantic import BaseModel
 
 from rocm_rl.report.figures import accuracy_table, bench_table, server_line
+from rocm_rl.report.own_files import require_free_or_ours
 from rocm_rl.report.run_folder import Result
 
 HEADINGS = ("suite", "status", "scale", "platform", "engine", "steps", "checks passed", "log-prob gap", "seconds")
@@ -84,6 +85,10 @@ def junit(rows: list[Row]) -> bytes:
                 case, "failure" if row.status == "failed" else "skipped", message=text.partition("\n")[0]
             ).text = text
     return ElementTree.tostring(root, "utf-8", xml_declaration=True)
+
+
+def require_free_folder(folder: Path) -> None:
+    require_free_or_ours(folder / "junit.xml", b'name="rocm-rl"', "Give another --run-dir.")
 
 
 def publish(rows: list[Row], folder: Path) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rocm_rl.checks.record import CheckRecord
+from rocm_rl.config import secrets
 from rocm_rl.errors import RunError
 from rocm_rl.plan.model import Findings
 from rocm_rl.report import plan_text
@@ -44,6 +45,7 @@ def carry_out(
     """There is no `plan` for a measurement of somebody else's server."""
     started, failure, status = time.monotonic(), None, 0
     outcome = Outcome(facts={"scale": plan.scale if plan else "full", "dropped": plan.dropped if plan else [], **facts})
+    secrets.note_environment()
     with RunFolder.open(run_dir) as folder, stops_interrupt():
         try:
             if plan:
@@ -56,6 +58,8 @@ def carry_out(
         except Exception as error:
             folder.note("driver.log", traceback.format_exc())
             failure, status = f"{type(error).__name__}: {error}\nSee {folder.logs / 'driver.log'}", 1
+        failure = failure and secrets.in_text(failure)
+        folder.hide_secrets_in_logs()
         diagnosed = status == 1 and "parity" not in outcome.facts  # parity is its own diagnosis
         result = Result(
             status="failed" if failure else "passed",

@@ -9,6 +9,7 @@ BOX = re.compile(r"\\(?:boxed|fbox)\s*")
 # All that may stand between two boxes of one answer, as in "\boxed{1} or \boxed{2}".
 BETWEEN_BOXES = r"(?i)(?:[\s$,;/]|\\[()\[\], ]|\\q?quad|\\text\{|\}|\b(?:or|and|maybe|possibly|perhaps)\b|\b\w ?=)*"
 MOST_BOXES = 20
+MOST_WORDS = 5  # of a label
 DAPO_WINDOW = 300  # characters at the end of a response
 
 
@@ -48,6 +49,14 @@ def after_hashes(text: str) -> str | None:
 def expected_answer(label: str) -> str:
     """A label may be a worked solution: GSM8K's ends in `#### 72`, MATH's boxes its result."""
     return (last_boxed(label) or after_hashes(label) or label).strip()
+
+
+def is_short_answer(label: str, needs_number: bool) -> bool:
+    """Whether a label has a final answer, and is no sentence, program or data."""
+    answer = expected_answer(label)
+    is_prose = len(re.findall(r"(?<![\\\w])[^\W\d_]{3,}", answer)) > MOST_WORDS or len(answer) > LONGEST_ANSWER
+    is_data = re.match(r"""[\[{]+\s*["']""", answer)
+    return not (is_prose or is_data) and bool(re.search(r"\d" if needs_number else r"\S", answer))
 
 
 def after_thinking(response: str) -> str:

@@ -11,6 +11,17 @@ from rocm_rl.rollout.sample import Sample
 from rocm_rl.rollout.user_calls import UserCodeFailed
 
 
+def can_grade(name: str | None, label: Any, metadata: Any) -> bool:
+    """Whether a right response to this label would be rewarded."""
+    metadata = metadata if isinstance(metadata, dict) else {}
+    name = metadata.get("rm_type") or name
+    if isinstance(label, list):
+        return any(can_grade(name, scalar_text(item), metadata) for item in label)
+    if name == "gpqa":
+        return bool(text_rules.right_letter(label, metadata))
+    return name in ("f1", "random", "remote_rm") or answers.is_short_answer(str(label), name == "gsm8k")
+
+
 class Rule:
     """A reward function that many threads may call."""
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from rocm_rl.config import secrets
 from rocm_rl.rocm.catalogue import Fault, catalogue
 from rocm_rl.rocm.incident import Incident, incident_of
 from rocm_rl.rocm.log_lines import ERROR, Line, Weight
@@ -128,4 +129,5 @@ def diagnose(logs: Sequence[Path]) -> Diagnosis:
     for cause in (cause for found in ranked for cause in found.causes):
         causes.setdefault(cause.id, cause)
     cut_short = [scan.name for scan in scans if scan.cut_short]
-    return ranked[0].model_copy(update={"causes": list(causes.values()), "cut_short": cut_short})
+    found = ranked[0].model_copy(update={"causes": list(causes.values()), "cut_short": cut_short})
+    return Diagnosis.model_validate(secrets.in_data(found.model_dump()))

@@ -39,7 +39,7 @@ ERROR = (
 # Whatever else it holds, such a line is no error.
 QUOTES_OR_CODE = re.compile(
     r"^(raise|except|File|return|assert|class|if|logger\.\w+\()\b|Traceback \(most|hit an exception|^[+$] "
-    r"|[Rr]ollout( sample)?: [\[(]|\\boxed\{|<\|im_start\|>|</?(think|tool_response|interpreter)>"  # a model's own words
+    r"|[Rr]ollout( sample)?: [\[(]|\\boxed\{|<\|im_start\|>|</?(think|tool_response|interpreter)>"  # a model's words
     r"|^\[(prompt|response|output)\]|pip's dependency resolver|metrics (exporter )?agent|ServerArgs\(|^Search for `"
     r"|kernel errors might be asynchronously|Refer to the documentation|during autotuning|No valid triton configs"
     r"|Sending SIGTERM to|received SIGTERM\. Existing|\b0 uncorrectable"
@@ -64,8 +64,9 @@ ECHO = re.compile(
     r"ray\.exceptions\.(?!OutOf|ObjectLost|ObjectStoreFull)|RayTaskError|ChildFailedError|(?i:sigquit)"
     r"|terminated unexpectedly|died unexpectedly|Connection( |)([Cc]losed|[Rr]eset|[Rr]efused|[Aa]borted|Error)"
     r"|Broken ?[Pp]ipe|EOFError|Disconnected|HTTP(Status)?Error|(Client|Server) error '\d|ConnectError|ConnectorError"
-    r"|failed to start|initialization failed|crashed with exit code|(?i:exited with)|exitcode *:|Job .* failed|CANCELLED"
-    r"|SIGTERM|SignalException|raised in creation task|KeyboardInterrupt|CancelledError|MaxRetryError|NewConnection"
+    r"|failed to start|initialization failed|crashed with exit code|(?i:exited with)|exitcode *:|Job .* failed"
+    r"|CANCELLED|SIGTERM|SignalException|raised in creation task|KeyboardInterrupt|CancelledError|MaxRetryError"
+    r"|NewConnection"
     r"|The process of .* died|Fatal Python error: Aborted|Aborted.*core dumped|terminate called|SIGABRT|^srun: error"
     r"|Error executing job|ProcessRaisedException|[Ss]ee (the )?(root cause|stack trace|logs?|error) above"
     r"|encountered a fatal error|Exception in (ASGI|thread)|^Unhandled error|Failed to recv|recvValue failed"
@@ -80,7 +81,7 @@ SUCCESS = (
     r"( successfully|[.!]*\s*$|[.,] )|Final validation metrics|results (written|saved) to|after training is done"
     r"|exit(ed with)? ?code:? ?0\b)"
 )
-STEP = r"(?i:\b(global_)?(step|iteration|iter)['\x22]?[ :=]+\d+.*(loss|reward|score|grad)|Finish rollout \d|perf \d+:)"
+STEP = r"(?i:\b(global_)?(step|iter(ation)?)['\x22]?[ :=]+\d.*(loss|reward|score|grad)|Finish rollout \d|perf \d+:)"
 LEARNS_NOTHING = re.compile(r"grad[_ ]norm['\x22]?\s*[:=]\s*0(\.0*)?(?![.\d])")  # such a step shows no recovery
 READY = r"ready to roll|init engine .* took|Application startup complete"
 SERVING = r"(Decode|Prefill) batch[.,]|POST /(generate|v1/)[^\n]* 200|Avg prompt throughput|Processed prompts: +100%"

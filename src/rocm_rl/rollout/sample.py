@@ -9,6 +9,7 @@ import numpy as np
 
 from rocm_rl.rollout.completion import Completion
 
+MOST_IN_EPISODE = 1024  # samples
 Metrics = dict[str, float]
 Status = Literal["pending", "completed", "truncated", "failed"]
 Ending = Literal["done", "turn_limit", "token_limit", "timeout", "error"]

@@ -36,7 +36,7 @@ class Client:
         if self.url.scheme not in ("http", "https") or not self.url.host:
             raise UsageError("--base-url takes an address such as http://127.0.0.1:30000.")
         self.url = self.url.copy_with(path=self.url.path.rstrip("/").removesuffix("/v1"))
-        self.name = str(self.url.copy_with(userinfo=b""))
+        self.name = str(self.url.copy_with(userinfo=b"", query=None))
 
     def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """A request may queue for long, so none has a deadline. The server must live, and finish something."""

@@ -8,10 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from rocm_rl.cluster.launches import clear_leftovers
+from rocm_rl.config import secrets
 from rocm_rl.errors import RunError
 from rocm_rl.job import execute
 from rocm_rl.plan.build import plan_for_this_host
 from rocm_rl.plan.placement import require_gpus
+from rocm_rl.report.own_files import require_free_or_ours
 from rocm_rl.report.run_folder import Result
 from rocm_rl.report.screen import Screen
 from rocm_rl.report.signals import stops_interrupt
@@ -33,6 +35,7 @@ def _plan_for_the_real_machines(
     folder.mkdir(parents=True, exist_ok=True)
     for name in targets:
         plan = plan_suite(suite, target_host(name), target_host(name), Options(options.model_dir, options.data_dir))
+        require_free_or_ours(folder / f"plan-{name}.json", b'"command"')
         (folder / f"plan-{name}.json").write_text(plan.as_json())
         if plan.blocking:
             raise RunError(f"Its plan for {name} is blocked by {plan.blocking[0].id}. {plan.blocking[0].fix}")
@@ -113,4 +116,10 @@ def run_suite(suite: Suite | ServingSuite, platform: Platform, options: Options,
     except RunError as error:
         screen.say(f"error: {error}", "red")
         seconds = time.monotonic() - started
-        return Row(name=suite.name, status="failed", exit_status=error.exit_status, error=str(error), seconds=seconds)
+        return Row(
+            name=suite.name,
+            status="failed",
+            exit_status=error.exit_status,
+            error=secrets.in_text(str(error)),
+            seconds=seconds,
+        )

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rocm_rl.config import flags as flag_io
-from rocm_rl.config.secrets import secrets_in
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.sglang_versions import current_names
 from rocm_rl.config.shape import Config, read_config
@@ -126,7 +125,7 @@ def _rehearsal(full: CommandPlan, suite: ServingSuite, host: Host, own: ServerFl
         *(f"{name}={value}: left out" for name, value in suite.server.env.items()),
     ]
     changes = {"scale": "rehearsal", "host": host, "runs": [full.runs[0].model_copy(update=run)], "dropped": dropped}
-    return full.model_copy(update=changes | {"secrets": secrets_in(own.argv()), "needs": Needs()})
+    return full.model_copy(update=changes | {"needs": Needs()})
 
 
 def plan_serving(suite: ServingSuite, host: Host, meant_for: Host, options: Options) -> CommandPlan:

@@ -104,7 +104,7 @@ def _inequality(text: str) -> Form | None:
         sides, signs = sides[::-1], [sign.replace(">", "<") for sign in signs[::-1]]
     is_variable = [bool(re.fullmatch(r"[a-df-zA-Z]|\\(theta|alpha|lambda)", side)) for side in sides]
     if len(sides) == 3:
-        return _interval(sides[0], *signs, sides[2]) if is_variable[1] else None
+        return _interval(sides[0], signs[0], signs[1], sides[2]) if is_variable[1] else None
     if is_variable == [True, False]:
         return _interval(r"-\infty", "<", signs[0], sides[1])
     if is_variable == [False, True]:

@@ -10,10 +10,8 @@ seventeen eighteen nineteen"""
 TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 NUMBER_WORDS = {word: value for value, word in enumerate(SMALL_NUMBERS.split())}
 NUMBER_WORDS |= {word: 10 * value for value, word in enumerate(TENS.split(), 2)}
-PARTS = {
-    word: value for value, word in enumerate("half third fourth fifth sixth seventh eighth ninth tenth".split(), 2)
-}
-PARTS["quarter"] = 4
+ORDINALS = "half third fourth fifth sixth seventh eighth ninth tenth"
+PARTS = {word: value for value, word in enumerate(ORDINALS.split(), 2)} | {"quarter": 4}
 # With one of these, a number is not the answer as it stands.
 QUALIFIERS = """or and not no nor never but unless if maybe perhaps possibly probably either otherwise wrong incorrect
 more less fewer least most greater above below over under plus minus negative squared cubed factorial doubled halved

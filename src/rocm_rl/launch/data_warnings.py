@@ -1,0 +1,52 @@
+"""What shows in the data, before a run starts, that it cannot learn."""
+
+import re
+from collections.abc import Iterator
+
+from rocm_rl.config.settings import Settings
+from rocm_rl.data.fields import has_label_field, is_blank, label_of, metadata_of
+from rocm_rl.data.prompts import Prompts
+from rocm_rl.data.records import in_words
+from rocm_rl.data.rows import Row
+from rocm_rl.rewards.rules import can_grade
+
+CHECKED_ROWS = 500  # spread over the file
+UNGRADABLE_SHARE = 0.2
+
+
+def _of_labels(rows: list[Row], prompts: Prompts, settings: Settings) -> Iterator[str]:
+    data, rule = prompts.data, settings.reward.rm_type
+    labels = [label_of(row, data.label_key, required=False) for row in rows]
+    if all(map(is_blank, labels)) and any(has_label_field(row, data.label_key) for row in rows):
+        yield (
+            f"The labels of {prompts.path.name} are all empty, so no response can match one. --label-key may name the "
+            f"wrong field. Look at {in_words(rows[0].place)}, which has {', '.join(map(repr, rows[0].fields))}."
+        )
+    elif settings.reward.reads_label:
+        pairs = zip(rows, labels, strict=True)
+        bad = [(row, label) for row, label in pairs if not can_grade(rule, label, metadata_of(row, data.metadata_key))]
+        if len(bad) > UNGRADABLE_SHARE * len(rows):
+            row, label = bad[0]
+            yield (
+                f"--rm-type {rule} cannot grade {len(bad) / len(rows):.0%} of the labels of {prompts.path.name}, "
+                "so those prompts are never rewarded. --label-key may name the wrong field, or the rule is wrong. "
+                f"Look at {in_words(row.place)}: {label!r:.200}"
+            )
+
+
+def _of_template(prompts: Prompts, settings: Settings) -> Iterator[str]:
+    """Base models come with a template too, and some files hold prompts that are rendered already."""
+    is_base = re.search(r"(?i)(?<![a-z])base(?![a-z])", settings.model.hf_checkpoint.rstrip("/").rpartition("/")[2])
+    if prompts.data.apply_chat_template or settings.multi_turn or is_base or not prompts.template.source:
+        return
+    [first] = prompts.take(0, 1)
+    if not any(len(mark) > 3 and mark in first.prompt for mark in prompts.template.tokenizer.get_added_vocab()):
+        yield (
+            "The model has a chat template, and none is applied, so a chat model may not answer and may not stop. "
+            f"Add --apply-chat-template, unless this is a base model. The first prompt goes in as {first.prompt!r:.200}"
+        )
+
+
+def data_warnings(prompts: Prompts, settings: Settings) -> list[str]:
+    rows = [prompts.row(index) for index in range(0, len(prompts), max(1, len(prompts) // CHECKED_ROWS))]
+    return [*_of_labels(rows, prompts, settings), *_of_template(prompts, settings)]
