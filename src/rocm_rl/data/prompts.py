@@ -7,18 +7,18 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, Literal
 
 from rocm_rl.config.settings import Data
 from rocm_rl.data.chat import CannotRender, ChatTemplate, Messages, Tools
 from rocm_rl.data.fields import is_blank, label_of, messages_of, metadata_of, prompt_keys, stored_label, tools_of
+from rocm_rl.data.lengths import LengthCheck
 from rocm_rl.data.rows import Row, read_rows, reread_row
 from rocm_rl.errors import UsageError
 
 BATCH = 1024  # rows that are checked together
-SPECIAL_TOKENS = 16  # that a tokenizer may add to a text
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,6 @@ def split_slice(name: str) -> tuple[str, slice]:
     return match[1], slice(*(int(end) if end.strip("-") else None for end in match.groups()[1:]))
 
 
-def _most_tokens(text: str) -> int:
-    """A token covers a byte at least, though normalising may lengthen what is not ASCII."""
-    return SPECIAL_TOKENS + (len(text) if text.isascii() else 2 * len(text.encode()))
-
-
 class Prompts:
     """Every row is checked at the start, and tokenised when it is used.
 
@@ -85,9 +80,10 @@ class Prompts:
         self.too_long = 0
         self._digests = {"prompts": hashlib.sha256(), "labels": hashlib.sha256()}
         by_blankness: dict[bool, list[Row | tuple[int, int]]] = {False: [], True: []}
+        lengths = LengthCheck(self.template, max_tokens)
         every = read_rows(path, self.reading.header_keys(data), rows)
         while batch := list(islice(every, BATCH)):
-            for row in self._short_enough(batch, max_tokens):
+            for row in self._short_enough(batch, lengths):
                 label = label_of(row, data.label_key, self.reading.needs_label)
                 self._digests["labels"].update(ascii(label).encode())
                 by_blankness[is_blank(label) and self.reading.needs_label].append(self._kept_form(row))
@@ -115,44 +111,54 @@ class Prompts:
     def _tools(self, row: Row) -> Tools:
         return self.reading.tools or tools_of(row, self.data.tool_key)
 
-    def _rendered(self, row: Row) -> tuple[Messages | str, str]:
-        """The prompt as a reward function sees it, and its text. That is empty where the user's code makes it."""
+    def _content(self, row: Row) -> tuple[Messages | str, bool]:
+        """The prompt as a reward function sees it, and whether we make its tokens, and not the user's code."""
         if self.reading.opened_by == "env":
             with contextlib.suppress(UsageError):
-                return messages_of(row, self.data.input_key), ""
-            return [], ""
+                return messages_of(row, self.data.input_key), False
+            return [], False
         messages = messages_of(row, self.data.input_key)
         if not messages[-1]["content"].startswith(self.reading.prefix):
             messages[-1]["content"] = self.reading.prefix + messages[-1]["content"]
         if self.data.apply_chat_template:
-            try:
-                return messages, self.template.opening(messages, self._tools(row))
-            except CannotRender as error:
-                raise row.error(str(error)) from None
+            return messages, True
         if self.reading.opened_by and not isinstance(row.get(*prompt_keys(self.data.input_key)), str):
-            return messages, ""
+            return messages, False
         if len(messages) > 1:
             raise row.error("a prompt of several messages needs --apply-chat-template")
-        return messages[0]["content"], messages[0]["content"]
+        return messages[0]["content"], True
 
-    def _short_enough(self, batch: list[Row], max_tokens: int) -> Iterator[Row]:
-        """Only a text that might be too long is tokenised."""
-        rendered = list(map(self._rendered, batch))
-        doubtful = {place: text for place, (_, text) in enumerate(rendered) if text and _most_tokens(text) > max_tokens}
-        counts = self.template.count_tokens(list(doubtful.values()), not self.data.apply_chat_template)
-        too_long = {place for place, count in zip(doubtful, counts, strict=True) if count > max_tokens}
+    def _short_enough(self, batch: list[Row], lengths: LengthCheck) -> Iterator[Row]:
+        contents = list(map(self._content, batch))
+        doubtful = {}
+        for place, (row, (prompt, is_ours)) in enumerate(zip(batch, contents, strict=True)):
+            try:
+                if is_ours and (text := lengths.text_to_count(prompt, self._tools(row))):
+                    doubtful[place] = text
+            except CannotRender as error:
+                raise row.error(str(error)) from None
+        prompts = [(contents[place][0], self._tools(batch[place])) for place in doubtful]
+        verdicts = lengths.too_long(prompts, list(doubtful.values()), not self.data.apply_chat_template)
+        too_long = set(compress(doubtful, verdicts))
         self.too_long += len(too_long)
-        for place, (row, (prompt, _)) in enumerate(zip(batch, rendered, strict=True)):
+        for place, (row, (prompt, _)) in enumerate(zip(batch, contents, strict=True)):
             if place not in too_long:
-                self._digests["prompts"].update(
-                    ascii(row.fields if self.reading.opened_by == "env" else prompt).encode()
-                )
+                content = row.fields if self.reading.opened_by == "env" else prompt
+                self._digests["prompts"].update(ascii(content).encode())
                 yield row
+
+    def _tokens(self, prompt: Messages | str, row: Row) -> list[int]:
+        if isinstance(prompt, str):
+            return self.template.encode(prompt, add_special_tokens=True)
+        try:
+            return self.template.encode(self.template.opening(prompt, self._tools(row)))
+        except CannotRender as error:
+            raise row.error(str(error)) from None
 
     def _prompt(self, index: int) -> Prompt:
         row = self.row(index)
-        prompt, text = self._rendered(row)
-        tokens = self.template.encode(text, not self.data.apply_chat_template) if text else []
+        prompt, is_ours = self._content(row)
+        tokens = self._tokens(prompt, row) if is_ours else []
         metadata = metadata_of(row, self.data.metadata_key)
         if self.reading.metadata:
             metadata = (metadata if isinstance(metadata, dict) else {}) | self.reading.metadata

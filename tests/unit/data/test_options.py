@@ -1,6 +1,7 @@
 """What a job may ask of its rows, and the YAML files that it may name."""
 
 import json
+import random
 
 import pytest
 
@@ -111,3 +112,17 @@ def test_rows_with_an_empty_label_are_left_out_and_counted(tmp_path, capsys):
     assert len(shown.out.splitlines()) == 2 and "empty label: 3 of" in shown.err
     assert main(["data", str(tmp_path / "rows")]) == 0
     assert "give --label-key reward_model.ground_truth" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "glm4_7", "smollm2"])
+def test_the_prompts_left_out_are_exactly_those_with_too_many_tokens(tmp_path, template):
+    rng, tokenizer = random.Random(0), tokenizer_of(template)
+    chats = []
+    for roles in rng.choices([["user"], ["system", "user"], ["user", "assistant", "user"]], k=300):
+        words = ["content ", "tool", " ", "\u00e9\u4e2d", "\n", "<think>", "</think>"]
+        chats.append([{"role": role, "content": "?".join(rng.choices(words, k=rng.randint(2, 40)))} for role in roles])
+    (tmp_path / "rows").write_text("\n".join(json.dumps({"prompt": chat, "label": 1}) for chat in chats))
+    prompts = Prompts(tmp_path / "rows", Data(prompt_data="", apply_chat_template=True), tokenizer, 130)
+    whole = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    assert [one.tokens for one in prompts.take(0, len(prompts))] == [tokens for tokens in whole if len(tokens) <= 130]
+    assert 30 < prompts.too_long < 270
