@@ -17,7 +17,7 @@ from rocm_rl.rocm.host import GPU_MODELS
 FOLDER = new_run_dir("e2e")
 ROWS = []
 # With ROCM_RL_CI set, a test that is skipped for any other reason fails.
-ALLOWED_SKIPS = r"is not beside the checkout|needs a GPU|opt in with ROCM_RL_"
+ALLOWED_SKIPS = r"is not beside the checkout|needs a GPU|needs strace|opt in with ROCM_RL_"
 mkl_first_call.install()
 
 
