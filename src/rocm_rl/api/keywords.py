@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,8 @@ def prompt_file(prompt_data: Any, folder: Path) -> str:
 
 def pickled(value: Any, name: str, folder: Path) -> str:
     """The user's code goes along by value, since the job's processes cannot import a script or a notebook."""
-    module = inspect.getmodule(value if inspect.isfunction(value) else type(value))
+    code = value.func if isinstance(value, partial) else value
+    module = inspect.getmodule(code if inspect.isroutine(code) else type(code))
     by_value = inspect.ismodule(module) and module.__name__.partition(".")[0] not in ("rocm_rl", "builtins")
     if by_value:
         cloudpickle.register_pickle_by_value(module)

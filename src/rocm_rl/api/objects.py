@@ -12,10 +12,9 @@ from rocm_rl.episodes.agent import KEYWORDS, keywords_of
 from rocm_rl.episodes.env import Env, Step
 from rocm_rl.episodes.turns import checked_step, env_factory
 from rocm_rl.errors import UsageError
-from rocm_rl.report.sample_files import plain
 from rocm_rl.rewards.function import RewardFunction
 from rocm_rl.rollout.tools import reply_text, tools_of
-from rocm_rl.rollout.user_calls import UserCodeFailed, call
+from rocm_rl.rollout.user_calls import UserCodeFailed, call, plain
 
 
 def _portable(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The caller's side of a job: it starts the process, shows its output, and answers its requests."""
 
+import asyncio
 import contextlib
 import signal
 import subprocess
@@ -31,7 +32,7 @@ def _show(output: IO[str]) -> None:
 async def _answer(request: Request, objects: CallersObjects, connection: Connection) -> None:
     try:
         reply = Reply(request.number, await getattr(objects, request.method)(*request.args))
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:  # the job may still wait for it
         failure = failure_of(error)
         reply = Reply(request.number, failure=str(failure), summary=failure.summary)
     with contextlib.suppress(OSError):  # the job has ended

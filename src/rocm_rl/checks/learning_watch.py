@@ -13,7 +13,7 @@ from rocm_rl.rollout.sample import Group, Metrics, Sample, flatten, graded, one_
 EARLY = 5  # rollouts, within which the first warnings come
 ENOUGH_GROUPS = 32  # with so many, one rollout is enough to tell
 WINDOW = 3  # rollouts
-MOST, NEARLY_ALL = 0.5, 0.9
+MOST, NEARLY_ALL, ALL_BUT_A_FEW = 0.5, 0.9, 0.97
 COLLAPSED_SHARE, COLLAPSED_ENTROPY = 0.05, 0.05  # of the first window's entropy; in nats
 NORM_RATIO, NORM_STEPS = 20, 5
 FORMS = {
@@ -120,11 +120,11 @@ class LearningWatch:
         )
 
     def _watch_truncation(self, samples: list[Sample]) -> None:
-        """Where many groups have mixed rewards all the same, only nearly all is too many."""
+        """Where many groups have mixed rewards all the same, the model can still learn to be shorter."""
         share = fmean(one.truncated for one in self._rounds)
         learns_anyway = fmean(one.mixed for one in self._rounds) >= MOST
         cut = [sample for sample in samples if sample.status == "truncated"]
-        if share <= (NEARLY_ALL if learns_anyway else MOST) or not cut:
+        if share <= (ALL_BUT_A_FEW if learns_anyway else MOST) or not cut:
             return
         endings = Counter(sample.episode.ended_by if sample.episode else "done" for sample in cut)
         flags = {"turn_limit": "--max-turns", "token_limit": "--rollout-max-context-len"}

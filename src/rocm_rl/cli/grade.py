@@ -20,11 +20,10 @@ from rocm_rl.errors import RunError
 from rocm_rl.launch.user_parts import flat_args
 from rocm_rl.peers.convert import Converter
 from rocm_rl.plan.episode_rules import check_rewards
-from rocm_rl.report.sample_files import plain
 from rocm_rl.rewards.grader import Grader
 from rocm_rl.rollout.event_loop import EventLoop
 from rocm_rl.rollout.sample import Sample
-from rocm_rl.rollout.user_calls import UserCodeFailed
+from rocm_rl.rollout.user_calls import UserCodeFailed, plain
 
 NO_JOB = {"hf_checkpoint": "", "prompt_data": "", "num_rollout": 1, "rollout_batch_size": 1}
 

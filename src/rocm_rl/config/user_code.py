@@ -60,6 +60,14 @@ def load_object(path: str, flag: str) -> Any:
         raise UsageError(f"{flag} {path}: {type(error).__name__}: {error}") from None
 
 
+def load_named(path: str, flag: str) -> Any:
+    found = load_object(path, flag)
+    if found is None:
+        module, name = _split(path)
+        raise UsageError(f"{flag} {path}: {module} has no {name!r}.")
+    return found
+
+
 def load_function(path: str, flag: str) -> Callable[..., Any]:
     function = load_object(path, flag)
     if not callable(function):

@@ -1,6 +1,7 @@
 """A tokenizer's chat template: a prompt's text, and the text that joins one turn to the next."""
 
 import json
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ Message = dict[str, Any]
 Messages = list[Message]
 Tools = list[dict[str, Any]]  # schemas, in OpenAI's form
 MARK = "the_place_of_the_sampled_turn"
+BREAK = "\U0010fffd"  # no token runs across it. It is a private character, and is not encoded
 # For a template that has no place for tools. It asks for the form that SGLang's `qwen` parser reads.
 TOOLS_IN_SYSTEM_MESSAGE = """You can use these tools:
 {tools}
@@ -106,18 +108,31 @@ class ChatTemplate:
             raise CannotRender("the chat template leaves the assistant's earlier turns out")
         return following
 
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        """It matches the first character of each."""
+        texts = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        return re.compile("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in texts) or "(?!)")
+
+    def _as_mere_text(self, message: Message) -> Message:
+        """So that a tool's reply which spells a special token cannot open a turn of its own."""
+        return message | {"content": self._special_tokens.sub(rf"\g<0>{BREAK}", message["content"])}
+
     def between_turns(self, messages: Messages) -> str:
         """From the end of a sampled turn's text to where the next begins, with these messages in between.
 
         The real history is never rendered again, since templates rewrite earlier turns.
         """
-        text = self._after_turn(messages)
+        text = self._after_turn([self._as_mere_text(_for_template(message)) for message in messages])
         if messages and text == self._after_turn([]):
             raise CannotRender(f"the chat template leaves a message with the role {messages[0]['role']!r} out")
         return text
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"]
+
+    def encode_between_turns(self, text: str) -> list[int]:
+        return [token for piece in text.split(BREAK) for token in self.encode(piece)]
 
     def count_tokens(self, texts: list[str], add_special_tokens: bool) -> list[int]:
         """On all cores, and without the lists and offsets that a call of the tokenizer builds."""

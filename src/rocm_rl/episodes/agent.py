@@ -62,10 +62,12 @@ class Agent:
         samples = session.samples
         if not samples:
             raise failure or UserCodeFailed("The agent returned without a completion from its base_url.")
+        if failure and not self.grader.grades(samples[-1]):  # its reward would have come from the agent
+            raise failure
         if context.episode.ended_by != "done":  # the agent was refused a turn, and may have raised for that
             samples[-1].status = "truncated"
         elif failure:
-            self._note_failure(failure, samples, context)
+            self._note_failure(failure, context)
         self._keep_outcome(outcome, samples)
         return samples
 
@@ -81,10 +83,8 @@ class Agent:
         offered = dict(zip(KEYWORDS, (base_url, sample.prompt, request, sample.metadata), strict=True))
         return copy.deepcopy({name: offered[name] for name in self.keywords})
 
-    def _note_failure(self, failure: UserCodeFailed, samples: list[Sample], context: Context) -> None:
+    def _note_failure(self, failure: UserCodeFailed, context: Context) -> None:
         """As in Miles its turns count, since what the model wrote is the usual cause."""
-        if not self.grader.grades(samples[-1]):
-            raise failure
         if not self._has_warned:
             self.grader.warn(f"An agent raised. Its turns are graded, and rollout/agent_errors counts it.\n{failure}")
         self._has_warned = True

@@ -165,7 +165,7 @@ class Context:
         stopped = sample.tokens[-1] in stops
         end = self.tokenizer.decode(sample.tokens[-1:])
         agrees = stopped and text.lstrip().startswith(end)
-        tokens = self._encode(text.lstrip().removeprefix(end) if agrees else text, self.room(sample))
+        tokens = self._template.encode_between_turns(text.lstrip().removeprefix(end) if agrees else text)
         if len(tokens) >= self.room(sample):
             return self._refuse(sample)
         # In GLM the token that ends a turn also says who speaks next, and the model may have chosen another.

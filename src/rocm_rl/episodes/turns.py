@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import inspect
 import math
 import time
 from collections.abc import Callable
@@ -20,15 +21,26 @@ from rocm_rl.rollout.user_calls import UserCodeFailed, call
 MALFORMED = "Error: a tool call could not be read. Keep to the form of a call exactly, and to these tools: {names}."
 
 
+def _require_arguments(function: Any, count: int, name: str, form: str) -> None:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        raise UsageError(f"{name} must take {form}, and it takes {inspect.signature(function)}.") from None
+
+
 def env_factory(given: Any, source: str) -> Callable[[], Env]:
     """`given` is a class, a function that makes an instance, or an instance to copy for each episode."""
-    if isinstance(given, type) and (missing := sorted(getattr(given, "__abstractmethods__", ()))):
+    is_class = isinstance(given, type)
+    if is_class and (missing := sorted(getattr(given, "__abstractmethods__", ()))):
         raise UsageError(f"{source}: {given.__name__} has no method {missing[0]}.")
     has_methods = hasattr(given, "reset") and hasattr(given, "step")
-    if has_methods and not isinstance(given, type):
-        return lambda: copy.deepcopy(given)
-    if not callable(given) or (isinstance(given, type) and not has_methods):
+    if not has_methods and (is_class or not callable(given)):
         raise UsageError(f"{source} must be a subclass of rocm_rl.Env, an instance, or a function that makes one.")
+    for name, form in {"reset": "(self, row)", "step": "(self, message)"}.items() if has_methods else ():
+        _require_arguments(getattr(given, name), 2 if is_class else 1, f"{source}: {name}()", form)
+    if has_methods and not is_class:
+        return lambda: copy.deepcopy(given)
+    _require_arguments(given, 0, source, "no argument (give an instance, or a functools.partial)")
     return given
 
 
@@ -69,6 +81,14 @@ async def _despite_cancels(task: "asyncio.Future[None]", seconds: float) -> None
     task.cancel()
     if cancelled:
         raise asyncio.CancelledError
+
+
+def _in_order_of_calls(message: Message, replies: Messages) -> Messages:
+    """Templates show no ids, so only its place tells which call a reply answers."""
+    places = {one["id"]: place for place, one in enumerate(message.get("tool_calls", []))}
+    return sorted(
+        replies, key=lambda reply: places.get(isinstance(reply, dict) and reply.get("tool_call_id"), len(places))
+    )
 
 
 class Turns:
@@ -120,16 +140,16 @@ class Turns:
             await context.generate(sample)
             malformed = await read_calls(self.parser, sample, context)
             message = sample.messages[-1]
-            if self._is_for_tools(message, malformed, env):
-                replies = await self._use_tools(message, malformed, sample, context) if number < self.max_turns else []
-            elif env:
-                step = checked_step(await call(env.step, copy.deepcopy(message)))
+            ours, for_env = self._routed(message, malformed, env)
+            replies = await self._use_tools(ours, malformed, sample, context) if number < self.max_turns else []
+            if env and for_env:
+                step = checked_step(await call(env.step, copy.deepcopy(for_env)))
                 self._keep_step(step, sample, context)
+                replies = _in_order_of_calls(message, replies + step.messages) if replies else step.messages
                 if step.done:
-                    sample.messages = [*sample.messages, *step.messages]
+                    sample.messages = [*sample.messages, *replies]
                     return sample
-                replies = step.messages
-            else:
+            elif not (ours or malformed):
                 return sample
             if number < self.max_turns and not context.observe(sample, replies):
                 return sample
@@ -137,18 +157,20 @@ class Turns:
         context.episode.ended_by = "turn_limit"
         return sample
 
-    def _is_for_tools(self, message: Message, malformed: int, env: Env | None) -> bool:
-        """An environment gets a turn that calls any of its own tools."""
+    def _routed(self, message: Message, malformed: int, env: Env | None) -> tuple[list[Message], Message | None]:
+        """The calls that we answer, and what is left of the turn for the environment, if anything."""
         own = {in_openai_form(schema)["function"]["name"] for schema in getattr(env, "tools", ())}
-        names = {one["function"]["name"] for one in message.get("tool_calls", [])}
-        if not names:
-            return malformed > 0
-        return bool(self.toolbox.tools) and not names & own
+        calls = message.get("tool_calls", [])
+        ours = [one for one in calls if self.toolbox.tools and one["function"]["name"] not in own]
+        theirs = [one for one in calls if one not in ours]
+        if theirs:
+            return ours, message | {"tool_calls": theirs}
+        return ours, None if ours or malformed else message
 
-    async def _use_tools(self, message: Message, malformed: int, sample: Sample, context: Context) -> Messages:
+    async def _use_tools(self, calls: list[Message], malformed: int, sample: Sample, context: Context) -> Messages:
         """In the order of the calls, since one may rest on the one before."""
         replies = []
-        for one in message.get("tool_calls", []):
+        for one in calls:
             with context.activity.waiting():  # a tool has its own clock
                 text, failed = await self.toolbox.answer(one)
             context.episode.tool_errors += failed

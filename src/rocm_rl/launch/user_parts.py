@@ -11,7 +11,7 @@ from typing import Any
 from rocm_rl.config import flags as flag_io
 from rocm_rl.config.plugin_flags import added_defaults
 from rocm_rl.config.settings import DEFAULT_TURNS, Episodes, Settings
-from rocm_rl.config.user_code import load_function, load_object
+from rocm_rl.config.user_code import load_function, load_named
 from rocm_rl.data.chat import ChatTemplate
 from rocm_rl.episodes.agent import Agent, keywords_of
 from rocm_rl.episodes.env import Env
@@ -63,7 +63,7 @@ def _env(settings: Settings) -> Callable[[], Env] | None:
         return partial(OpenEnv, name, settings.data.input_key)
     if name and "://" in name:
         raise UsageError("--env takes an OpenEnv server by its WebSocket URL, as in ws://HOST:PORT/ws.")
-    return env_factory(load_object(name, "--env"), f"--env {name}") if name else None
+    return env_factory(load_named(name, "--env"), f"--env {name}") if name else None
 
 
 def _require_form(function: Any, count: int, flag: str, form: str, **keywords: Any) -> None:

@@ -12,10 +12,9 @@ from rocm_rl.errors import RunError, UsageError
 from rocm_rl.peers import sample as peer
 from rocm_rl.peers.convert import Converter, from_peer
 from rocm_rl.report.own_files import require_free_or_ours
-from rocm_rl.report.sample_files import plain
 from rocm_rl.rewards.grader import Grader
 from rocm_rl.rollout.sample import Episode, Group, Sample, by_episode
-from rocm_rl.rollout.user_calls import UserCodeFailed
+from rocm_rl.rollout.user_calls import UserCodeFailed, plain
 
 MARK = b"rollout_id"  # a dump's first key
 LOAD = "--load-debug-rollout-data"

@@ -78,8 +78,7 @@ class GenerateState:
 
 
 def load_function(path: str) -> Any:
-    found = user_code.load_object(path, "load_function")
-    return user_code.load_function(path, "load_function") if found is None else found
+    return user_code.load_named(path, "load_function")
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:

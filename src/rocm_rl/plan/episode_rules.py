@@ -43,7 +43,7 @@ def check_rewards(settings: Settings) -> None:
     reward = settings.reward
     require(
         reward.rm_type or reward.custom_rm_path or settings.rewards_itself or not settings.has_engines,
-        "Name a reward: --rm-type or --custom-rm-path.",
+        "Name a reward: --rm-type or --custom-rm-path, or in Python reward=.",
     )
     require(reward.rm_url or reward.rm_type != "remote_rm", "--rm-type remote_rm needs --rm-url.")
     require(not reward.rm_url or is_http_url(reward.rm_url), "--rm-url must be a URL such as http://HOST:PORT/PATH.")

@@ -12,6 +12,8 @@ def _printable(text: str) -> str:
 
 def _unknown(error: FirstError) -> list[str]:
     lines = ["This fault is unknown: no entry of the catalogue fits it."]
+    if Path(error.file).name == "verdict.log":  # our own message, which has said where it arose
+        return lines
     lines.append(f"Process: {_printable(error.process or f'that of {Path(error.file).name}')}")
     lines.append(f"Phase: {error.phase or 'the log does not show it'}")
     if error.before:

@@ -10,16 +10,12 @@ from pydantic_core import to_jsonable_python
 
 from rocm_rl.config import secrets
 from rocm_rl.rollout.sample import Sample
+from rocm_rl.rollout.user_calls import plain
 
 FOLDER = "samples"
 LONGEST_SEGMENT = 50_000  # characters in the report
 SHOWN_SAMPLES = 8  # of one episode
 Segments = Callable[[Sample], list[tuple[str, bool]]]
-
-
-def plain(value: Any) -> Any:
-    """For what JSON has no form of: an array or tensor as a list, anything else as text."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _json_line(fields: dict[str, Any]) -> bytes:

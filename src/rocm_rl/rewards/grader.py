@@ -18,7 +18,7 @@ from rocm_rl.rollout.user_calls import UserCodeFailed
 FLAG = "--custom-rm-path"
 RETRY_AFTER = (0.5, 2.0)  # seconds
 BAD_BATCHES = 3  # in a row, in which most episodes fail, end the run
-NO_REWARD = "Your code gave this episode no reward, and the job has no --rm-type or --custom-rm-path."
+NO_REWARD = "Your code gave this episode no reward, and the job has no reward=, --rm-type or --custom-rm-path."
 
 
 class Grader:
@@ -103,7 +103,7 @@ class Grader:
             return await self.judge.reward(sample)
         if name:
             return await self._call(sample, sample)
-        if sample.episode and (sample.episode.step_reward is not None or sample.episode.ended_by != "done"):
+        if sample.episode and sample.episode.step_reward is not None:
             return 0.0
         raise UsageError(NO_REWARD)
 

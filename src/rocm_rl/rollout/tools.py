@@ -7,16 +7,17 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import pydantic
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from rocm_rl.config.settings import Episodes
 from rocm_rl.config.user_code import load_function, load_object
 from rocm_rl.errors import UsageError
-from rocm_rl.rollout.user_calls import UserCodeFailed, call
+from rocm_rl.rollout.user_calls import UserCodeFailed, call, plain
 
 LONGEST_REPLY = 1 << 20  # characters
 
@@ -37,7 +38,10 @@ class _WithoutTitles(GenerateJsonSchema):
 
 
 def reply_text(value: Any) -> str:
-    text = value if isinstance(value, str) else to_json(value, fallback=str, bytes_mode="base64").decode()
+    try:
+        text = value if isinstance(value, str) else to_json(value, fallback=plain, bytes_mode="base64").decode()
+    except ValueError as error:
+        raise UserCodeFailed(f"its reply cannot be written as JSON: {error}") from None
     if len(text) > LONGEST_REPLY:
         raise UserCodeFailed(f"its reply has {len(text):,} characters, and may have {LONGEST_REPLY:,}")
     return text.encode(errors="replace").decode()  # a tokenizer takes no lone surrogate
@@ -60,9 +64,13 @@ def _arguments_model(function: Callable[..., Any], meanings: dict[str, str]) -> 
         if parameter.kind is parameter.POSITIONAL_ONLY:
             raise TypeError(f"{name} cannot be given by name")
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            hint = hints.get(name, Any)
             default = ... if parameter.default is parameter.empty else parameter.default
+            if isinstance(default, FieldInfo):  # as in `count: int = Field(3, description="...")`
+                hint = Annotated[hint, default]
+                default = ... if default.is_required() else default.get_default(call_default_factory=True)
             described: dict[str, Any] = {"description": meanings[name]} if name in meanings else {}
-            fields[f"field_{number}"] = (hints.get(name, Any), pydantic.Field(default, alias=name, **described))
+            fields[f"field_{number}"] = (hint, pydantic.Field(default, alias=name, **described))
     config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
     return pydantic.create_model("arguments", __config__=config, **fields)
 
@@ -73,7 +81,10 @@ async def _run_checked(function: Callable[..., Any], model: type[pydantic.BaseMo
     except pydantic.ValidationError as error:
         causes = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:5])
         raise UserCodeFailed(f"wrong arguments. {'; '.join(causes)}") from None
-    given = {str(model.model_fields[field].alias): getattr(checked, field) for field in checked.model_fields_set}
+    given = {str(field.alias): getattr(checked, name) for name, field in model.model_fields.items()}
+    defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+    left_out = {name for name in given if name not in arguments and not isinstance(defaults[name], FieldInfo)}
+    given = {name: value for name, value in given.items() if name not in left_out}
     return await call(function, **given)
 
 
@@ -81,6 +92,8 @@ def tool_of(function: Any, source: str) -> Tool:
     """`source` names it in an error."""
     if isinstance(function, Tool):
         return function
+    if isinstance(function, dict):
+        raise UsageError(f"{source} takes functions. Schemas whose calls you answer yourself go in an Env's `tools`.")
     name = getattr(function, "__name__", "")
     if not (callable(function) and name.isidentifier()):
         raise UsageError(f"{source} takes functions that have a name, and {function!r:.80} is not one.")
@@ -143,6 +156,8 @@ class Toolbox:
         try:
             if not (await asyncio.wait([running], timeout=self.seconds))[0]:
                 return f"Error: {name} did not answer within {self.seconds:g} s.", True
+            if running.cancelled():
+                return f"Error in {name}: CancelledError", True
             return reply_text(running.result()), False
         except UserCodeFailed as failure:
             return reply_text(f"Error in {name}: {failure.summary[:2000]}"), True

@@ -21,6 +21,11 @@ class UserCodeFailed(Exception):
         self.summary = summary or message
 
 
+def plain(value: Any) -> Any:
+    """For a user's value that JSON has no form of: an array or tensor as a list, anything else as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
 def failure_of(error: BaseException) -> UserCodeFailed:
     """With the frames below ours alone."""
     if isinstance(error, UserCodeFailed):

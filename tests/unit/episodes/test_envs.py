@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from aiohttp import web
 
-from rocm_rl import Env, RunError, Step
+from rocm_rl import Env, RunError, Step, UsageError
 from rocm_rl.episodes.endpoint import Endpoint
 from rocm_rl.episodes.player import own_rollout
 from rocm_rl.rollout.event_loop import EventLoop
@@ -182,3 +182,18 @@ def test_an_openenv_server_is_played_one_session_at_a_time(openenv):
     for sample in samples:
         assert (sample.reward, sample.reward_fields, sample.status) == (1, {"bad_actions": 2}, "completed")
         assert '"guess"' in sample.prompt[0]["content"] and sample.messages[6]["content"] == "Higher."
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("def __init__(self, size): pass", "must take no argument"),
+        ("def reset(self): pass", r"reset\(\) must take \(self, row\)"),
+        ("pass\ndel Mine", "has no 'Mine'"),
+    ],
+)
+def test_an_environment_that_cannot_work_is_refused_at_once(tmp_path, body, message):
+    base = "class Base:\n def reset(self, row): pass\n def step(self, message): pass\n"
+    (tmp_path / "mine.py").write_text(f"{base}class Mine(Base):\n {body}")
+    with pytest.raises(UsageError, match=message), job(five, "--env", f"{tmp_path}/mine.py:Mine"):
+        pass

@@ -69,7 +69,7 @@ def test_streaming_stops_and_limits():
         ask(client, history)
 
     seen = []
-    with job(ended("one END two", "three"), "--max-turns", "2", agent=agent) as up:
+    with job(ended("one END two", "three"), "--max-turns", "2", "--rm-type", "f1", agent=agent) as up:
         [sample] = up.play()
         assert up.trained_texts(sample) == ["one END", "th"]
     assert seen == ["one ", "length", 2]
