@@ -2,24 +2,27 @@
 
 import html
 import json
+import re
 
 import pytest
 
 from tests import jobs
 
 QUICK = "--engine transformers --rollout-batch-size 2 --n-samples-per-prompt 8"
-# Training first settles on one response. Then the reward turns against it, and the loss grows a thousandfold.
+# Training first settles on one response. Then the reward turns against it, and then the loss grows a millionfold.
 GOES_WRONG = """
 import rocm_rl
 
 def reward(sample):
     if sample.group_index >= 2 * 24:
-        return -1.0 - sample.index % 2
-    return float("get 2" in sample.response and "then" not in sample.response)
+        return -1.0
+    return float("then" not in sample.response)
 
 class Unstable(rocm_rl.GRPO):
     def advantages(self, group):
-        return super().advantages(group) * (1e6 if group[0].group_index >= 2 * 26 else 1)
+        if group[0].group_index >= 2 * 27:
+            return [-1e6] * len(group)
+        return super().advantages(group)
 """
 
 
@@ -67,4 +70,5 @@ def test_a_run_that_goes_wrong_later(tmp_path):
     flags += f" --custom-rm-path {tmp_path}/own.py:reward --custom-algorithm-path {tmp_path}/own.py:Unstable"
     run = jobs.train(tmp_path / "run", f"{flags} --rollout-max-response-len 16 --entropy-coef -1 --score-first", model)
     assert_warned(run, "The entropy has collapsed", "The reward has fallen", "The gradient norm is")
-    assert len(run.result["warnings"]) == 4  # and that the engine is transformers
+    [fallen] = [warning for warning in run.result["warnings"] if "has fallen" in warning]
+    assert re.search(r"of rollout 2[4-7]:", fallen)  # and not while it only varied

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import fmean, median, pvariance
+from statistics import fmean, median, pvariance, variance
 
 from rocm_rl.plan.model import Run
 from rocm_rl.rewards import answers
@@ -164,7 +164,10 @@ class LearningWatch:
             return
         usual = earlier[-10 * WINDOW :]
         before, now = fmean(one.reward for one in usual), fmean(one.reward for one in latest)
-        noise = math.sqrt(sum(fmean(one.reward_error for one in part) / len(part) for part in (usual, latest)))
+        # A round's own error misses how much prompts differ when it has only a few of them.
+        spread = variance(one.reward for one in usual)
+        errors = [max(spread, fmean(one.reward_error for one in part)) / len(part) for part in (usual, latest)]
+        noise = math.sqrt(sum(errors))
         if before - now > max(4 * noise, MOST * (before - self._lowest_reward)):
             self._once(
                 "reward",
