@@ -79,6 +79,12 @@ def agents(session: nox.Session) -> None:
 
 
 @nox.session
+def lora(session: nox.Session) -> None:
+    """LoRA against PEFT and in SGLang; real runs of SFT, `rocm-rl serve` and distillation."""
+    run(session, "python", "-m", "pytest", "tests/lora", *session.posargs)
+
+
+@nox.session
 def chaos(session: nox.Session) -> None:
     """Real runs that hang, are killed, fill their disk, or span two nodes."""
     run(session, "python", "-m", "pytest", "tests/chaos", *session.posargs)

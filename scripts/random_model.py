@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from rocm_rl.config.shape import FAMILIES, Config, read_config, shape_of, text_config
+from rocm_rl.config.shape import Config, read_config, shape_of, text_config
 from rocm_rl.miniature.shrink import SPECIAL_TOKENS, VISION_TOKENS
 from rocm_rl.miniature.tokenizer import write_processor, write_tokenizer
 from rocm_rl.miniature.warm_up import plain_model
@@ -33,7 +33,7 @@ def config_of(name: str) -> Config:
     if "vision_config" in config:  # as the tokenizer numbers them
         config |= {key: SPECIAL_TOKENS.index(token) for key, token in VISION_TOKENS.items()}
         config["vision_config"]["deepstack_visual_indexes"] = []
-    return config | {"architectures": [FAMILIES[shape_of(config).family].architecture], "dtype": "bfloat16"}
+    return config | {"architectures": [shape_of(config).traits.architecture], "dtype": "bfloat16"}
 
 
 def write_model(name: str, folder: Path) -> Path:

@@ -20,7 +20,19 @@ from rocm_rl.rocm.host import target_host
 ROOT = Path(__file__).parent.parent
 QWEN3, QWEN35, MIMO = "Qwen/Qwen3-4B", "Qwen/Qwen3.5-9B", "XiaomiMiMo/MiMo-7B-RL"
 GLM4, GLM47 = "zai-org/GLM-Z1-9B-0414", "zai-org/GLM-4.7-Flash"
+QWEN3_MOE, QWEN35_MOE = "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3.5-35B-A3B"
 MODELS = {"qwen3": QWEN3, "qwen3_5": QWEN35, "glm4": GLM4, "glm4_moe_lite": GLM47, "mimo": MIMO}
+MODELS |= {"qwen3_moe": QWEN3_MOE, "qwen3_5_moe": QWEN35_MOE}
+# GLM-4.5's features, at sizes of no account: a miniature replaces them.
+GLM45 = {
+    "model_type": "glm4_moe",
+    **dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_experts_per_tok"), 4),
+    **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size", "n_routed_experts"), 128),
+    **dict.fromkeys(("attention_bias", "use_qk_norm", "norm_topk_prob"), True),
+    **{"head_dim": 128, "partial_rotary_factor": 0.5, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    **{"n_shared_experts": 1, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3},
+    **{"num_nextn_predict_layers": 1, "vocab_size": 151552, "max_position_embeddings": 131072},
+}
 JOB = "--prompt-data prompts.jsonl --rm-type math --num-rollout 4 --rollout-batch-size 4 --n-samples-per-prompt 4"
 SMALL = "--rollout-batch-size 2 --n-samples-per-prompt 8 --num-rollout 2 --rollout-max-response-len 32 --lr 2e-4"
 LLAMA3_ROPE = {
@@ -35,11 +47,21 @@ LLAMA3_ROPE = {
 def miniature(family):
     if family in MODELS:
         return ensure_miniature(shrink_config(read_config(MODELS[family]), ways=4 if family == "qwen3_5" else 1))
+    if family == "glm4_moe":
+        return ensure_miniature(shrink_config(GLM45))
     config = read_config(MIMO) | {"model_type": family, "num_nextn_predict_layers": 0}
     del config["attention_bias"]
     if family == "llama":
         config |= {"tie_word_embeddings": True, "rope_scaling": LLAMA3_ROPE}
     return ensure_miniature(shrink_config(config))
+
+
+def config_folder(family, parent):
+    """A model that is only its config, which is enough to rehearse."""
+    if family in MODELS:
+        return MODELS[family]
+    (parent / "config.json").write_text(json.dumps(GLM45))
+    return parent
 
 
 def plan(flags="", target="cpu", model=QWEN3, stack=None, env=None, **options):

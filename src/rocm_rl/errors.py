@@ -1,5 +1,10 @@
 """Expected failures. The command line prints each as one message, with no traceback."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Require = Callable[[object, str], None]  # a condition, and the problem if it does not hold
+
 
 class RunError(Exception):
     """A run, check or plan failed."""
@@ -29,3 +34,38 @@ class Terminated(RunError):
     """SIGTERM has been obeyed."""
 
     exit_status = 143
+
+
+class Refusal(UsageError):
+    """All that is wrong with a job, at once."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*dict.fromkeys(problems))
+
+    def __str__(self) -> str:
+        if len(self.args) == 1:
+            return self.args[0]
+        return "\n  - ".join([f"This job cannot run, for {len(self.args)} reasons:", *self.args])
+
+
+class Problems:
+    """Gathers a job's problems, so that its user does not meet them one at a time."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    def require(self, condition: object, problem: str) -> None:
+        if not condition:
+            self.found.append(problem)
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """A `UsageError` ends the block, and joins the others."""
+        try:
+            yield
+        except UsageError as error:
+            self.found += error.args
+
+    def refuse(self) -> None:
+        if self.found:
+            raise Refusal(*self.found)

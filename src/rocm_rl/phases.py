@@ -6,8 +6,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 
+from rocm_rl.algorithms.shaping import penalise_overlong
 from rocm_rl.checks.checkers import Checkers
 from rocm_rl.checks.learning_watch import LearningWatch
+from rocm_rl.data.prompts import Prompt
 from rocm_rl.errors import Terminated
 from rocm_rl.launch.services import Services
 from rocm_rl.peers.dumps import Dumps, load_groups
@@ -16,6 +18,7 @@ from rocm_rl.peers.post_process import PostProcess
 from rocm_rl.peers.rollout_function import RolloutPlugin
 from rocm_rl.report.recorder import Recorder
 from rocm_rl.report.timings import Timings
+from rocm_rl.rewards.teacher import Teacher
 from rocm_rl.rollout.filters import group_filter
 from rocm_rl.rollout.generation import Advance, Rollout, Rollouts
 from rocm_rl.rollout.metrics import eval_metrics, log_prob_gap
@@ -55,6 +58,9 @@ class Phases:
         self._version = self.trained  # of the engines' weights
         self._openings: list[list[int]] = []  # of the latest rollout's episodes
 
+        self.teacher = None
+        if settings.algorithm.teacher == "sglang" and settings.reward.rm_url:
+            self.teacher = Teacher(settings.reward.rm_url, settings.reward.rm_max_concurrency)
         self.plugin: RolloutPlugin | None = None
         if up.rollout_plugin and isinstance(up.generation.player, PluginPlayer):
             self.plugin = RolloutPlugin(up.rollout_plugin, up.generation.player, up.generation, self._group_at)
@@ -76,10 +82,12 @@ class Phases:
         pattern = self.settings.debugging.load_debug_rollout_data or ""
         return load_groups(pattern, rollout_id, self.grader, self.roles.run.shape.vocab), {}
 
-    def _group_at(self, index: int) -> Group:
+    def _prompt_at(self, index: int) -> Prompt:
         seed = self.settings.rollout.rollout_seed if self.settings.data.rollout_shuffle else None
-        [prompt] = self.data.prompts.take(index, 1, seed)
-        return new_group(prompt, index, self.settings.rollout.n_samples_per_prompt)
+        return self.data.prompts.take(index, 1, seed)[0]
+
+    def _group_at(self, index: int) -> Group:
+        return new_group(self._prompt_at(index), index, self.settings.rollout.n_samples_per_prompt)
 
     def generate(self, rollout_id: int) -> Rollout:
         self.timings.start_round(self.roles.engines.idle_seconds())
@@ -87,9 +95,13 @@ class Phases:
             rollout = self.rollouts.take(rollout_id, self._version, self.obey_termination)
         self.timings.seconds["rollout"] = rollout.seconds
         samples = flatten(rollout.groups)
+        penalise_overlong(graded(samples), self.settings.algorithm, self.settings.rollout.rollout_max_response_len)
         self.recorder.keep_rollout(rollout_id, rollout.groups, self.generation.sampler.segments)
         self.dumps.keep(rollout_id, samples)
         self.grader.require_rewards(samples, f"rollout {rollout_id}")
+        if self.teacher:
+            with self.timings.timed("teacher_log_probs"), self.recorder.progress("asking the teacher"):
+                self.generation.wait(self.generation.loop.submit(self.teacher.score(samples)), self.obey_termination)
         if self.generation.player:
             self.checkers.episodes(samples)
             self._openings = [group[0].prompt_tokens for group in map(graded, rollout.groups) if group]
@@ -139,14 +151,22 @@ class Phases:
     def push(self, version: int) -> None:
         if not self.settings.has_engines:
             return
-        self.rollouts.pause()
-        self._push_to_idle_engines(version)
+        if self.settings.loop.freezes_requests and version != self._version:
+            self.rollouts.hold()
+            with self.roles.frozen_engines():
+                self._push_to_idle_engines(version)
+        else:
+            self.rollouts.pause()
+            self._push_to_idle_engines(version)
 
     def _push_to_idle_engines(self, version: int) -> None:
         with self.timings.timed("update_weights"), self.recorder.progress("pushing weights"):
             self.checkers.push(self.roles.push(version), version)
         self._version = version
-        self.recorder.log({"weights/step": version, "weights/weight_version": version})
+        metrics: Metrics = {"weights/step": version, "weights/weight_version": version}
+        if self.roles.weights.sent_bytes:
+            metrics["weights/adapter_bytes"] = self.roles.weights.sent_bytes
+        self.recorder.log(metrics)
 
     def evaluate(self, rollout_id: int) -> None:
         self.rollouts.pause()

@@ -14,6 +14,7 @@ from rocm_rl.report.run_folder import RunFolder
 from rocm_rl.report.screen import Screen
 from rocm_rl.report.signals import termination
 from rocm_rl.report.verdict import Outcome
+from rocm_rl.supervised import SupervisedPhases
 
 
 def _save_before_failing(phases: Phases, screen: Screen) -> None:
@@ -46,7 +47,8 @@ def train(
             watch = (
                 None if before_loop else LearningWatch(run, up.data.first_rollout, screen.warn)
             )  # not in a self-test
-            phases = Phases(up, checkers, watch, recorder, terminated)
+            kind = SupervisedPhases if run.settings.algorithm.is_supervised else Phases
+            phases = kind(up, checkers, watch, recorder, terminated)
             try:
                 loop(phases)
             except Terminated:

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rocm_rl.algorithms.choice import algorithm_of, scores_first, skips_idle_samples
+from rocm_rl.algorithms.choice import algorithm_of, requirements_of, scores_first, skips_idle_samples
+from rocm_rl.algorithms.shaping import shape_advantages
 from rocm_rl.checks.checkers import Checkers
 from rocm_rl.checks.learning_watch import LearningWatch
 from rocm_rl.errors import RunError
 from rocm_rl.report.recorder import Recorder
 from rocm_rl.report.timings import Timings
 from rocm_rl.rollout.generation import Rollout
-from rocm_rl.rollout.metrics import rollout_metrics
+from rocm_rl.rollout.metrics import conversation_metrics, rollout_metrics
 from rocm_rl.rollout.sample import Group, Metrics, Sample, by_episode, flatten, graded
 from rocm_rl.trainer.batching import worth_training
 from rocm_rl.trainer.record import Scores
@@ -28,9 +29,11 @@ def keep_scores(samples: list[Sample], scores: Scores) -> None:
         sample.entropy = entropy
 
 
-def _filler(sample: Sample) -> Sample:
-    """A copy that weighs nothing, so that every rank gets as many samples."""
-    return replace(sample, advantage=0.0, token_weights=np.zeros(sample.response_length))
+def filled(batch: list[Sample], unit: int) -> list[Sample]:
+    """With copies that weigh nothing, so that every rank gets as many samples."""
+    shortest = min(batch, key=lambda sample: len(sample.tokens))
+    weights = np.zeros(shortest.response_length)
+    return batch + [replace(shortest, advantage=0.0, token_weights=weights) for _ in range(-len(batch) % unit)]
 
 
 class PolicyUpdate:
@@ -52,9 +55,10 @@ class PolicyUpdate:
         self.timings = timings
         self.settings = roles.run.settings
         self.algorithm = algorithm_of(self.settings.algorithm)
-        self.requirements = self.algorithm.requirements()
+        self.requirements = requirements_of(self.settings)
         self.scores_first = scores_first(self.settings)
         self.skips_idle_samples = skips_idle_samples(self.settings)
+        self._shaping: Metrics = {}  # the latest rollout's figures of that
         self.is_half_done = False  # some of a round's steps have changed the weights, and others have not
 
     def train(self, rollout_id: int, rollout: Rollout, on_trained: Callable[[], None]) -> None:
@@ -83,6 +87,7 @@ class PolicyUpdate:
                 self.timings.count_trained(batch)
                 if not self.scores_first:
                     keep_scores(batch, scores)
+                if not self.scores_first and number == 0:
                     self._report(rollout_id, rollout)
                 self.recorder.log(metrics)
                 if self.watch:
@@ -91,6 +96,10 @@ class PolicyUpdate:
                 advance()
 
     def _set_advantages(self, groups: list[Group]) -> None:
+        self._estimate_advantages(groups)
+        self._shaping = shape_advantages(flatten(groups), self.settings.algorithm)
+
+    def _estimate_advantages(self, groups: list[Group]) -> None:
         if self.post_process:
             return self.post_process(flatten(groups))
         for episodes in filter(None, (by_episode(graded(group)) for group in groups)):
@@ -110,7 +119,8 @@ class PolicyUpdate:
     def _batches(self, samples: list[Sample]) -> list[list[Sample]]:
         """The samples of each optimizer step, which takes whole episodes. One with nothing to train is not taken."""
         episodes = by_episode(samples)
-        size = self.settings.step_samples if self.scores_first else len(episodes)
+        in_steps = self.scores_first or self.settings.steps_per_rollout > 1
+        size = self.settings.step_samples if in_steps else len(episodes)
         batches = (flatten(episodes[start : start + size]) for start in range(0, len(episodes), size))
         trainable = ([sample for sample in batch if sample.trained_length] for batch in batches)
         return [self._weighted(batch) for batch in trainable if batch]
@@ -119,10 +129,8 @@ class PolicyUpdate:
         """Token weights are those of the whole batch, so leaving idle samples out changes no gradient."""
         for sample, weights in zip(batch, self.algorithm.token_weights(batch), strict=True):
             sample.token_weights = np.where(sample.loss_mask > 0, weights, 0)
-        batching = self.settings.batching
-        unit = self.roles.trainers.replicas * (1 if batching.use_dynamic_batch_size else batching.micro_batch_size)
-        shortest = min(batch, key=lambda sample: len(sample.tokens))
-        batch = batch + [_filler(shortest) for _ in range(-len(batch) % unit)]
+        unit = self.roles.trainers.unit
+        batch = filled(batch, unit)
         if not self.skips_idle_samples:
             return batch
         return [batch[index] for index in worth_training([bool(np.any(sample.advantage)) for sample in batch], unit)]
@@ -133,25 +141,32 @@ class PolicyUpdate:
                 keep_scores(batch, self.roles.trainers.score(batch, before_step=True))
         if self.requirements.ref_log_probs:
             with self.timings.timed("ref_log_probs"):
-                scores = self.roles.trainers.score(batch, reference=True)
+                scores = self.roles.trainers.score(batch, "reference")
             for sample, (log_probs, _) in zip(batch, scores, strict=True):
                 sample.ref_log_probs = log_probs
+        if self.settings.algorithm.teacher == "megatron":
+            with self.timings.timed("teacher_log_probs"):
+                scores = self.roles.trainers.score(batch, "teacher")
+            for sample, (log_probs, _) in zip(batch, scores, strict=True):
+                sample.teacher_log_probs = log_probs
 
     def _metrics(self, rollout_id: int, rollout: Rollout) -> Metrics:
+        if self.settings.algorithm.is_supervised:
+            return conversation_metrics(rollout_id, flatten(rollout.groups))
         per_token = self.settings.algorithm.calculate_per_token_loss
-        return rollout.metrics | rollout_metrics(
-            rollout_id, rollout.groups, per_token, self.settings.tracking.log_passrate
-        )
+        metrics = rollout_metrics(rollout_id, rollout.groups, per_token, self.settings.tracking.log_passrate)
+        return rollout.metrics | self._shaping | metrics
 
     def _log(self, rollout_id: int, rollout: Rollout, metrics: Metrics) -> None:
         self.recorder.log(metrics)
-        if self.watch:
+        if self.watch and not self.settings.algorithm.is_supervised:
             self.watch.rollout(rollout_id, rollout.groups, metrics)
 
     def _report(self, rollout_id: int, rollout: Rollout) -> None:
         metrics = self._metrics(rollout_id, rollout)
         self._log(rollout_id, rollout, metrics)
-        self.checkers.rollout(rollout_id, rollout.groups, metrics)
+        if not self.settings.algorithm.is_supervised:
+            self.checkers.rollout(rollout_id, rollout.groups, metrics)
 
     def report_untrained(self, rollout_id: int, rollout: Rollout) -> Metrics:
         """For a job without a trainer, whose weights have no versions."""

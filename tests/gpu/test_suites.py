@@ -21,7 +21,7 @@ def test_suite(name):
     run = jobs.Finished(FOLDER / name)
     assert (run.result["layers"], run.result["engine"]) == ("transformer_engine", "sglang")
     assert "Attention backend" in run.result["attention"]
-    assert run.checks["push_verified"]["status"] == "passed"
+    assert run.checks["adapter_applied" if "lora" in name else "push_verified"]["status"] == "passed"
 
     node = target_host("mi355x")
     real, rehearsed = plan_suite(SUITES[name], node, node, Options()).runs[0], planned(run)

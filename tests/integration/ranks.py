@@ -37,6 +37,7 @@ class Case:
     sleep: bool = False  # leave the device and come back, between steps
     noise: bool = False  # random tokens in place of the miniature's task
     masked: bool = False
+    drifted: bool = False  # the old log-probs are not the policy's
     rerouted: bool = False  # after the scoring pass, each router would choose other experts
 
 
@@ -90,7 +91,7 @@ def _everyones(value):
     return [one for one in values if one]
 
 
-def _step(trainer, run, step, noise=False, masked=False, rerouted=False):
+def _step(trainer, run, step, noise=False, masked=False, rerouted=False, drifted=False):
     from megatron.core import parallel_state
 
     settings = run.settings
@@ -98,13 +99,18 @@ def _step(trainer, run, step, noise=False, masked=False, rerouted=False):
         step, None if noise else Tokenizer.from_file(f"{settings.model.hf_checkpoint}/tokenizer.json"), masked
     )
     for number, sample in enumerate(samples if settings.algorithm.use_rollout_routing_replay else ()):
-        draws = np.random.default_rng(number).random((len(sample.tokens) - 1, run.shape.layers, 8))
-        sample.routed_experts = draws.argsort()[..., :4].astype(np.int16)
+        experts = run.shape.experts
+        draws = np.random.default_rng(number).random(
+            (len(sample.tokens) - 1, run.shape.layers, experts.n_routed_experts)
+        )
+        sample.routed_experts = draws.argsort()[..., : experts.num_experts_per_tok].astype(np.int16)
     replicas, replica = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
     lengths = [len(sample.tokens) for sample in samples]
     mine = schedule(lengths, replicas, settings.batching, settings.batching.max_tokens_per_gpu)[replica]
     for name in ("log_probs", "ref_log_probs")[: 1 + needs_reference(settings)]:
-        scores = trainer.score(records_of(samples, mine), name == "ref_log_probs", before_step=name == "log_probs")
+        scores = trainer.score(
+            records_of(samples, mine), "policy" if name == "log_probs" else "reference", before_step=name == "log_probs"
+        )
         for part in _everyones(list(zip((index for batch in mine for index in batch), scores, strict=False))):
             for index, (log_probs, entropy) in part:
                 setattr(samples[index], name, log_probs)
@@ -112,6 +118,8 @@ def _step(trainer, run, step, noise=False, masked=False, rerouted=False):
     for name, buffer in trainer.policy.named_buffers() if rerouted else ():
         if name.endswith("expert_bias"):  # it changes the choice, and no probability
             buffer.copy_(torch.arange(len(buffer)) * (-1) ** step)
+    for number, sample in enumerate(samples if drifted else ()):
+        sample.log_probs = sample.log_probs + np.random.default_rng(number).normal(0, 0.3, sample.response_length)
     weights = mean_weights(samples, settings.algorithm.calculate_per_token_loss)
     for sample, weight in zip(samples, weights, strict=True):
         sample.token_weights = weight
@@ -136,7 +144,7 @@ def _run(case, run):
         checkpointer.load(case.load)
     seen = {"start": weights(), "start_hashes": checkpointer.hashes(), "samples": [], "metrics": []}
     for step in case.steps:
-        samples, metrics = _step(trainer, run, step, case.noise, case.masked, case.rerouted)
+        samples, metrics = _step(trainer, run, step, case.noise, case.masked, case.rerouted, case.drifted)
         seen["samples"].append(samples)
         seen["metrics"].append(metrics)
         if case.sleep:

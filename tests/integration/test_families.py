@@ -5,14 +5,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rocm_rl.config.shape import FAMILIES
+from rocm_rl.config.shape import read_config, shape_of
 from rocm_rl.engine.reference import load_plain_model
-from rocm_rl.miniature.mtp import PlainMtp, one_tensor_per_expert
+from rocm_rl.miniature.mtp import PlainMtp, as_published
+from rocm_rl.models.families import FAMILIES
 from rocm_rl.trainer.hf_folder import HfFolder
 from tests import jobs
 from tests.integration.ranks import Case, recorded_rollout, run_cases
 
-MTP = ["mimo", "glm4_moe_lite"]
+MTP = [family for family, spec in FAMILIES.items() if spec.mtp]
 TEMPERATURE = 0.8
 ALGORITHM = "--use-kl-loss --kl-loss-coef 0.1 --kl-loss-type k2 --entropy-coef 0.05 --weight-decay 0.1 --clip-grad 0.5"
 
@@ -75,7 +76,7 @@ def test_three_steps_match_a_plain_torch_loop(results, family):
         assert metrics["train/loss"] == pytest.approx(loss.item(), abs=1e-4)
         assert metrics["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
         assert norm > 0.5  # so the clip is part of what matched
-    theirs = one_tensor_per_expert(model.state_dict())
+    theirs = as_published(model.state_dict(), shape_of(read_config(jobs.miniature(family))))
     for name, tensor in results[family]["end"].items():
         assert (tensor - theirs[name]).abs().mean() < 1e-6, name
 
@@ -95,13 +96,15 @@ def test_export_gives_back_the_very_tensors(results, saves, family, tmp_path):
 @pytest.mark.parametrize("family", MTP)
 def test_mtp_loss_matches_the_plain_torch_layer(results, family):
     model = load_plain_model(jobs.miniature(family), torch.float32).requires_grad_(False)
-    mtp, stored = PlainMtp(model.model, family).requires_grad_(False), HfFolder(jobs.miniature(family))
+    trunk = getattr(model.model, "language_model", model.model)
+    stored = HfFolder(jobs.miniature(family))
+    mtp = PlainMtp(trunk, shape_of(read_config(stored.folder))).requires_grad_(False)
     for name, tensor in mtp.published().items():
         tensor.copy_(stored[name])
     losses = []
     for sample in recorded_rollout(0, masked=True):
         tokens = torch.tensor([sample.tokens])
-        drafted = mtp(model.model(tokens).last_hidden_state[:, :-2], model.model.embed_tokens(tokens[:, 1:-1]))
+        drafted = mtp(trunk(tokens).last_hidden_state[:, :-2], trunk.embed_tokens(tokens[:, 1:-1]))
         every = torch.nn.functional.cross_entropy(model.lm_head(drafted)[0], tokens[0, 2:], reduction="none")
         losses.append(every[-sample.response_length :][sample.loss_mask > 0])
     ours = results[f"{family} mtp"]["metrics"][0]["train/mtp_loss"]

@@ -16,11 +16,12 @@ DYNAMIC = "--use-dynamic-batch-size --max-tokens-per-gpu 64 --balance-data"
 UNEVEN = f"{PP} 2 --decoder-last-pipeline-num-layers 1"
 EXPERTS = f"{EP} 2 --expert-tensor-parallel-size 1"
 COMMON = "--use-kl-loss --kl-loss-coef 0.1 --kl-loss-type k2 --entropy-coef 0.05 --use-tis --micro-batch-size 2"
-BASE = dict.fromkeys(("qwen3", "qwen3_5", "glm4"), COMMON) | dict.fromkeys(
-    ("mimo", "glm4_moe_lite"), f"{COMMON} --enable-mtp-training"
+BASE = dict.fromkeys(("qwen3", "qwen3_5", "glm4", "qwen3_moe"), COMMON) | dict.fromkeys(
+    ("mimo", "glm4_moe_lite", "glm4_moe", "qwen3_5_moe"), f"{COMMON} --enable-mtp-training"
 )
 # The unrotated half of a key's bias has no gradient. With a smaller epsilon, Adam makes steps of its rounding noise.
 BASE["glm4"] += " --adam-eps 1e-6"
+ETP = "--expert-tensor-parallel-size"
 MODES = {
     1: [("qwen3", BSHD), ("qwen3", RECOMPUTE), ("qwen3", "--recompute-granularity selective"), ("qwen3", OFFLOAD)],
     2: [
@@ -33,8 +34,16 @@ MODES = {
             ("glm4_moe_lite", flags)
             for flags in (SP, f"{SP} {EXPERTS}", f"{EXPERTS} {DYNAMIC}", UNEVEN, f"{CP} 2 {BSHD}")
         ),
+        *(("qwen3_moe", flags) for flags in (SP, f"{SP} {ETP} 1", f"{CP} 2 {EXPERTS} {RECOMPUTE}", UNEVEN)),
+        *(("qwen3_5_moe", flags) for flags in (f"{SP} {EXPERTS}", f"{CP} 2", UNEVEN)),
+        *(("glm4_moe", flags) for flags in (f"{SP} {EXPERTS}", f"{CP} 2", UNEVEN)),
     ],
-    4: [("glm4", f"{SP} {CP} 2 {DYNAMIC}"), ("qwen3", f"{PP} 2 {DYNAMIC}"), ("qwen3_5", f"{TP} 4 --sequence-parallel")],
+    4: [
+        ("glm4", f"{SP} {CP} 2 {DYNAMIC}"),
+        ("qwen3", f"{PP} 2 {DYNAMIC}"),
+        ("qwen3_5", f"{TP} 4 --sequence-parallel"),
+        ("qwen3_5", f"{SP} {CP} 2"),
+    ],
 }
 GLM47_LAYOUT = f"{SP} {UNEVEN} {CP} 2 {EP} 4 --expert-tensor-parallel-size 1 {RECOMPUTE} {OFFLOAD} {DYNAMIC}"
 

@@ -3,7 +3,7 @@
 import torch
 
 from rocm_rl.engine.kernels import decode, sampling
-from rocm_rl.trainer.kernels import flash, logits, packed_attention, plain, qkv, swiglu
+from rocm_rl.trainer.kernels import flash, grouped, logits, packed_attention, plain, qkv, swiglu
 
 
 def _with_gradients(function, inputs):
@@ -29,6 +29,14 @@ def _both(fused, unfused, inputs, dtype):
 def swiglu_case(device, dtype, width):
     x = torch.randn(3, 2, 2 * width, device=device, requires_grad=True)
     return _both(swiglu.SwiGlu.apply, plain.plain_swiglu, [x], dtype)
+
+
+def grouped_case(device, dtype, sizes):
+    """One group is empty, one has a single row, and one spans several blocks."""
+    counts = [70, 0, 1, 64, 9]
+    x = torch.randn(sum(counts), sizes[1], device=device, requires_grad=True)
+    weights = torch.randn(len(counts), *sizes, device=device, requires_grad=True)
+    return _both(grouped.GroupedProduct.apply, plain.plain_grouped_linear, [x, weights, counts], dtype)
 
 
 def qkv_case(device, dtype, sizes):
@@ -92,6 +100,7 @@ def decode_case(device, dtype, sizes):
 # The real models' sizes, and some that fill no block.
 CASES = [
     *((swiglu_case, width) for width in (3072, 1100)),
+    *((grouped_case, sizes) for sizes in [(256, 128), (150, 70), (8, 192), (192, 8)]),
     *((qkv_case, sizes) for sizes in [(8, 2, 128, True), (8, 4, 128, True), (8, 4, 128, False), (3, 3, 80, True)]),
     *((flash_case, sizes) for sizes in [(8, 2, 128), (1, 7, 128), (3, 3, 64)]),
     *((logits_case, width) for width in (151936, 389)),

@@ -1,13 +1,14 @@
 """What an algorithm is: the columns that it needs, its advantages, and its loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rocm_rl.config.settings import AlgorithmSettings
+from rocm_rl.config.algorithm_settings import AlgorithmSettings
 from rocm_rl.rollout.sample import Sample, mean_weights
 
 if TYPE_CHECKING:  # the planner reads an algorithm's needs, and must not wait for torch
@@ -24,6 +25,27 @@ class Requirements:
 
 
 @dataclass(frozen=True)
+class Responses:
+    """Where a rank's trained tokens lie in the responses of a micro-batch."""
+
+    masks: "list[Tensor]"  # each response's loss mask
+    places: "Tensor"  # of each token, in the responses laid end to end
+    summed: "Callable[[Tensor], Tensor]" = lambda values: values  # over the ranks that share these responses
+
+    def whole(self, values: "Tensor") -> "list[Tensor]":
+        """From a value for each of this rank's tokens, each whole response's. They are 0 where it is masked."""
+        lengths = list(map(len, self.masks))
+        spread = values.new_zeros(sum(lengths)).index_copy(0, self.places, values)
+        return list(self.summed(spread).split(lengths))
+
+    def own(self, responses: "Sequence[Tensor]") -> "Tensor":
+        """The reverse of `whole`."""
+        import torch
+
+        return torch.cat(list(responses)).index_select(0, self.places)
+
+
+@dataclass(frozen=True)
 class Tokens:
     """The trained tokens of a micro-batch, on one rank. Each tensor has one value for each."""
 
@@ -33,6 +55,14 @@ class Tokens:
     old_log_probs: "Tensor"  # the trainer's, before this rollout's updates
     rollout_log_probs: "Tensor"  # the engine's
     ref_log_probs: "Tensor | None"
+    responses: Responses | None = None  # without it, all tokens count as one sample's
+
+    def sample_mean(self, values: "Tensor") -> "Tensor":
+        """For each token, the mean of `values` over its whole sample, also under context parallelism."""
+        if not self.responses:
+            return values.mean().expand_as(values)
+        pairs = zip(self.responses.whole(values), self.responses.masks, strict=True)
+        return self.responses.own([(one.sum() / mask.sum().clamp(min=1)).expand_as(one) for one, mask in pairs])
 
     @property
     def drift(self) -> "Tensor":
@@ -44,6 +74,7 @@ class Algorithm(ABC):
     """Subclass this or `GRPO`. `advantages` runs in the driver, and `loss` on every trainer rank."""
 
     settings: AlgorithmSettings  # the job's flags, such as `eps_clip`. It is set before any method is called
+    _args: Mapping[str, Any] = MappingProxyType({})  # the keys of --custom-config-path
 
     def requirements(self) -> Requirements:
         return Requirements()

@@ -1,14 +1,28 @@
 """A job's algorithm, and what its requirements mean for the job."""
 
 import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
-from rocm_rl.algorithms.base import Algorithm
+from rocm_rl.algorithms.base import Algorithm, Requirements
+from rocm_rl.algorithms.cispo import CISPO
 from rocm_rl.algorithms.grpo import GRPO
-from rocm_rl.config.settings import AlgorithmSettings, Settings
+from rocm_rl.algorithms.gspo import GSPO
+from rocm_rl.algorithms.reinforce import ReinforcePlusPlus, ReinforcePlusPlusBaseline
+from rocm_rl.algorithms.sft import SFT
+from rocm_rl.config.algorithm_settings import AlgorithmSettings
+from rocm_rl.config.settings import Settings
 from rocm_rl.config.user_code import load_object
 from rocm_rl.errors import UsageError
 
-BUILT_IN: dict[str, type[Algorithm]] = {"grpo": GRPO}
+BUILT_IN: dict[str, type[Algorithm]] = {
+    "grpo": GRPO,
+    "gspo": GSPO,
+    "cispo": CISPO,
+    "reinforce_plus_plus": ReinforcePlusPlus,
+    "reinforce_plus_plus_baseline": ReinforcePlusPlusBaseline,
+}
 FLAG = "--custom-algorithm-path"
 
 
@@ -24,31 +38,48 @@ def instance_of(given: object, source: str) -> Algorithm:
         raise UsageError(f"{source}: {error}.") from None
 
 
-def algorithm_of(settings: AlgorithmSettings) -> Algorithm:
+def algorithm_of(settings: AlgorithmSettings, args: Mapping[str, Any] | None = None) -> Algorithm:
+    """`args` are the further attributes that a user's function finds in its `args`."""
     path = settings.custom_algorithm_path
     if path:
         algorithm = instance_of(load_object(path, FLAG), f"{FLAG} {path}")
     else:
-        algorithm = BUILT_IN[settings.advantage_estimator]()
+        algorithm = SFT() if settings.is_supervised else BUILT_IN[settings.advantage_estimator]()
     algorithm.settings = settings
+    algorithm._args = args or {}
     return algorithm
 
 
+def requirements_of(settings: Settings) -> Requirements:
+    """The algorithm's, with those of the flags that shape its advantages."""
+    flags = settings.algorithm
+    required = algorithm_of(flags).requirements()
+    if flags.use_opd or flags.correction == "mis":
+        return replace(required, log_probs_first=True)
+    return required
+
+
 def needs_reference(settings: Settings) -> bool:
-    return algorithm_of(settings.algorithm).requirements().ref_log_probs
+    return requirements_of(settings).ref_log_probs
+
+
+def must_score_first(settings: Settings) -> bool:
+    """Whether the forward pass of a step could not give the old log-probs."""
+    if requirements_of(settings).log_probs_first:
+        return True
+    return not settings.algorithm.is_supervised and (settings.has_dropout or settings.steps_per_rollout > 1)
 
 
 def scores_first(settings: Settings) -> bool:
-    """Whether a rollout is scored in a pass of its own. Otherwise it is one step, which gives the old log-probs too."""
-    if algorithm_of(settings.algorithm).requirements().log_probs_first:
-        return True
-    dropout = settings.layers.attention_dropout + settings.layers.hidden_dropout > 0
-    return settings.checks.ci_test or settings.algorithm.score_first or dropout or settings.steps_per_rollout > 1
+    """Whether a rollout is scored in a pass of its own."""
+    flags = settings.algorithm
+    for_checks = settings.checks.ci_test and not (flags.skip_actor_forward_only or flags.is_supervised)
+    return for_checks or flags.score_first or must_score_first(settings)
 
 
 def skips_idle_samples(settings: Settings) -> bool:
     """Whether a sample whose advantage is 0 has no gradient, and nothing waits for its figures."""
-    required = algorithm_of(settings.algorithm).requirements()
+    required = requirements_of(settings)
     if required.every_sample or required.log_probs_first or settings.algorithm.enable_mtp_training:
         return False
     return not (settings.checks.ci_test or settings.algorithm.score_first)

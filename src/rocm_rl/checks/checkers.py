@@ -78,7 +78,8 @@ class Checkers:
         if not self.flags.ci_test:
             return
         on, mean = not self.flags.ci_disable_logprobs_checker, metrics["rollout/log_probs"]
-        if untrained and "rollout/ref_log_probs" in metrics:
+        starts_as_reference = not self.settings.lora.lora_adapter_path
+        if untrained and starts_as_reference and "rollout/ref_log_probs" in metrics:
             difference = abs(mean - metrics["rollout/ref_log_probs"])
             self.record.below(
                 "log_probs_vs_reference",
@@ -97,18 +98,20 @@ class Checkers:
 
     def step(self, metrics: Metrics, first_of_rollout: bool) -> None:
         self.grad_norms.append(metrics["train/grad_norm"])
-        if not self.flags.ci_test:
+        if not self.flags.ci_test or self.settings.algorithm.is_supervised:
             return
         on, drift = not self.flags.ci_disable_kl_checker, "the KL between the scoring pass and the first step"
         if first_of_rollout and self.shape.latent:
             self.record.below("ppo_kl", metrics["train/ppo_kl"], 1e-8, drift, on)
         elif first_of_rollout:
             self.record.below("ppo_kl", abs(metrics["train/ppo_kl"]), 1e-9, drift, on)
-            self.record.below("pg_clipfrac", metrics["train/pg_clipfrac"], 1e-10, "the first step's clipped share", on)
+            if "train/pg_clipfrac" in metrics and not self.settings.algorithm.use_rollout_logprobs:
+                clipped = metrics["train/pg_clipfrac"]
+                self.record.below("pg_clipfrac", clipped, 1e-10, "the first step's clipped share", on)
         if self.replays:
             bound, meaning = self.flags.ci_routing_threshold, "the share of tokens routed unlike the engine"
             self.record.below("routing_replay", metrics["train/routing_mismatch"], math.nextafter(bound, 2), meaning)
-        elif metrics["train/step"] == 0 and "train/kl_loss" in metrics:
+        elif metrics["train/step"] == 0 and "train/kl_loss" in metrics and not self.settings.lora.lora_adapter_path:
             self.record.below("initial_kl_loss", abs(metrics["train/kl_loss"]), 1e-9, "the KL to the reference", on)
         if "train/mtp_loss" in metrics:
             self.record.below("mtp_loss", metrics["train/mtp_loss"], 1.0, "the MTP loss")
@@ -141,7 +144,8 @@ class Checkers:
             self.settings.reward.custom_rm_path or self.settings.rewards_itself or self.settings.episodes.max_turns == 1
         )
         built_in = self.settings.reward.rm_type in ("math", "dapo", "deepscaler") and not (own or stops)
-        if not self.settings.trains_mtp_only:
+        if self.mixed_groups and not self.settings.trains_mtp_only:
             share = sum(self.mixed_groups) / len(self.mixed_groups)
             self.record.above("mixed_rewards", share, 0, "the share of groups with mixed rewards", built_in)
-        self.record.above("gradient_norm", max(self.grad_norms), 0, "the largest gradient norm", built_in)
+        expected = built_in or self.settings.algorithm.is_supervised or self.settings.algorithm.use_opd
+        self.record.above("gradient_norm", max(self.grad_norms), 0, "the largest gradient norm", expected)

@@ -8,29 +8,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rocm_rl.algorithms.base import Tokens
+from rocm_rl.algorithms.base import Responses, Tokens
 from rocm_rl.algorithms.choice import algorithm_of
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import read_config, shape_of
 from rocm_rl.engine.reference import load_plain_model
-from rocm_rl.miniature.mtp import PlainMtp, one_tensor_per_expert
+from rocm_rl.miniature.mtp import PlainMtp, as_published
 from rocm_rl.rollout.sample import Sample
 from rocm_rl.trainer.hf_folder import HfFolder
 
 DECISIVE = 100.0  # as a router's bias. Its scores lie between 0 and 1
 
 
+def _softmax_router(weight: Tensor, chosen: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    logits = hidden @ weight.T
+    return logits, logits.gather(1, chosen).float().softmax(-1).to(logits.dtype), chosen
+
+
 class GradientReferee:
     def __init__(self, folder: Path, dtype: torch.dtype, settings: Settings) -> None:
         self.settings = settings
-        self.algorithm = algorithm_of(settings.algorithm)
+        self.algorithm = algorithm_of(settings.algorithm, settings.plugins.custom_args)
         self.shape = shape_of(read_config(str(folder)))
         self.model = load_plain_model(folder, dtype)
         self.trunk = getattr(self.model.model, "language_model", self.model.model)
         self.layers = list(self.trunk.layers)
         self.mtp = None
         if settings.algorithm.enable_mtp_training:
-            self.mtp = PlainMtp(self.trunk, self.shape.family)
+            self.mtp = PlainMtp(self.trunk, self.shape)
             self.mtp.projection.to(dtype)
             stored = HfFolder(folder)
             for name, tensor in self.mtp.published().items():
@@ -53,6 +58,7 @@ class GradientReferee:
             old_log_probs=log_probs.detach(),
             rollout_log_probs=torch.from_numpy(sample.rollout_log_probs),
             ref_log_probs=torch.as_tensor(sample.ref_log_probs),
+            responses=Responses([torch.ones(length)], torch.arange(length)),
         )
         losses = self.algorithm.loss(seen)["loss"]
         if self.mtp:
@@ -80,13 +86,15 @@ class GradientReferee:
         sample.routed_experts = routes
 
     def _follow_routes(self, sample: Sample) -> None:
-        """A router's bias decides which experts it picks, and not their weights. Each token gets its own."""
         if sample.routed_experts is None:
             return
         routes = torch.from_numpy(sample.routed_experts).long()
         for index, moe in self.moe_blocks.items():
-            bias = torch.zeros(len(routes), len(moe.gate.weight))
-            moe.gate.e_score_correction_bias = bias.scatter(1, routes[:, index], DECISIVE)
+            if hasattr(moe.gate, "e_score_correction_bias"):  # it picks the experts, and does not weigh them
+                bias = torch.zeros(len(routes), len(moe.gate.weight))
+                moe.gate.e_score_correction_bias = bias.scatter(1, routes[:, index], DECISIVE)
+            else:
+                moe.gate.forward = partial(_softmax_router, moe.gate.weight, routes[:, index])
 
     def gradients(self, samples: list[Sample]) -> dict[str, Tensor]:
         """Under the published names. It can be asked once: the gradients take the weights' places to get those."""
@@ -98,4 +106,4 @@ class GradientReferee:
             torch._foreach_add_(totals, [gradient.float() for gradient in gradients])
         for parameter, total in zip(parameters, totals, strict=True):
             parameter.data = total
-        return one_tensor_per_expert(self.model.state_dict()) | (self.mtp.published() if self.mtp else {})
+        return as_published(self.model.state_dict(), self.shape) | (self.mtp.published() if self.mtp else {})

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rocm_rl.algorithms.choice import algorithm_of
+from rocm_rl.checks.changed_adapter import ChangedAdapter
 from rocm_rl.checks.gradient_referee import GradientReferee
 from rocm_rl.checks.record import CheckRecord
 from rocm_rl.config.settings import Settings
@@ -69,15 +70,29 @@ def _judge_counting(checks: CheckRecord, counts: dict[str, float]) -> None:
     checks.below("gradient_counted_once", abs(counts[worst] - 1), COUNT_BOUND, f"the error in {meaning}")
 
 
-def judge(checks: CheckRecord, measured: Gradients, folder: Path, samples: list[Sample], settings: Settings) -> None:
-    exact = GradientReferee(folder, torch.float32, settings).gradients(samples)
-    expected = {name: exact[name] for name in measured.by_name}
-    norm = math.hypot(*(float(gradient.norm()) for gradient in expected.values()))
+def judge(
+    checks: CheckRecord,
+    measured: Gradients,
+    folder: Path,
+    samples: list[Sample],
+    settings: Settings,
+    adapter: ChangedAdapter | None = None,
+) -> None:
+    """Under LoRA, `folder` holds the model with `adapter` merged in."""
+
+    def referees(dtype: torch.dtype) -> tuple[dict[str, Tensor], float]:
+        every = GradientReferee(folder, dtype, settings).gradients(samples)
+        if adapter:
+            return adapter.gradients(every)
+        trained = {name: every[name] for name in measured.by_name}
+        return trained, math.hypot(*(float(gradient.norm()) for gradient in trained.values()))
+
+    expected, norm = referees(torch.float32)
     floor = 1e-4 * norm
     distances = _distances(measured.by_name, expected, floor)
     bounds = dict.fromkeys(expected, FP32_BOUND)
     if settings.model.dtype == "bf16":
-        noise = _distances(GradientReferee(folder, torch.bfloat16, settings).gradients(samples), expected, floor)
+        noise = _distances(referees(torch.bfloat16)[0], expected, floor)
         for name, gradient in expected.items():
             bounds[name] = BF16_MARGIN * noise[name] + (BF16_FLOOR_OF_FEW if gradient.numel() < FEW else BF16_FLOOR)
 

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -62,9 +61,9 @@ def _plant_on_rank(worker: Any) -> None:
 def _faulty_ranks() -> Any:
     from rocm_rl.trainer.group import TrainerGroup
 
-    def begin_build(group: TrainerGroup, weights: Path) -> Any:
+    def begin_build(group: TrainerGroup, *folders: Any) -> Any:
         group.run(_plant_on_rank)
-        return original(group, weights)
+        return original(group, *folders)
 
     original = TrainerGroup.begin_build
     return patch.object(TrainerGroup, "begin_build", begin_build)

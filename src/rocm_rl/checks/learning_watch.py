@@ -98,6 +98,7 @@ class LearningWatch:
             is_early
             and (has_seen_enough or len(self._rounds) == self.early_rounds)
             and not self.settings.trains_mtp_only
+            and self.settings.reward.rm_type != "zero"
         ):
             self._watch_ties(samples)
             self._watch_truncation(samples)
@@ -107,6 +108,8 @@ class LearningWatch:
 
     def _watch_ties(self, samples: list[Sample]) -> None:
         if any(one.mixed for one in self._rounds) or self.settings.rollout.n_samples_per_prompt == 1:
+            return
+        if not self.settings.algorithm.has_group_baseline:
             return
         rewards = {sample.reward for sample in samples}
         cause = "The reward may not read the response, or each prompt is either too easy or too hard."

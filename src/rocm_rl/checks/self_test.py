@@ -43,25 +43,37 @@ def judge_parity(checks: CheckRecord, parity: dict[str, Any], moment: str) -> No
 def _compare_with_referee(up: Services, folder: RunFolder) -> None:
     # These import Ray, which had to be prepared first, and torch.
     from rocm_rl.checks import gradients
+    from rocm_rl.checks.changed_adapter import ChangedAdapter
     from rocm_rl.checks.changed_weights import write_changed_weights
     from rocm_rl.parity.analysis import analyse
     from rocm_rl.parity.observe import observe
     from rocm_rl.trainer.worker import TrainerWorker
+
+    def check_gradients(weights: Path, adapter: ChangedAdapter | None) -> None:
+        samples = gradients.fixed_batch(weights, run.settings, roles.trainers.replicas)
+        gradients.judge(checks, roles.trainers.gradients(samples), weights, samples, run.settings, adapter)
 
     roles = up.roles
     run, checks = roles.run, roles.checks
     original = roles.sources.weights
     judge_parity(checks, analyse(run, observe(up, version=0), original), "before_push")
 
-    samples = gradients.fixed_batch(original, run.settings, roles.trainers.replicas)
-    gradients.judge(checks, roles.trainers.gradients(samples), original, samples, run.settings)
-
     with tempfile.TemporaryDirectory(dir=folder.path) as scratch:  # every node can read the run folder
-        changed = Path(scratch)
-        write_changed_weights(original, changed, roles.trainers.run(TrainerWorker.untrained_tensors)[0])
-        roles.trainers.run(TrainerWorker.load_weights, changed)
+        changed, adapter_folder = Path(scratch, "model"), Path(scratch, "adapter")
+        changed.mkdir()
+        if run.settings.lora.lora_rank:  # at its start B is zero, so that A has no gradient and nothing shows
+            adapter_folder.mkdir()
+            adapter = ChangedAdapter(run.shape, run.settings.lora)
+            adapter.write(original, adapter_folder, changed)
+            roles.trainers.run(TrainerWorker.load_weights, adapter_folder)
+            check_gradients(changed, adapter)
+        else:
+            check_gradients(original, None)
+            write_changed_weights(original, changed, roles.trainers.run(TrainerWorker.untrained_tensors)[0])
+            roles.trainers.run(TrainerWorker.load_weights, changed)
         judge_parity(checks, analyse(run, observe(up, version=1), changed, earlier=original), "after_push")
-        roles.trainers.run(TrainerWorker.load_weights, original)
+        if not run.settings.lora.lora_rank:
+            roles.trainers.run(TrainerWorker.load_weights, original)
 
 
 def hint(run: Run, error: str, trainer_logs: list[str]) -> str:

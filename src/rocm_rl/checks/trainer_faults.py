@@ -12,7 +12,7 @@ import torch.distributed as dist
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.trainer import trainer as trainer_module
-from rocm_rl.trainer.families import Family, family_of
+from rocm_rl.trainer.family import Family
 from rocm_rl.trainer.mapping import Rule, swap_column_halves
 from rocm_rl.trainer.model import build_policy
 from rocm_rl.trainer.record import MicroBatches
@@ -23,9 +23,10 @@ LAYER = 1
 
 
 def _wrong_epsilon() -> Any:
-    return patch.object(
-        trainer_module, "family_of", lambda shape: family_of(shape.model_copy(update={"norm_eps": 1e-2}))
-    )
+    def family_with_mistake(shape: ModelShape, stored: Any) -> Family:
+        return Family(shape.model_copy(update={"norm_eps": 1e-2}), stored)
+
+    return patch.object(trainer_module, "Family", family_with_mistake)
 
 
 def _no_temperature() -> Any:
@@ -40,11 +41,22 @@ def _withheld_tensor() -> Any:
     from rocm_rl.weight_sync.sender import Sender  # it imports Ray
 
     def send_bucket(sender: Sender, bucket: Bucket) -> None:
-        withheld = f"{sender.trainer.family.trunk}layers.{LAYER}.input_layernorm.weight"
+        withheld = f"{sender.trainer.shape.trunk}layers.{LAYER}.input_layernorm.weight"
         original(sender, [(name, tensor) for name, tensor in bucket if name != withheld])
 
     original = Sender.send_bucket
     return patch.object(Sender, "send_bucket", send_bucket)
+
+
+def _misnamed_adapter() -> Any:
+    """An engine passes over the tensors that it has no module for."""
+    from rocm_rl.weight_sync import adapters  # it imports Ray
+
+    def misnamed(worker: Any) -> dict[str, torch.Tensor]:
+        return {name.replace(".layers.", ".blocks."): tensor for name, tensor in original(worker).items()}
+
+    original = adapters.gathered
+    return patch.object(adapters, "gathered", misnamed)
 
 
 def _double_counted_gradient() -> Any:
@@ -111,13 +123,13 @@ def _swap_gate_and_up(rule: Rule) -> Rule:
 def _wrong_mapping(change: Callable[[Rule], Rule]) -> Any:
     """It is made on the way in and undone on the way out, as a real mistake in a rule would be."""
 
-    def family_with_mistake(shape: ModelShape) -> Family:
-        family: Any = family_of(shape)
+    def family_with_mistake(shape: ModelShape, stored: Any) -> Family:
+        family: Any = Family(shape, stored)
         right = family.rules
         family.rules = lambda mtp: list(map(change, right(mtp)))
         return family
 
-    return patch.object(trainer_module, "family_of", family_with_mistake)
+    return patch.object(trainer_module, "Family", family_with_mistake)
 
 
 FAULTS: dict[str | None, Callable[[], Any]] = {
@@ -125,6 +137,7 @@ FAULTS: dict[str | None, Callable[[], Any]] = {
     "no-temperature": _no_temperature,
     "undetached-mtp": _undetached_mtp,
     "stale-tensor": _withheld_tensor,
+    "missing-adapter": _misnamed_adapter,
     "double-counted-gradient": _double_counted_gradient,
     "hung-rank": lambda: _at_second_step(_hang_before_step),
     "nan-gradient": lambda: _at_second_step(_spoil_advantage),

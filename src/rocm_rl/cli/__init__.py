@@ -10,7 +10,7 @@ from rocm_rl.config import secrets
 from rocm_rl.errors import RunError, UsageError
 
 COMMANDS = {
-    "train": "train with GRPO or your own algorithm; takes Miles, slime and Relax flags",
+    "train": "RL, SFT or distillation, whole or with LoRA; takes Miles, slime and Relax flags",
     "demo": "a short real run on SmolLM2-135M-Instruct whose reward rises",
     "plan": "what a command would run, and the known faults that it meets",
     "doctor": "check this host; --probe runs small reproducers of known faults",
@@ -24,7 +24,8 @@ COMMANDS = {
     "report": "one HTML page for one run, or for several side by side",
     "data": "print a prompt file's rows as they will be used",
     "grade": "print the reward of each row of responses and labels",
-    "export": "write a checkpoint as a Hugging Face folder",
+    "export": "write a checkpoint as a Hugging Face or PEFT folder",
+    "serve": "start a model or a checkpoint on SGLang, to talk to it",
 }
 USAGE = "usage: rocm-rl COMMAND [--help]\n\n" + "\n".join(f"  {name:<16}{what}" for name, what in COMMANDS.items())
 

@@ -16,7 +16,7 @@ from rocm_rl.data.fields import is_blank, label_of, metadata_of, stored_label
 from rocm_rl.data.prompts import split_slice
 from rocm_rl.data.records import in_words
 from rocm_rl.data.rows import Row, read_rows
-from rocm_rl.errors import RunError
+from rocm_rl.errors import Problems, RunError
 from rocm_rl.launch.user_parts import flat_args
 from rocm_rl.peers.convert import Converter
 from rocm_rl.plan.episode_rules import check_rewards
@@ -77,7 +77,9 @@ def main(argv: list[str]) -> int:
     response_key = options.pop("response_key")
     flags = plugin_flags.parse(flag_io.render({name: value for name, value in options.items() if value is not None}))
     settings = flag_io.to_settings(NO_JOB | flags)
-    check_rewards(settings)
+    problems = Problems()
+    check_rewards(settings, problems.require)
+    problems.refuse()
 
     rows = list(read_rows(fetch_file(file), (response_key,), part))
     samples = [_sample(row, response_key, settings) for row in rows]

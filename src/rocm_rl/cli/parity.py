@@ -17,6 +17,7 @@ from rocm_rl.config import flags as flag_io
 from rocm_rl.config import plugin_flags
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.hub import cache_dir, fetch_model
+from rocm_rl.config.lora_settings import Lora
 from rocm_rl.config.settings import Checkpoints, Debugging, Episodes, Evaluation, Plugins, Reward, Tracking
 from rocm_rl.config.shape import read_config
 from rocm_rl.miniature.cache import ensure_miniature
@@ -33,6 +34,8 @@ UNUSED = {
     "kl_loss_coef",
     "kl_coef",
     "custom_algorithm_path",
+    *("use_unbiased_kl", "use_opd", "opd_type", "opd_teacher_load", "opd_log_prob_top_k", "overlong_buffer_len"),
+    *Lora.model_fields,
 }
 # The optimizer never steps, so its state goes where there is room.
 FIXED = {"self_test": False, "check_weight_update_equal": True, "optimizer_cpu_offload": True}
@@ -92,6 +95,8 @@ def main(argv: list[str]) -> int:
     plan = _plan(flags, host) if options.dry_run else plan_for_this_host(partial(_plan, flags), host)
     if "load" in flags:
         screen.warn("--load is not read. To check a checkpoint, `rocm-rl export` it and give that as --hf-checkpoint.")
+    if flags.keys() & Lora.model_fields.keys():
+        screen.warn("Adapters are left out: this checks the model under them. --self-test checks adapters.")
     with ExitStack() as stack:
         if own.layers:
             cache_dir().mkdir(parents=True, exist_ok=True)

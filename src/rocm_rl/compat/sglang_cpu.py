@@ -89,6 +89,10 @@ def main() -> None:
     sglang_launch.install()
     import_hooks.after_import("sglang.srt.utils.weight_checker", _checksums_without_cuda)
     import_hooks.after_import("sglang.srt.layers.rotary_embedding.factory", _plain_latent_rope)
+    if "--enable-lora" in sys.argv:
+        from rocm_rl.compat import sglang_cpu_lora
+
+        sglang_cpu_lora.install()
     allow_imports()
     from rocm_rl.compat import sglang_cpu_delta_net
 

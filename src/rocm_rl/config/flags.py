@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from rocm_rl.config.foreign import INSTEAD, MODEL_SWITCHES, MODEL_VALUES, WITHOUT_EFFECT
+from rocm_rl.config.foreign import MODEL_SWITCHES, MODEL_VALUES, WITHOUT_EFFECT
 from rocm_rl.config.settings import Settings
 from rocm_rl.errors import UsageError
 
@@ -101,7 +101,7 @@ def _switch(name: str) -> tuple[str, Any]:
         return positive, name == positive
     known = [*FIELDS, *FOREIGN, *SHORTHANDS, *(f"no_{field}" for field in FIELDS if is_switch(field))]
     nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-    raise UsageError(f"Unknown flag {option(name)}. {INSTEAD.get(name, f'The nearest is {option(nearest)}.')}")
+    raise UsageError(f"Unknown flag {option(name)}. The nearest is {option(nearest)}.")
 
 
 def _typed(name: str, values: list[str]) -> Any:

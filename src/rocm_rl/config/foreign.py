@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from math import isclose
 from typing import Any
 
-from rocm_rl.config.shape import FAMILIES, ModelShape
-from rocm_rl.errors import UsageError
+from rocm_rl.config.shape import ModelShape
+from rocm_rl.errors import Problems
+from rocm_rl.models.families import FAMILIES
 
 # None of these touches numerics, memory or placement.
 WITHOUT_EFFECT = {
@@ -20,9 +21,38 @@ WITHOUT_EFFECT = {
     "use_metrics_service": "the driver writes every metric",
     "use_persistent_ckpt_worker": "background saves always use one long-lived thread",
     "use_distributed_optimizer": "the optimizer is always distributed",
+    "use_miles_dashboard": "the run's report is rewritten as it goes",
+    "log_multi_turn": "turns and their lengths are always logged",
+    **dict.fromkeys(
+        ("object_store_backend", "mooncake_store_init_kwargs"), "samples travel through Ray's object store"
+    ),
+    **dict.fromkeys(
+        (
+            *("rollout_health_check_interval", "rollout_health_check_timeout", "rollout_health_check_first_wait"),
+            *("router_health_check_interval_secs", "router_health_success_threshold"),
+            *("router_health_failure_threshold", "distributed_timeout_minutes"),
+        ),
+        "a death is seen at once, and a hang after --phase-timeout",
+    ),
+    **dict.fromkeys(
+        ("update_weight_transfer_mode", "update_weight_disk_dir", "update_weight_local_checkpoint_dir"),
+        "the engines get the same weights, by IPC on shared GPUs and else by broadcast",
+    ),
+    **dict.fromkeys(
+        ("check_weight_update_selector", "check_weight_update_skip_list"),
+        "a push is checked on every tensor of the model and its draft",
+    ),
+    **dict.fromkeys(
+        ("no_masked_softmax_fusion", "no_bias_dropout_fusion", "no_bias_swiglu_fusion"), "it is always off"
+    ),
+    "moe_token_drop_policy": "experts have no capacity, so no token is dropped",
+    "freeze_e_score_correction_bias": "the router's bias is never trained",
+    "disable_rollout_trim_samples": "no sample is ever trimmed",
+    "disable_compute_advantages_and_returns": "supervised training has none",
+    "lora_base_cpu_backup": "an engine that leaves the GPU always keeps the model on the host",
+    "loss_mask_type": "the assistant's tokens are found from the chat template",
+    "train_backend": "Megatron-Core always trains",
 }
-# Flags that we lack, where the nearest name would mislead.
-INSTEAD = {"num_steps_per_rollout": "Give --global-batch-size: a rollout's samples over its steps."}
 
 # Megatron's description of the model. config.json is the only source; a number that contradicts it is an error.
 MODEL_VALUES: dict[str, Callable[[ModelShape], Any]] = {
@@ -63,40 +93,42 @@ FEATURES: dict[str, Callable[[ModelShape], Any]] = {
     "post_self_attn_layernorm": lambda shape: shape.traits.sandwich_norms,
     "post_mlp_layernorm": lambda shape: shape.traits.sandwich_norms,
     "multi_latent_attention": lambda shape: shape.latent,
+    "moe_shared_expert_gate": lambda shape: shape.traits.moe and shape.traits.moe.shared_gate,
 }
 CHOICES = {
     "normalization": "RMSNorm",
     "position_embedding_type": "rope",
-    "moe_router_score_function": "sigmoid",
     "moe_router_dtype": "fp32",
 }
 MODEL_SWITCHES = {
     *FEATURES,
     *CHOICES,
+    "moe_router_score_function",
     *("spec", "group_query_attention", "make_vocab_size_divisible_by", "max_position_embeddings", "swiglu"),
     *("disable_bias_linear", "use_rotary_position_embeddings", "no_position_embedding", "moe_layer_freq"),
     *("moe_router_pre_softmax", "moe_router_enable_expert_bias", "moe_router_load_balancing_type"),
 }
 
 
-def _contradiction(name: str, words: list[str], model_has: str) -> UsageError:
-    given = " ".join(["--" + name.replace("_", "-"), *words])
-    return UsageError(f"{given} contradicts the model, which has {model_has}. Drop the flag.")
+def _agrees(words: list[str], expected: float) -> bool:
+    try:
+        return isclose(float(" ".join(words)), expected)
+    except ValueError:
+        return False
 
 
-def check_model_flags(flags: Mapping[str, list[str]], shape: ModelShape) -> None:
-    for name, read in MODEL_VALUES.items():
-        if name not in flags or (expected := read(shape)) is None:
-            continue
-        given = " ".join(flags[name])
-        try:
-            agrees = isclose(float(given), expected)
-        except ValueError:
-            agrees = False
-        if not agrees:
-            raise _contradiction(name, flags[name], f"{expected:g}")
+def check_model_flags(flags: Mapping[str, list[str]], shape: ModelShape, problems: Problems) -> None:
+    """A family that cannot be trained is refused as that."""
+
+    def require(name: str, condition: object, model_has: str) -> None:
+        given = " ".join(["--" + name.replace("_", "-"), *flags[name]])
+        problems.require(condition, f"{given} contradicts the model, which has {model_has}. Drop the flag.")
+
+    choices = CHOICES | ({"moe_router_score_function": shape.traits.moe.score} if shape.traits.moe else {})
     for name, words in flags.items() if shape.family in FAMILIES else ():
-        if name in FEATURES and not FEATURES[name](shape):
-            raise _contradiction(name, words, "no such feature")
-        if name in CHOICES and words != [CHOICES[name]]:
-            raise _contradiction(name, words, CHOICES[name])
+        if name in MODEL_VALUES and (expected := MODEL_VALUES[name](shape)) is not None:
+            require(name, _agrees(words, expected), f"{expected:g}")
+        if name in FEATURES:
+            require(name, FEATURES[name](shape), "no such feature")
+        if name in choices:
+            require(name, words == [choices[name]], choices[name])

@@ -1,6 +1,17 @@
 """Parameter counts from a model's shape."""
 
-from rocm_rl.config.shape import Config, ModelShape, shape_of
+import re
+
+from rocm_rl.config.shape import Config, ModelShape, shape_of, text_config
+from rocm_rl.models.families import FAMILIES
+
+# Families that are only planned and served. Tests hold each within 10% of transformers' count, or of the published one.
+ALSO_COUNTED = (
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "deepseek_ref", "glm_moe_dsa", "kimi_k2"),
+    *("kimi_k25", "gpt_oss", "llama4", "minimax_m2", "mimo_v2_flash", "mistral", "mixtral", "qwen2_moe", "qwen3_next"),
+    *("qwen3_vl", "qwen3_vl_moe", "gemma2", "granite", "olmo2", "olmo3", "phi3", "smollm3", "seed_oss", "glm"),
+)
+FOUR_BITS = 0.55  # bytes, with the scales
 
 
 def attention_parameters(shape: ModelShape, layer: int) -> int:
@@ -30,7 +41,12 @@ def layer_parameters(shape: ModelShape, layer: int) -> int:
     """Indices past the last layer are MTP layers."""
     mlp = 3 * shape.hidden * shape.ffn
     if shape.experts and shape.has_experts(layer):
-        router = shape.experts.n_routed_experts * (shape.hidden + 1)
+        moe = shape.traits.moe
+        router = shape.experts.n_routed_experts * shape.hidden
+        if not moe or moe.score == "sigmoid":
+            router += shape.experts.n_routed_experts
+        elif moe.shared_gate:
+            router += shape.hidden
         mlp = 3 * shape.hidden * shape.experts.shared_size + router + expert_parameters(shape, layer)
     norms = shape.hidden * (4 if shape.traits.sandwich_norms else 2)
     mtp = shape.hidden * (2 * shape.hidden + 3) if layer >= shape.layers else 0
@@ -58,13 +74,37 @@ def stored_parameters(config: Config) -> int:
     """All that the published checkpoint holds, with the parts that are never trained here."""
     shape = shape_of(config)
     total = text_parameters(shape, mtp=True)
-    if shape.family == "glm4_moe_lite":  # its MTP layer stores copies of the embedding and the head
+    if shape.traits.mtp and shape.traits.mtp.copies_tables:
         total += shape.mtp_layers * 2 * shape.vocab * shape.hidden
     if shape.latent and (heads := config.get("index_n_heads")):  # the sparse-attention indexer
         size = config["index_head_dim"]
         indexer = shape.latent.q_lora_rank * heads * size + shape.hidden * (size + heads) + 2 * size
         total += (shape.layers + shape.mtp_layers) * indexer
-    return total + (_vision_parameters(config["vision_config"]) if "vision_config" in config else 0)
+    vision = config.get("vision_config") or {}  # another publisher's is a few per cent of its model
+    return total + (_vision_parameters(vision) if "num_position_embeddings" in vision else 0)
+
+
+def known_parameters(config: Config) -> int | None:
+    """None for a kind of model that these formulas have not been held against."""
+    return stored_parameters(config) if shape_of(config).family in (*FAMILIES, *ALSO_COUNTED) else None
+
+
+def stored_bytes(config: Config, size: int = 2) -> float:
+    """`size` is that of a parameter which is not quantised."""
+    shape = shape_of(config)
+    quantisation = str(config.get("quantization_config") or text_config(config).get("quantization_config"))
+    if shape.fp8:
+        return stored_parameters(config)
+    if not re.search(r"fp4|bits': 4", quantisation):
+        return stored_parameters(config) * size
+    experts = sum(expert_parameters(shape, layer) for layer in range(shape.layers))
+    packed = experts or sum(layer_parameters(shape, layer) for layer in range(shape.layers))
+    return packed * FOUR_BITS + (stored_parameters(config) - packed) * size
+
+
+def in_short(count: int) -> str:
+    unit, letter = (1e12, "T") if count >= 1e12 else (1e9, "B") if count >= 1e9 else (1e6, "M")
+    return f"{count / unit:.3g}{letter}"
 
 
 def _vision_parameters(vision: Config) -> int:

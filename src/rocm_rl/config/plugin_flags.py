@@ -1,7 +1,9 @@
 """A command line with plug-ins: the flags that they add, their YAML file, and the peers' own functions by name."""
 
 import argparse
+from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from pydantic_core import to_jsonable_python
@@ -9,10 +11,11 @@ from pydantic_core import to_jsonable_python
 from rocm_rl.config import flags as flag_io
 from rocm_rl.config.flags import Flags, option
 from rocm_rl.config.peer_imports import PACKAGES
+from rocm_rl.config.refused import why_refused
 from rocm_rl.config.settings import Episodes
 from rocm_rl.config.user_code import load_function
 from rocm_rl.config.yaml_files import read_yaml
-from rocm_rl.errors import UsageError
+from rocm_rl.errors import Problems, UsageError
 
 FUNCTIONS = ("custom_generate_function_path", "rollout_function_path", "custom_agent_function_path", "custom_rm_path")
 ONLY_OURS = {*Episodes.model_fields, "scale", "engine"}  # a plug-in may mean something else by these
@@ -24,7 +27,12 @@ BUILT_IN: dict[str, tuple[Flags, list[str]]] = {
     "rollout.generate_hub.multi_turn.generate": ({}, ["generate_tool_specs_path"]),
     "rollout.generate_hub.agentic_tool_call.generate": ({}, ["custom_agent_function_path"]),
     "rollout.fully_async_rollout.generate_rollout_fully_async": ({"fully_async": True}, []),
+    "rollout.sft_rollout.generate_rollout": ({"loss_type": "sft_loss"}, []),
+    "rollout.on_policy_distillation.reward_func": ({"rm_type": "zero"}, ["use_opd", "rm_url"]),
+    "rollout.on_policy_distillation.post_process_rewards": ({}, ["use_opd"]),
 }
+Refused = dict[str, list[str]]  # flags, by the reason
+DR_GRPO = "DrGRPO.custom_reducer.get_pg_loss_reducer"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,7 +47,7 @@ def _built_in(path: str) -> tuple[Flags, list[str]] | None:
 
 def _without_built_ins(flags: Flags) -> Flags:
     kept = dict(flags)
-    for name in FUNCTIONS[:2]:
+    for name in (*FUNCTIONS, "custom_reward_post_process_path"):
         if meaning := _built_in(flags.get(name, "")):
             implied, needed = meaning
             if missing := [option(other) for other in needed if other not in flags]:
@@ -73,24 +81,58 @@ def _from_yaml(file: str) -> tuple[Flags, dict[str, Any]]:
     return {name: value for name, value in ours.items() if value is not None}, theirs
 
 
-def parse(argv: Sequence[str]) -> Flags:
-    """`flags.parse`, for a job that is about to be planned. Plug-ins are loaded only if a flag is unknown."""
+def _readable(argv: Sequence[str], problems: Problems, refused: Refused) -> tuple[Flags, list[str]]:
+    """The flags that we know, and the words of those that we do not."""
     known: list[str] = []
     unknown: list[str] = []
     for name, given in flag_io.split(argv):
         words = [f"{option(name)}={given[0]}"] if len(given) == 1 else [option(name), *given]
-        (known if flag_io.is_known(name) else unknown).extend(words)
-    flags = _without_built_ins(flag_io.parse(known))
-    custom: dict[str, Any] = {}
-    if unknown:
+        if name == "custom_pg_loss_reducer_function_path" and words[0].endswith(DR_GRPO):
+            known.append("--pg-loss-divisor=1000")
+        elif not flag_io.is_known(name):
+            unknown += words
+        elif reason := why_refused(name, given):
+            refused[reason].append(" ".join([option(name), *given]))
+        else:
+            with problems.noting():
+                flag_io.parse(words)
+                known += words
+    return flag_io.parse(known), unknown
+
+
+def _added(flags: Flags, unknown: list[str], problems: Problems, refused: Refused) -> dict[str, Any]:
+    """The values of the flags that plug-ins add. Any other is a problem."""
+    custom, left = {}, unknown
+    with problems.noting():
         parser = _parser_of_added(flags)
         values, left = parser.parse_known_args(unknown)
         custom = {name: value for name, value in vars(values).items() if value != parser.get_default(name)}
-        flag_io.parse(left)  # it names the first of them, and the nearest that we have
-    if file := flags.pop("custom_config_path", None):
-        ours, theirs = _from_yaml(file)
+    for name, words in flag_io.split(left):
+        if reason := why_refused(name, words):
+            refused[reason].append(option(name))
+            continue
+        with problems.noting():
+            flag_io.parse([option(name)])  # it names the nearest that we have
+    return custom
+
+
+def parse(argv: Sequence[str], problems: Problems | None = None) -> Flags:
+    """`flags.parse`, for a job that is about to be planned. Plug-ins are loaded only if a flag is unknown.
+
+    With `problems`, a flag that is wrong goes there and is left out.
+    """
+    found = problems or Problems()
+    refused: Refused = defaultdict(list)
+    flags, unknown = _readable(argv, found, refused)
+    flags = _without_built_ins(flags)
+    custom = _added(flags, unknown, found, refused) if unknown else {}
+    found.found += [f"{', '.join(names)}: {reason}" for reason, names in refused.items()]
+    if "custom_config_path" in flags and Path(flags["custom_config_path"]).exists():  # else a dry run only warns
+        ours, theirs = _from_yaml(flags.pop("custom_config_path"))
         flags |= ours
         custom |= theirs
     if custom:
         flags["custom_args"] = to_jsonable_python(custom, fallback=str) | flags.get("custom_args", {})
+    if not problems:
+        found.refuse()
     return flags

@@ -1,8 +1,13 @@
 """A job's settings. Each field is the flag of the same name: `eps_clip` is `--eps-clip`."""
 
+import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from rocm_rl.config.algorithm_settings import AlgorithmSettings
+from rocm_rl.config.lora_settings import Lora
+from rocm_rl.config.sections import Section, Share, flag
 
 DEFAULT_STALENESS = 4
 DEFAULT_TURNS = 16
@@ -10,8 +15,7 @@ MOST_SAMPLES = 1 << 18  # of a rollout, or of an evaluation set
 # What an episode's default limit on tokens allows for:
 OPENING_TOKENS = 4096  # the prompt, with the tools' descriptions
 OBSERVATION_TOKENS = 1024  # in each turn
-RuleName = Literal["math", "dapo", "deepscaler", "gsm8k", "f1", "gpqa", "random", "remote_rm"]
-Share = Annotated[float, Field(ge=0, lt=1)]
+RuleName = Literal["math", "dapo", "deepscaler", "gsm8k", "f1", "gpqa", "random", "zero", "remote_rm"]
 MomentType = Literal["fp32", "fp16", "bf16"]
 PlantedFault = Literal[
     "skip-push",
@@ -31,15 +35,8 @@ PlantedFault = Literal[
     "stale-router",
     "double-counted-gradient",
     "re-encoded-turns",
+    "missing-adapter",
 ]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
-
-
-def flag(default: Any, meaning: str) -> Any:
-    return Field(default=default, description=meaning)
 
 
 class Model(Section):
@@ -138,7 +135,7 @@ class Reward(Section):
     @property
     def reads_label(self) -> bool:
         """Whether a rule of ours compares each response with its label."""
-        return not self.custom_rm_path and self.rm_type not in (None, "random", "remote_rm")
+        return not self.custom_rm_path and self.rm_type not in (None, "random", "zero", "remote_rm")
 
 
 class Evaluation(Section):
@@ -154,36 +151,17 @@ class Evaluation(Section):
     eval_prompt_prefix: str = flag("", "text put before each evaluation question that lacks it")
 
 
-class AlgorithmSettings(Section):
-    advantage_estimator: Literal["grpo"] = flag("grpo", "how rewards become advantages")
-    custom_algorithm_path: str | None = flag(None, "your rocm_rl.Algorithm, as package.module.name or file.py:name")
-    eps_clip: Share = flag(0.2, "the ratio is clipped below at 1 minus this")
-    eps_clip_high: NonNegativeFloat | None = flag(None, "and above at 1 plus this (default: --eps-clip)")
-    use_kl_loss: bool = flag(False, "load a reference model and compute the KL to it, even at weight 0")
-    kl_loss_coef: NonNegativeFloat = flag(0.0, "weight of that KL in the loss")
-    kl_loss_type: Literal["k1", "k2", "k3", "low_var_kl"] = flag("k1", "KL estimator; low_var_kl is k3, clamped")
-    kl_coef: NonNegativeFloat = flag(0.0, "penalty on the reward, times the response's summed KL to the reference")
-    entropy_coef: float = flag(0.0, "weight of the entropy bonus")
-    use_tis: bool = flag(False, "weight the policy loss by the clamped trainer-to-engine probability ratio")
-    tis_clip: PositiveFloat = flag(2.0, "upper clamp of that ratio")
-    tis_clip_low: NonNegativeFloat = flag(0.0, "lower clamp of that ratio")
-    calculate_per_token_loss: bool = flag(False, "average the loss over tokens rather than over samples")
-    score_first: bool = flag(False, "always score a rollout in a pass of its own, and train on every sample")
-    use_rollout_entropy: bool = flag(False, "hold the mean entropy, which is always logged, to --ci-test's ceiling")
-    use_rollout_routing_replay: bool = flag(False, "route each token to the experts that the engine chose for it")
-    use_routing_replay: bool = flag(False, "route each token in every step as the trainer's scoring pass did")
-    enable_mtp_training: bool = flag(False, "train the multi-token-prediction layer with its own loss")
-    mtp_loss_scaling_factor: NonNegativeFloat = flag(0.2, "weight of that loss")
-
-
 class Batching(Section):
     global_batch_size: PositiveInt | None = flag(None, "samples in an optimizer step (default: a whole rollout)")
+    num_steps_per_rollout: PositiveInt | None = flag(None, "optimizer steps in a round, in place of that")
+    allow_partial_train_step: bool = flag(False, "train what whole steps leave of a rollout in a smaller last step")
     micro_batch_size: PositiveInt = flag(1, "samples in a forward pass, without dynamic batching")
     use_dynamic_batch_size: bool = flag(False, "fill each forward pass up to --max-tokens-per-gpu")
     max_tokens_per_gpu: PositiveInt | None = flag(None, "that token budget")
     balance_data: bool = flag(False, "even out tokens across data-parallel ranks")
     qkv_format: Literal["thd", "bshd"] = flag("thd", "packed sequences, or a padded batch")
     ref_actor_config: dict[str, Any] = flag({}, "JSON; its max_tokens_per_gpu is the reference pass's budget")
+    log_probs_chunk_size: PositiveInt | None = flag(None, "the head holds at most so many tokens' worth of logits")
     num_iters_per_train_update: PositiveInt = flag(1, "chunks of a global batch; each must hold whole groups")
 
 
@@ -193,6 +171,7 @@ class Optimizer(Section):
     min_lr: NonNegativeFloat = flag(0.0, "where the decay ends")
     lr_decay_style: Literal["constant", "linear", "cosine"] = flag("constant", "learning-rate schedule")
     lr_warmup_iters: NonNegativeInt = flag(0, "steps of linear warm-up")
+    lr_warmup_fraction: Share = flag(0.0, "the same, as a share of all steps")
     weight_decay: NonNegativeFloat = flag(0.01, "decoupled weight decay; norms and biases get none")
     adam_beta1: Share = flag(0.9, "decay of the first moment")
     adam_beta2: Share = flag(0.999, "decay of the second moment")
@@ -200,9 +179,19 @@ class Optimizer(Section):
     clip_grad: NonNegativeFloat = flag(1.0, "limit on the gradient norm; 0 for none")
     optimizer_cpu_offload: bool = flag(False, "keep master weights and moments on the host, and step there")
     overlap_cpu_optimizer_d2h_h2d: bool = flag(False, "overlap those host copies with the step")
-    use_precision_aware_optimizer: bool = flag(False, "allow 16-bit moments")
+    use_precision_aware_optimizer: bool = flag(False, "allow 16-bit moments and master weights")
+    stream_optimizer_state_to_disk: bool = flag(False, "keep them in files under --offload-train-disk-dir instead")
+    main_params_dtype: Literal["fp32", "fp16"] = flag("fp32", "storage type of the master weights")
     exp_avg_dtype: MomentType = flag("fp32", "storage type of the first moment")
     exp_avg_sq_dtype: MomentType = flag("fp32", "storage type of the second moment")
+
+    @property
+    def steps_on_host(self) -> bool:
+        return self.optimizer_cpu_offload or self.stream_optimizer_state_to_disk
+
+    @property
+    def state_types(self) -> dict[str, MomentType]:
+        return {"param": self.main_params_dtype, "exp_avg": self.exp_avg_dtype, "exp_avg_sq": self.exp_avg_sq_dtype}
 
 
 class Parallel(Section):
@@ -231,6 +220,10 @@ class Layers(Section):
     attention_backend: Literal["flash", "fused", "unfused", "local", "auto"] = flag(
         "auto", "Transformer Engine's attention kernel; naming one disables the others"
     )
+    cp_comm_type: Literal["p2p", "a2a", "all_gather"] | None = flag(
+        None, "how Transformer Engine's attention exchanges tokens under context parallelism (default: p2p)"
+    )
+    deterministic_mode: bool = flag(False, "the trainer uses only kernels that give the same result every time")
     recompute_granularity: Literal["full", "selective"] | None = flag(None, "what the backward pass recomputes")
     recompute_method: Literal["uniform", "block"] = flag("uniform", "how layers are grouped for full recomputation")
     recompute_num_layers: PositiveInt = flag(1, "layers in a recomputed group")
@@ -246,7 +239,7 @@ class Layers(Section):
     accumulate_allreduce_grads_in_fp32: bool = flag(True, "accumulate and reduce gradients in fp32")
     moe_token_dispatcher_type: Literal["allgather", "alltoall", "flex"] = flag("alltoall", "how tokens reach experts")
     moe_enable_deepep: bool = flag(False, "use DeepEP with the flex dispatcher")
-    moe_grouped_gemm: bool = flag(False, "run a rank's experts as one grouped GEMM (Transformer Engine)")
+    moe_grouped_gemm: bool = flag(True, "run experts on Transformer Engine's grouped GEMM; off, on our own")
     moe_permute_fusion: bool = flag(False, "fused token reordering (Transformer Engine)")
     seed: PositiveInt = flag(1234, "the trainer's seed")
     train_env_vars: dict[str, Any] = flag({}, "JSON: further environment for trainer processes")
@@ -265,6 +258,10 @@ class Resources(Section):
     resource: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = flag({}, "JSON: role to [replicas, GPUs]")
     colocate: bool = flag(False, "trainer and engines take turns on the same GPUs")
     offload_train: bool | None = flag(None, "colocated: move the trainer to the host while engines generate")
+    offload_train_target: Literal["cpu", "disk"] = flag("cpu", "to the host's memory, or to files")
+    offload_train_disk_dir: str | None = flag(None, "the folder of those files, on each node")
+    offload_train_disk_chunk_mb: PositiveInt = flag(256, "MiB that move to or from them at once")
+    train_memory_margin_bytes: NonNegativeInt = flag(0, "memory that the plan leaves free beside the trainer")
     offload_rollout: bool | None = flag(None, "colocated: release the engines' memory while the trainer runs")
     rematerialize_param_from_master_weight: bool = flag(
         False, "colocated: rebuild offloaded weights from the optimizer's, and keep no host copy"
@@ -280,6 +277,9 @@ class Loop(Section):
     max_staleness: NonNegativeInt | None = flag(
         None, "most rounds of training that a token's weights may lack (default in those two loops: 4)"
     )
+    pause_generation_mode: Literal["abort", "retract", "in_place"] = flag(
+        "abort", "--fully-async: across a push a response's KV is computed anew, or with in_place is kept"
+    )
     update_weights_interval: PositiveInt = flag(1, "asynchronous loops: rounds between weight pushes")
 
     @property
@@ -289,6 +289,10 @@ class Loop(Section):
     @property
     def streams(self) -> bool:
         return self.fully_async or self.partial_rollout
+
+    @property
+    def freezes_requests(self) -> bool:
+        return self.fully_async and self.pause_generation_mode == "in_place"
 
     @property
     def staleness(self) -> int:
@@ -309,6 +313,7 @@ class Engine(Section):
     engine: Literal["sglang", "transformers"] | None = flag(None, "rollout engine (default: SGLang, if installed)")
     fast_engine: bool = flag(False, "put our sampler, decode attention and other shortcuts into SGLang")
     sglang_server_concurrency: PositiveInt = flag(512, "responses requested from one engine at a time")
+    sglang_config: str | None = flag(None, "Miles' YAML file of engine groups, for one model on engines of one width")
     # Every other --sglang-NAME flag, as NAME: values.
     passthrough: dict[str, list[str]] = Field(default={})
 
@@ -320,6 +325,7 @@ class Checkpoints(Section):
     ckpt_step: NonNegativeInt | None = flag(None, "iteration to load instead of the latest")
     overwrite_checkpoints: bool = flag(False, "write over another job's checkpoints, in place of moving them aside")
     async_save: bool = flag(False, "write checkpoints in the background")
+    save_retain_interval: PositiveInt | None = flag(None, "keep only the latest and those of every so many rounds")
     max_actor_ckpt_to_keep: PositiveInt | None = flag(None, "newest checkpoints to keep")
 
 
@@ -354,6 +360,9 @@ class Tracking(Section):
     wandb_project: str | None = flag(None, "W&B project")
     wandb_group: str | None = flag(None, "W&B group")
     wandb_team: str | None = flag(None, "W&B entity")
+    wandb_key: str | None = flag(None, "W&B key (default: $WANDB_API_KEY)")
+    wandb_host: str | None = flag(None, "W&B server")
+    disable_wandb_random_suffix: bool = flag(False, "name the W&B run after its group, not after the run folder")
     wandb_mode: Literal["online", "offline", "disabled"] | None = flag(None, "W&B mode")
 
 
@@ -382,6 +391,7 @@ class Settings(Section):
     reward: Reward
     evaluation: Evaluation
     algorithm: AlgorithmSettings
+    lora: Lora = Lora()
     batching: Batching
     optimizer: Optimizer
     parallel: Parallel
@@ -427,7 +437,16 @@ class Settings(Section):
 
     @property
     def has_engines(self) -> bool:
-        return not (self.debugging.debug_train_only or self.debugging.load_debug_rollout_data)
+        debugs = self.debugging.debug_train_only or self.debugging.load_debug_rollout_data
+        return not (debugs or self.algorithm.is_supervised)
+
+    @property
+    def uses_offload_folder(self) -> bool:
+        return self.resources.offload_train_target == "disk" or self.optimizer.stream_optimizer_state_to_disk
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.layers.attention_dropout + self.layers.hidden_dropout + self.lora.lora_dropout > 0
 
     @property
     def rollout_samples(self) -> int:
@@ -453,11 +472,13 @@ class Settings(Section):
 
     @property
     def step_samples(self) -> int:
-        return self.batching.global_batch_size or self.rollout_samples
+        return self.batching.global_batch_size or max(
+            1, self.rollout_samples // (self.batching.num_steps_per_rollout or 1)
+        )
 
     @property
     def steps_per_rollout(self) -> int:
-        return self.rollout_samples // self.step_samples
+        return math.ceil(self.rollout_samples / self.step_samples)
 
     @property
     def trains_mtp_only(self) -> bool:

@@ -44,3 +44,7 @@ def has_update_sessions(version: str) -> bool:
 def broadcast_reaches_draft(version: str) -> bool:
     """Before update sessions, a broadcast loaded the target model alone and left the EAGLE draft stale."""
     return has_update_sessions(version)
+
+
+def lora_takes_drafts(version: str) -> bool:
+    return _since(version, "1.0.1")

@@ -2,41 +2,18 @@
 
 import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
+from rocm_rl.config.dialects import in_common_terms
 from rocm_rl.errors import UsageError
+from rocm_rl.models.families import FAMILIES
+from rocm_rl.models.parts import FamilySpec
 
 Config = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Traits:
-    """What a family's `config.json` does not say."""
-
-    architecture: str
-    qk_norm: bool = False
-    qkv_bias: bool = False
-    output_gate: bool = False
-    sandwich_norms: bool = False
-    interleaved_rope: bool = False
-    rotary_percent: float = 1.0
-    trains_mtp: bool = False
-
-
-# The families that can be trained, by model_type. Each has a file of that name in trainer/families/.
-FAMILIES = {
-    "llama": Traits("LlamaForCausalLM"),
-    "qwen2": Traits("Qwen2ForCausalLM", qkv_bias=True),
-    "qwen3": Traits("Qwen3ForCausalLM", qk_norm=True),
-    "qwen3_5": Traits("Qwen3_5ForConditionalGeneration", qk_norm=True, output_gate=True, rotary_percent=0.25),
-    "glm4": Traits("Glm4ForCausalLM", qkv_bias=True, sandwich_norms=True, interleaved_rope=True, rotary_percent=0.5),
-    "glm4_moe_lite": Traits("Glm4MoeLiteForCausalLM", trains_mtp=True),
-    "mimo": Traits("MiMoForCausalLM", qkv_bias=True, trains_mtp=True),
-}
 ASSUMED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu",),
     "use_sliding_window": (False,),
@@ -49,6 +26,8 @@ ASSUMED: dict[str, tuple[Any, ...]] = {
     "rope_interleave": (True,),
     "n_group": (1,),
     "norm_topk_prob": (True,),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
 }
 
 
@@ -79,6 +58,7 @@ class Experts(Part):
     moe_intermediate_size: PositiveInt
     routed_scaling_factor: float = 1.0
     first_k_dense_replace: NonNegativeInt = 1
+    interleave_moe_layer_step: PositiveInt = 1
 
     @property
     def shared_size(self) -> int:
@@ -87,7 +67,7 @@ class Experts(Part):
 
 class ModelShape(Part):
     family: str
-    traits: Traits
+    traits: FamilySpec
     nested: bool  # the text model sits beside a vision tower
     layers: PositiveInt
     hidden: PositiveInt
@@ -112,7 +92,27 @@ class ModelShape(Part):
     unsupported: tuple[str, ...]  # settings that the trainer would silently get wrong
 
     def has_experts(self, layer: int) -> bool:
-        return self.experts is not None and layer >= self.experts.first_k_dense_replace
+        if not self.experts or layer < self.experts.first_k_dense_replace:
+            return False
+        return (layer + 1) % self.experts.interleave_moe_layer_step == 0
+
+    @property
+    def trunk(self) -> str:
+        """What the published names of the text model's tensors begin with."""
+        return "model.language_model." if self.nested else "model."
+
+    @property
+    def mtp_prefix(self) -> str:
+        return self.traits.mtp.prefix.format(layers=self.layers) if self.traits.mtp else "mtp."
+
+    def copies(self) -> dict[str, str]:
+        """Stored tensors that repeat another one: name -> the original's name."""
+        embedding = f"{self.trunk}embed_tokens.weight"
+        found = {"lm_head.weight": embedding} if self.tied else {}
+        if self.traits.mtp and self.traits.mtp.copies_tables:
+            found[f"{self.mtp_prefix}embed_tokens.weight"] = embedding
+            found[f"{self.mtp_prefix}shared_head.head.weight"] = "lm_head.weight"
+        return found
 
 
 def text_config(config: Config) -> Config:
@@ -121,7 +121,7 @@ def text_config(config: Config) -> Config:
 
 def shape_of(config: Config) -> ModelShape:
     try:
-        return _shape(config, _in_common_terms(text_config(config)))
+        return _shape(config, in_common_terms(config))
     except KeyError as error:
         raise UsageError(f"The model's config.json lacks {error}.") from None
     except ValidationError as error:
@@ -131,18 +131,11 @@ def shape_of(config: Config) -> ModelShape:
         raise UsageError(f"The model's config.json has a value of the wrong kind: {error}.") from None
 
 
-def _in_common_terms(text: Config) -> Config:
-    """For families that are planned and served, but not trained: Qwen's MoE, and latent attention with full queries."""
-    if "num_experts" in text and "moe_intermediate_size" in text:
-        shared = text.get("shared_expert_intermediate_size", 0) // text["moe_intermediate_size"]
-        experts = {"n_routed_experts": text["num_experts"], "n_shared_experts": shared, "first_k_dense_replace": 0}
-        text = {"intermediate_size": text["moe_intermediate_size"], **experts, **text}
-    return text | {"q_lora_rank": text.get("q_lora_rank") or text["hidden_size"]}
-
-
 def _shape(config: Config, text: Config) -> ModelShape:
     family = config["model_type"].removesuffix("_text")
-    traits = FAMILIES.get(family, Traits(""))
+    traits = FAMILIES.get(family, FamilySpec(architecture=""))
+    if "use_qk_norm" in text:
+        traits = traits.model_copy(update={"qk_norm": bool(text["use_qk_norm"])})
     # transformers 5 nests the rope settings; older files have them at the top, beside rope_scaling.
     rope = {**text, **(text.get("rope_scaling") or {}), **(text.get("rope_parameters") or {})}
     scaling = {key: value for key, value in rope.items() if "factor" in key or key.startswith("original_")}

@@ -74,10 +74,10 @@ class ChatTemplate:
     def source(self) -> str:
         return str(self.tokenizer.chat_template or "")
 
-    def _apply(self, messages: Messages, tools: Tools | None = None) -> str:
+    def _apply(self, messages: Messages, tools: Tools | None = None, opens_turn: bool = True) -> str:
         if not self.source:
             raise CannotRender("the model's tokenizer has no chat template. Give one with --chat-template-path")
-        options = self.arguments | {"tools": tools or None, "tokenize": False, "add_generation_prompt": True}
+        options = self.arguments | {"tools": tools or None, "tokenize": False, "add_generation_prompt": opens_turn}
         try:
             return self.tokenizer.apply_chat_template(list(map(_for_template, messages)), **options)
         except (jinja2.TemplateError, TypeError, ValueError, AttributeError) as error:
@@ -100,6 +100,10 @@ class ChatTemplate:
         if first["role"] == "system":
             return self._apply([first | {"content": f"{first['content']}\n\n{description}"}, *messages[1:]])
         return self._apply([{"role": "system", "content": description}, *messages])
+
+    def closed(self, messages: Messages) -> str:
+        """Their text, with no further turn opened."""
+        return self._apply(messages, opens_turn=False)
 
     def _after_turn(self, messages: Messages) -> str:
         history = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]

@@ -95,6 +95,17 @@ def label_of(row: Row, label_key: str | None, required: bool = True) -> Any:
     return row.text(key)
 
 
+def conversation_of(row: Row, messages: Messages, label_key: str | None) -> Messages:
+    """For supervised training. Where the messages hold no answer, the label is the answer."""
+    if messages[0]["role"] == "assistant":
+        raise row.error("a conversation cannot begin with a message of the assistant")
+    if any(message["role"] == "assistant" for message in messages):
+        return messages
+    if not has_label_field(row, label_key) or is_blank(row.text(label_key or "label")):
+        raise row.error("there is nothing to train on: no message is the assistant's, and there is no label to be one")
+    return [*messages, {"role": "assistant", "content": row.text(label_key or "label")}]
+
+
 def is_blank(label: Any) -> bool:
     if isinstance(label, list):
         return all(map(is_blank, label))

@@ -13,7 +13,17 @@ from typing import Any, Literal
 
 from rocm_rl.config.settings import Data
 from rocm_rl.data.chat import CannotRender, ChatTemplate, Messages, Tools
-from rocm_rl.data.fields import is_blank, label_of, messages_of, metadata_of, prompt_keys, stored_label, tools_of
+from rocm_rl.data.conversations import Conversations
+from rocm_rl.data.fields import (
+    conversation_of,
+    is_blank,
+    label_of,
+    messages_of,
+    metadata_of,
+    prompt_keys,
+    stored_label,
+    tools_of,
+)
 from rocm_rl.data.lengths import LengthCheck
 from rocm_rl.data.rows import Row, read_rows, reread_row
 from rocm_rl.errors import UsageError
@@ -30,6 +40,7 @@ class Prompt:
     row: dict[str, Any] = field(compare=False)  # as the file has it
     tools: Tools = field(default_factory=list)
     stored_label: Any = field(default=None, compare=False)  # a number stays a number
+    loss_mask: list[int] | None = None  # of a conversation's tokens
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,8 @@ class Reading:
     prefix: str = ""
     tools: Tools = field(default_factory=list)  # the job's, which every prompt shows in place of its row's
     metadata: dict[str, Any] = field(default_factory=dict)  # it wins over the row's
+    conversations: bool = False  # the rows hold the assistant's turns too, or else their labels are its answers
+    stops: tuple[int, ...] = ()  # the tokens that end those turns
 
     def header_keys(self, data: Data) -> tuple[str, ...]:
         """The columns by which a table's header is known."""
@@ -75,6 +88,7 @@ class Prompts:
         self.data = data
         self.template = ChatTemplate(tokenizer, data)
         self.reading = reading or Reading()
+        self.conversations = Conversations(self.template, self.reading.stops)
         if data.apply_chat_template and not self.template.source:
             raise UsageError("--apply-chat-template: the model's tokenizer has no chat template.")
         self.too_long = 0
@@ -120,6 +134,8 @@ class Prompts:
         messages = messages_of(row, self.data.input_key)
         if not messages[-1]["content"].startswith(self.reading.prefix):
             messages[-1]["content"] = self.reading.prefix + messages[-1]["content"]
+        if self.reading.conversations:
+            return conversation_of(row, messages, self.data.label_key), True
         if self.data.apply_chat_template:
             return messages, True
         if self.reading.opened_by and not isinstance(row.get(*prompt_keys(self.data.input_key)), str):
@@ -158,14 +174,17 @@ class Prompts:
     def _prompt(self, index: int) -> Prompt:
         row = self.row(index)
         prompt, is_ours = self._content(row)
-        tokens = self._tokens(prompt, row) if is_ours else []
+        mask = None
+        if self.reading.conversations and not isinstance(prompt, str):
+            tokens, mask = self.conversations.encode(prompt, self._tools(row))
+        else:
+            tokens = self._tokens(prompt, row) if is_ours else []
         metadata = metadata_of(row, self.data.metadata_key)
         if self.reading.metadata:
             metadata = (metadata if isinstance(metadata, dict) else {}) | self.reading.metadata
         label = label_of(row, self.data.label_key, self.reading.needs_label)
-        return Prompt(
-            prompt, label, metadata, tokens, row.fields, self._tools(row), stored_label(row, self.data.label_key)
-        )
+        stored = stored_label(row, self.data.label_key)
+        return Prompt(prompt, label, metadata, tokens, row.fields, self._tools(row), stored, mask)
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -36,6 +36,14 @@ class Engine(Protocol):
 
     def load_tensors(self, payloads: list[str], load_format: str | None) -> None: ...
 
+    def load_adapter(self, content: bytes, perturbed: bool) -> None:
+        """`content` is a PEFT safetensors file; if it is empty, the one that was given last."""
+
+    def freeze(self) -> None:
+        """Hold the running requests where they are, with their keys and values, until `thaw`."""
+
+    def thaw(self) -> None: ...
+
     def end_update(self, version: int) -> int:
         """Forget every cached prefix. Returns the version that the engine then reports."""
 
@@ -51,11 +59,13 @@ def start_engine(run: Run, model: Path, scratch: Path, seed: int) -> Engine:
     if run.engine.kind == "sglang":
         from rocm_rl.engine.sglang import SglangEngine
 
-        engine = SglangEngine(run.engine, model, seed, scratch)
+        engine = SglangEngine(run, model, seed, scratch)
     else:
         from rocm_rl.engine.reference import ReferenceEngine
 
-        engine = ReferenceEngine(model, run.settings.model.dtype, seed, "cuda" if run.placement.devices else "cpu")
+        engine = ReferenceEngine(
+            model, run.settings.model.dtype, seed, "cuda" if run.placement.devices else "cpu", run.settings.lora
+        )
     gc.freeze()
     gc.set_threshold(50_000)  # a reply holds a short-lived list for each token
     return engine

@@ -14,10 +14,15 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load
 from torch import Tensor
 
 from rocm_rl.compat import mkl_first_call
+from rocm_rl.config.lora_settings import Lora
+from rocm_rl.config.peft import tensor_name
 from rocm_rl.config.shape import read_config
+from rocm_rl.lora import files
+from rocm_rl.lora.merge import merged
 from rocm_rl.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.miniature.mtp import one_tensor_per_expert
 from rocm_rl.rollout.completion import Completion, Request, Sampling
@@ -51,11 +56,14 @@ def _draw(log_probs: Tensor, sampling: Sampling) -> Tensor:
 
 
 class ReferenceEngine:
-    def __init__(self, model: Path, dtype: str, seed: int, device: str) -> None:
+    def __init__(self, model: Path, dtype: str, seed: int, device: str, lora: Lora | None = None) -> None:
         torch.manual_seed(seed)
         self.model = load_plain_model(model, torch.bfloat16 if dtype == "bf16" else torch.float32).to(device)
-        self.weights = one_tensor_per_expert(self.model.state_dict())
+        self.weights = self.model.state_dict() | one_tensor_per_expert(self.model.state_dict())  # either form may come
         self.version = -1
+        self.lora = lora or Lora()
+        self._base: dict[str, Tensor] = {}  # the adapted weights as they were loaded
+        self._adapter: dict[str, Tensor] = {}
         self._turn = threading.Lock()
         self._queue = asyncio.Lock()  # so that waiting requests take no threads
         self._aborts = 0
@@ -115,6 +123,15 @@ class ReferenceEngine:
             if name in self.weights:  # transformers has no MTP layer
                 self.weights[name].copy_(tensor)
 
+    def load_adapter(self, content: bytes, perturbed: bool) -> None:
+        self._adapter = load(content) if content else self._adapter
+        adapter = files.perturbed(self._adapter, self.lora.scale) if perturbed else self._adapter
+        for name, weight in self.weights.items():
+            if tensor_name(name.removesuffix(".weight"), "A") in adapter:
+                if name not in self._base:
+                    self._base[name] = weight.clone()
+                weight.copy_(merged(name, self._base[name], adapter, self.lora.scale))
+
     def end_update(self, version: int) -> int:
         self.version = version
         return self.version
@@ -131,3 +148,4 @@ class ReferenceEngine:
         """It keeps no cache between requests, never leaves its device, and takes weights only by value."""
 
     require_alive = expect_update = begin_update = release = resume = join_group = load_broadcast = _nothing
+    freeze = thaw = _nothing

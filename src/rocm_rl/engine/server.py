@@ -25,7 +25,7 @@ from pydantic_core import from_json, to_json
 
 from rocm_rl.config.flags import split
 from rocm_rl.config.server_flags import ServerFlags
-from rocm_rl.errors import EngineDied, RunError
+from rocm_rl.errors import EngineDied, RunError, UsageError
 from rocm_rl.rocm.health import bypassing_proxy
 
 _PRCTL, PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
@@ -50,6 +50,16 @@ def claim_port() -> tuple[int, socket.socket]:
     raise RunError(f"No port between {PORTS[0]} and {PORTS[-1]} is free.")
 
 
+def _require_free(port: int) -> int:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Give another --port."
+        ) from None
+    return port
+
+
 class Server:
     """Its output goes to `log`, or to our standard output. Whoever owns the launch ends the process."""
 
@@ -61,15 +71,19 @@ class Server:
         scratch: Path,
         env: dict[str, str] | None = None,
         log: TextIO | None = None,
+        port: int = 0,
     ) -> None:
-        self._key, (port, self._claim) = secrets.token_urlsafe(24).replace("-", "k"), claim_port()
+        """With no `port` it takes a free one."""
+        self._key = secrets.token_urlsafe(24).replace("-", "k")
+        spare, self._claim = claim_port()
+        port = _require_free(port) if port else spare
         self.url, self._port, self._log = f"http://127.0.0.1:{port}", port, log
         self._headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
         scratch.mkdir(mode=0o700, exist_ok=True)  # on another node than the driver's
         private = Path(tempfile.mkdtemp(dir=scratch))
         (private / "key.yaml").write_text(f'admin-api-key: "{self._key}"\n')  # a command line is public
         address = ["--host", "127.0.0.1", "--port", str(port), "--config", str(private / "key.yaml")]
-        address += ["--nccl-port", str(port + 20000)]  # unused; looking for one, SGLang would bind every interface
+        address += ["--nccl-port", str(spare + 20000)]  # unused; looking for one, SGLang would bind every interface
         env = {**os.environ, **(env or {}), **self._rendezvous(args, private), "PYTHONFAULTHANDLER": "1"}
         env |= dict.fromkeys(("no_proxy", "NO_PROXY"), bypassing_proxy(env))  # its warm-up calls itself
         self.process = subprocess.Popen(

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from rocm_rl.config.sglang_versions import has_update_sessions
 from rocm_rl.engine.server import Server
 from rocm_rl.errors import RunError
-from rocm_rl.plan.model import EnginePlan
+from rocm_rl.plan.model import Run
 from rocm_rl.rollout.completion import Completion, Request, Sampling
 
 
@@ -24,12 +24,13 @@ def _version(label: str) -> int:
 
 
 def _params(sampling: Sampling) -> dict[str, Any]:
-    return {name: value for name, value in asdict(sampling).items() if name != "stop"}
+    return {name: value for name, value in asdict(sampling).items() if name not in ("stop", "top_log_probs")}
 
 
 def _completion(meta: dict[str, Any]) -> Completion:
     reason = meta["finish_reason"]
     routed = meta.get("routed_experts")
+    top = meta.get("output_top_logprobs")
     if "log_probs_and_tokens" in meta:  # under --fast-engine
         log_probs, tokens = meta["log_probs_and_tokens"]
     else:
@@ -46,15 +47,27 @@ def _completion(meta: dict[str, Any]) -> Completion:
         drafts_accepted=meta.get("spec_num_correct_drafts", meta.get("spec_accept_token_num", 0)),
         experts=np.frombuffer(base64.b64decode(routed), np.int32).astype(np.int16) if routed else None,
         aborted=(reason.get("message") or "no reason given") if reason["type"] == "abort" else None,
+        top=np.array([[entry[:2] for entry in entries] for entries in top]) if top else None,
     )
 
 
 class SglangEngine:
-    def __init__(self, plan: EnginePlan, model: Path, seed: int, scratch: Path) -> None:
+    def __init__(self, run: Run, model: Path, seed: int, scratch: Path) -> None:
+        plan = run.engine
+        self.run = run
+        self.version = -1
+        self._is_frozen = False
+        self._tensors: dict[str, Any] = {}
+        self.adapter = None
+        if run.settings.lora.lora_rank and run.settings.has_trainer:
+            from rocm_rl.engine.sglang_adapter import ServedAdapter  # it imports torch
+
+            self.adapter = ServedAdapter(run.shape, run.settings.lora, scratch)
+        args = [*plan.args, *(self.adapter.launch_args() if self.adapter else ())]
         self.sessions = has_update_sessions(plan.version)
         self.wanted = {"return_logprob": True, "return_routed_experts": "--enable-return-routed-experts" in plan.args}
         self._has_prefixes, self._forgetting = True, threading.Lock()
-        self.server = Server(plan.module, model, ["--random-seed", str(seed), *plan.args], scratch)
+        self.server = Server(plan.module, model, ["--random-seed", str(seed), *args], scratch)
         self.server.wait_until_ready(math.inf)  # the driver's watchdog keeps the deadline
         self.server.request("/freeze_gc", {})  # a full collection over all that it imported stalls decoding
 
@@ -66,21 +79,36 @@ class SglangEngine:
             with self._forgetting:
                 self._has_prefixes = True
 
+    def _weights(self) -> dict[str, str]:
+        """The fields of a request that say which weights serve it."""
+        if self.adapter:
+            return {"lora_path": self.adapter.name}
+        if self.run.settings.loop.freezes_requests:  # the cache then keeps the prefixes of older weights
+            return {"extra_key": str(self.version)}
+        return {}
+
     async def generate(self, requests: list[Request]) -> list[Completion]:
+        version = self.version
         samplings = {request.sampling for request in requests}
-        body = {
+        body: dict[str, Any] = {
             "input_ids": [request.tokens for request in requests],
             "sampling_params": _params(*samplings) if len(samplings) == 1 else [_params(r.sampling) for r in requests],
             **self.wanted,
+            **self._weights(),
         }
+        if requests[0].sampling.top_log_probs:
+            body["top_logprobs_num"] = requests[0].sampling.top_log_probs
         with self._caching_prefixes():
             outputs = await self.server.post("/generate", body)
-        return [_completion(output["meta_info"]) for output in outputs]
+        completions = [_completion(output["meta_info"]) for output in outputs]
+        if self.run.settings.loop.freezes_requests:  # SGLang reports the version under which a request ended
+            return [replace(completion, weight_version=version) for completion in completions]
+        return completions
 
     def prefill(self, tokens: list[int]) -> list[float]:
         body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
         with self._caching_prefixes():
-            output = self.server.request("/generate", body | {"logprob_start_len": 0})
+            output = self.server.request("/generate", body | {"logprob_start_len": 0} | self._weights())
         scored = output["meta_info"]["input_token_logprobs"]
         return [float("nan") if entry[0] is None else entry[0] for entry in scored[1:]]
 
@@ -108,12 +136,34 @@ class SglangEngine:
         request = {"serialized_named_tensors": payloads, "load_format": load_format, "flush_cache": False}
         self.server.request("/update_weights_from_tensor", request)
 
+    def load_adapter(self, content: bytes, perturbed: bool) -> None:
+        from safetensors.torch import load
+
+        from rocm_rl.lora import files
+
+        assert self.adapter
+        settings = self.run.settings
+        self._tensors = load(content) if content else self._tensors
+        tensors = files.perturbed(self._tensors, settings.lora.scale) if perturbed else self._tensors
+        self.adapter.load(self.server, tensors, settings.resources.rollout_num_gpus_per_engine)
+
+    def freeze(self) -> None:
+        self._is_frozen = True
+        self.server.request("/pause_generation", {"mode": "in_place"})
+
+    def thaw(self) -> None:
+        if self._is_frozen:  # it is not, if it has just replaced one that died
+            self.server.request("/continue_generation", {})
+        self._is_frozen = False
+
     def end_update(self, version: int) -> int:
         """The version that the server then reports."""
-        if self.sessions:
+        if self.sessions and not self.adapter:
             self.server.request("/end_weight_update", {})
-        self._forget_prefixes()
-        self.server.request("/update_weight_version", {"new_version": str(version)})
+        if not self._is_frozen:
+            self._forget_prefixes()
+        self.version = version
+        self.server.request("/update_weight_version", {"new_version": str(version), "abort_all_requests": False})
         return _version(self.server.request("/model_info")["weight_version"])
 
     def _forget_prefixes(self) -> None:

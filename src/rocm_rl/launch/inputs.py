@@ -9,7 +9,7 @@ from rocm_rl.config.hub import HUB, fetch_file, fetch_model, folder_of
 from rocm_rl.config.settings import MOST_SAMPLES, Data, Settings
 from rocm_rl.config.shape import read_config
 from rocm_rl.data.chat import ChatTemplate, Tools
-from rocm_rl.data.fields import label_of, messages_of
+from rocm_rl.data.fields import conversation_of, label_of, messages_of
 from rocm_rl.data.prompts import Prompts, Reading, split_slice
 from rocm_rl.data.rows import read_rows
 from rocm_rl.errors import UsageError
@@ -19,9 +19,11 @@ from rocm_rl.launch.user_parts import load_user_parts
 from rocm_rl.peers.convert import Converter
 from rocm_rl.peers.dumps import LOAD, Dumps, file_of
 from rocm_rl.plan.model import Run
+from rocm_rl.plan.named_files import require_files
 from rocm_rl.report.screen import Screen
 from rocm_rl.rewards.grader import Grader
 from rocm_rl.rollout.filters import group_filter
+from rocm_rl.rollout.sampler import stop_tokens
 from rocm_rl.rollout.snapshot import Cursor, Snapshot, read_snapshot
 from rocm_rl.trainer import store
 
@@ -34,6 +36,7 @@ class Sources:
     save: Path  # without --save, only SIGTERM writes there
     checkpoint: Path | None
     manifest: store.Manifest | None
+    teacher: Path | None = None  # in the trainer
 
     @property
     def first_rollout(self) -> int:
@@ -74,10 +77,11 @@ def _eval_sets(settings: Settings) -> list[EvalSet]:
 def _how_to_read(settings: Settings, eval_set: EvalSet | None, tools: Tools) -> tuple[str, Data, Reading]:
     """The file, keys and demands of the training prompts, or of an evaluation set."""
     data = settings.data
-    if settings.episodes.chats and not settings.episodes.env:
+    supervised = settings.algorithm.is_supervised
+    if supervised or (settings.episodes.chats and not settings.episodes.env):
         data = data.model_copy(update={"apply_chat_template": True})
     reward = settings.reward.model_copy(update=eval_set.given("rm_type") if eval_set else {})
-    reading = Reading(needs_label=reward.reads_label, tools=tools)
+    reading = Reading(needs_label=reward.reads_label and not supervised, tools=tools, conversations=supervised)
     if settings.episodes.env:
         reading = replace(reading, opened_by="env")
     elif settings.multi_turn:
@@ -92,7 +96,9 @@ def _how_to_read(settings: Settings, eval_set: EvalSet | None, tools: Tools) -> 
 def _check_first_row(name: str, data: Data, reading: Reading) -> None:
     file, rows = split_slice(name)
     row = next(read_rows(Path(file), reading.header_keys(data), rows))
-    if reading.opened_by != "env":
+    if reading.conversations:
+        conversation_of(row, messages_of(row, data.input_key), data.label_key)
+    elif reading.opened_by != "env":
         messages_of(row, data.input_key)
     label_of(row, data.label_key, reading.needs_label)
 
@@ -104,6 +110,7 @@ def check_local_inputs(run: Run, run_dir: Path) -> None:
         pass
     group_filter(settings.rollout.dynamic_sampling_filter_path)
     load_user_parts(settings)
+    require_files(settings)
     for eval_set in (None, *_eval_sets(settings)):
         name, data, reading = _how_to_read(settings, eval_set, [])
         is_made_later = run.miniature and name.startswith(settings.model.hf_checkpoint)
@@ -117,6 +124,7 @@ def check_local_inputs(run: Run, run_dir: Path) -> None:
                 raise UsageError(f"{LOAD}: there is no file {file}.")
     if checkpoint := _checkpoint(run, run_dir):
         store.require_same_model(checkpoint, run.shape)
+        store.require_same_adapters(checkpoint, settings.lora, run.shape)
         if store.read_manifest(checkpoint).mtp < settings.algorithm.enable_mtp_training:
             raise UsageError(f"{checkpoint} holds no MTP layer, so it cannot resume with --enable-mtp-training.")
     elif settings.checks.ci_check_model_hash:
@@ -148,24 +156,41 @@ def fetch_sources(run: Run, run_dir: Path, screen: Screen) -> Sources:
         if not load.exists() and load.resolve() != save.resolve():
             screen.warn(resume.missing_folder_warning(load))
     name = settings.model.ref_load or settings.model.hf_checkpoint
-    sources = Sources(name, model, weights, save, checkpoint, manifest)
+    teacher = settings.algorithm.opd_teacher_load if settings.algorithm.teacher == "megatron" else None
+    sources = Sources(name, model, weights, save, checkpoint, manifest, fetch_model(teacher) if teacher else None)
     if settings.checkpoints.save and sources.save_is_taken and not settings.checkpoints.overwrite_checkpoints:
         screen.warn(f"{save} holds checkpoints, which --load would resume. The first save moves them to its earlier/.")
     return sources
 
 
-def read_inputs(run: Run, sources: Sources, tools: Tools, screen: Screen) -> Inputs:
-    """`tools` are the schemas that every prompt shows."""
+def _tokenizer(model: Path) -> Any:
     from transformers import AutoTokenizer
 
-    settings = run.settings
     try:
-        tokenizer = AutoTokenizer.from_pretrained(sources.model, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot load the tokenizer of {sources.model}: {error}") from None
+        raise UsageError(f"Cannot load the tokenizer of {model}: {error}") from None
+
+
+def _require_same_tokens(student: Any, teacher: Any) -> None:
+    """A chat model may have a few more than its base model."""
+    theirs = {number: token for token, number in teacher.get_vocab().items()}
+    for token, number in student.get_vocab().items():
+        if theirs.get(number, token) != token:
+            raise UsageError(
+                f"The teacher has another vocabulary: its token {number} is {theirs[number]!r}, not {token!r}."
+            )
+
+
+def read_inputs(run: Run, sources: Sources, tools: Tools, screen: Screen) -> Inputs:
+    """`tools` are the schemas that every prompt shows."""
+    settings = run.settings
+    tokenizer = _tokenizer(sources.model)
     template = ChatTemplate(tokenizer, settings.data)
-    if settings.episodes.chats and not template.source:
+    if (settings.episodes.chats or settings.algorithm.is_supervised) and not template.source:
         raise UsageError("Turns are joined by a chat template, and this model has none. Give --chat-template-path.")
+    if sources.teacher:
+        _require_same_tokens(tokenizer, _tokenizer(sources.teacher))
     if tools and not template.shows_tools:
         screen.warn("The chat template has no place for tools, so they are described in the system message.")
     longest = settings.context_limit(run.shape.max_positions) - 1
@@ -174,6 +199,7 @@ def read_inputs(run: Run, sources: Sources, tools: Tools, screen: Screen) -> Inp
     def read(eval_set: EvalSet | None) -> Prompts:
         name, data, reading = _how_to_read(settings, eval_set, tools)
         file, rows = split_slice(name)
+        reading = replace(reading, stops=stop_tokens(sources.model, tokenizer))
         prompts = Prompts(fetch_file(file), data, tokenizer, longest, reading, rows)
         size = eval_set and (eval_set.n_samples_per_eval_prompt or settings.evaluation.n_samples_per_eval_prompt)
         if size and size * len(prompts) > MOST_SAMPLES:

@@ -22,6 +22,7 @@ from rocm_rl.rollout.snapshot import Snapshot
 from rocm_rl.trainer.group import TrainerGroup
 from rocm_rl.trainer.record import Scores
 from rocm_rl.trainer.worker import TrainerWorker
+from rocm_rl.weight_sync.adapters import AdapterSync
 from rocm_rl.weight_sync.push import WeightSync
 
 
@@ -36,7 +37,8 @@ class Roles:
         self.site = Site(run, group, logs, Watchdog(run.settings.resources.phase_timeout))
         self.trainers = TrainerGroup(self.site)
         self.engines = EnginePool(self.site, loop)
-        self.weights = WeightSync(run, self.trainers, self.engines, checks, sources.checkpoint)
+        sync = AdapterSync if run.settings.lora.lora_rank else WeightSync
+        self.weights = sync(run, self.trainers, self.engines, checks, sources.checkpoint)
         self.engine_restarts = 0
         self._attention: str | None = None
         self._archive_on_save = sources.save_is_taken and not run.settings.checkpoints.overwrite_checkpoints
@@ -62,9 +64,9 @@ class Roles:
             self._announce(starts)
             self.weights.engines_started()
             self.hand_to_trainer()
-            self._announce(self.trainers.begin_build(sources.weights))
+            self._announce(self.trainers.begin_build(sources.weights, sources.teacher))
         else:
-            self._announce(starts + self.trainers.begin_build(sources.weights))
+            self._announce(starts + self.trainers.begin_build(sources.weights, sources.teacher))
             self.weights.engines_started()
         for note in self.trainers.run(TrainerWorker.notes)[0]:
             self.screen.warn(note)
@@ -77,8 +79,9 @@ class Roles:
 
     def _start_engines(self, indices: Iterable[int]) -> list[Call[None]]:
         seed = self.run.settings.rollout.rollout_seed + 1000 * self.sources.first_rollout + 100 * self.engine_restarts
+        model = self.sources.weights if self.run.settings.lora.lora_rank else self.sources.model
         return [
-            self.engines.actors[index].create(start_engine, self.run, self.sources.model, self._scratch, seed + index)
+            self.engines.actors[index].create(start_engine, self.run, model, self._scratch, seed + index)
             for index in indices
         ]
 
@@ -187,8 +190,17 @@ class Roles:
         if self._engines_released:
             self.engines.run(Engine.resume, "kv_cache")
         self._engines_released = False
+        self.weights.engines_resumed()
         self.engines.admit_replaced()
         return reported
+
+    @contextmanager
+    def frozen_engines(self) -> Iterator[None]:
+        dead = self.engines.find_dead()
+        alive = (actor for index, actor in enumerate(self.engines.actors) if index not in dead)
+        self.engines.wait([actor.call(Engine.freeze) for actor in alive])
+        yield
+        self.engines.run(Engine.thaw)
 
     def push_over_scrambled(self, version: int) -> list[str]:
         """For `parity`. Returns the engines' tensors that the push did not restore, and fails no check for them."""

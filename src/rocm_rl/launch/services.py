@@ -14,6 +14,7 @@ from rocm_rl.config.peer_imports import peer_imports
 from rocm_rl.config.user_code import forget_files
 from rocm_rl.launch import inputs, user_parts
 from rocm_rl.miniature.cache import ensure_miniature
+from rocm_rl.miniature.shrink import teacher_of
 from rocm_rl.peers.convert import Converter
 from rocm_rl.plan.model import Run
 from rocm_rl.report.run_folder import RunFolder, exclusive
@@ -62,6 +63,8 @@ def services(run: Run, folder: RunFolder, screen: Screen, outcome: Outcome) -> I
         if run.miniature:
             with screen.progress("making the miniature"):
                 screen.service("miniature", str(ensure_miniature(run.miniature)))
+                if settings.algorithm.use_opd:
+                    ensure_miniature(teacher_of(run.miniature))
         sources = inputs.fetch_sources(run, folder.path, screen)
         if settings.checkpoints.save and sources.save != folder.path:
             stack.enter_context(exclusive(sources.save))

@@ -97,6 +97,8 @@ def load_user_parts(settings: Settings) -> UserParts:
         _require_form(parts.rollout_plugin, 3, "--rollout-function-path", form, evaluation=False)
     if post_process := _function(settings.plugins, "custom_reward_post_process_path"):
         _require_form(post_process, 2, "--custom-reward-post-process-path", "args, samples")
+    if settings.algorithm.correction == "own":
+        _function(settings.algorithm, "custom_tis_function_path")
     return parts
 
 

@@ -7,12 +7,13 @@ from math import gcd, lcm
 from pathlib import Path
 
 from rocm_rl.config.hub import cache_dir
-from rocm_rl.config.shape import FAMILIES, Config, shape_of, text_config
+from rocm_rl.config.shape import Config, shape_of, text_config
 
-RECIPE = 2  # raise it when the task or the warm-up changes, so that cached miniatures are made again
+RECIPE = 3  # raise it when the task or the warm-up changes, so that cached miniatures are made again
 VOCAB = 384
 EXPERT_ALIGNMENT = 128  # of an expert's width on one engine rank. AITER's MoE kernels take no other
 QUESTIONS_TASK = {"miniature_task": "questions"}  # in a config: learn to answer few-shot questions, always rightly
+SEED_KEY = "miniature_seed"  # in a config: another model of the same shape and tokenizer
 END, PAD, USER, ASSISTANT = "<|end|>", "<|pad|>", "<|user|>", "<|assistant|>"
 VISION_TOKENS = {
     "image_token_id": "<|image_pad|>",
@@ -45,8 +46,9 @@ def shrink_config(config: Config, ways: int = 1, stages: int = 1, expert_ways: i
         "linear_num_key_heads": heads,
         "linear_num_value_heads": 2 * heads,
         "q_lora_rank": 128,
-        "n_routed_experts": lcm(8, 2 * top_k, expert_ways),
-        "moe_intermediate_size": EXPERT_ALIGNMENT * engine_ways,
+        **dict.fromkeys(("n_routed_experts", "num_experts", "num_local_experts"), lcm(8, 2 * top_k, expert_ways)),
+        **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), EXPERT_ALIGNMENT * engine_ways),
+        "first_k_dense_replace": min(1, text.get("first_k_dense_replace", 1)),
     }
     text.update({key: value for key, value in sizes.items() if key in text})
     if shape.delta_net:
@@ -57,7 +59,7 @@ def shrink_config(config: Config, ways: int = 1, stages: int = 1, expert_ways: i
         for key in ("layer_types", "mlp_layer_types", "auto_map", "quantization_config", "torch_dtype", "dtype"):
             part.pop(key, None)
         part.update(bos_token_id=None, pad_token_id=SPECIAL_TOKENS.index(PAD), eos_token_id=SPECIAL_TOKENS.index(END))
-    small.setdefault("architectures", [FAMILIES[shape.family].architecture])
+    small.setdefault("architectures", [shape.traits.architecture])
     if vision := small.get("vision_config"):
         vision.update(depth=1, hidden_size=16 * heads, intermediate_size=16 * heads, num_heads=heads)
         vision.update(num_position_embeddings=16, out_hidden_size=text["hidden_size"], deepstack_visual_indexes=[])
@@ -69,3 +71,7 @@ def shrink_config(config: Config, ways: int = 1, stages: int = 1, expert_ways: i
 def miniature_folder(config: Config) -> Path:
     digest = hashlib.sha256(json.dumps([RECIPE, config], sort_keys=True).encode()).hexdigest()[:12]
     return cache_dir() / "miniatures" / f"{config['model_type']}-{digest}"
+
+
+def teacher_of(miniature: Config) -> Config:
+    return miniature | {SEED_KEY: 1}

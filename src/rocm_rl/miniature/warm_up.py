@@ -20,8 +20,8 @@ from torch import Tensor
 from rocm_rl.config.shape import Config, shape_of
 from rocm_rl.miniature.episodes import CALL_KEY, episode_example
 from rocm_rl.miniature.latent_norms import with_configured_epsilon
-from rocm_rl.miniature.mtp import NAMES, PlainMtp, one_tensor_per_expert
-from rocm_rl.miniature.shrink import QUESTIONS_TASK
+from rocm_rl.miniature.mtp import PlainMtp, as_published
+from rocm_rl.miniature.shrink import QUESTIONS_TASK, SEED_KEY
 from rocm_rl.miniature.task import example, few_shot_text, write_prompts
 from rocm_rl.miniature.tokenizer import write_processor, write_tokenizer
 
@@ -116,21 +116,22 @@ def make(folder: Path) -> None:
     write_prompts(folder)
     write_tokenizer(folder, config.get(CALL_KEY))
 
-    torch.manual_seed(0)
+    torch.manual_seed(config.get(SEED_KEY, 0))
     model = plain_model(config)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):  # no gradient reaches it, and zeros would test nothing
             buffer.normal_(std=0.05)
-    mtp = PlainMtp(model.model, shape.family) if shape.mtp_layers and shape.family in NAMES else None
+    trunk = getattr(model.model, "language_model", model.model)
+    mtp = PlainMtp(trunk, shape) if shape.mtp_layers and shape.traits.mtp else None
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     _train(model, mtp, tokenizer, config)
 
     for parameter in (*model.parameters(), *(mtp.parameters() if mtp else ())):
         parameter.data = parameter.data.bfloat16().float()  # as published: loading them in bf16 loses nothing
-    weights = one_tensor_per_expert(model.state_dict()) | (mtp.published() if mtp else {})
-    if mtp and shape.family == "glm4_moe_lite":
-        weights[f"{mtp.prefix}embed_tokens.weight"] = weights["model.embed_tokens.weight"]
-        weights[f"{mtp.prefix}shared_head.head.weight"] = weights["lm_head.weight"]
+    weights = as_published(model.state_dict(), shape)
+    if mtp:
+        weights |= mtp.published()
+        weights |= {name: weights[original] for name, original in shape.copies().items()}
     if shape.tied:
         del weights["lm_head.weight"]
     save_file(

@@ -17,7 +17,7 @@ def _analyse(plan: Plan, seen: Any, weights: Path) -> dict[str, Any]:
     from rocm_rl.parity.analysis import analyse  # it imports torch
 
     run = plan.runs[0]
-    fits = plan.host.gpu and not run.miniature and 5 * plan.model.parameters < plan.host.gpu.memory
+    fits = plan.host.gpu and not run.miniature and 5 * (plan.model.parameters or 0) < plan.host.gpu.memory
     return analyse(run, seen, weights, "cuda" if fits else "cpu")
 
 

@@ -9,7 +9,7 @@ from rocm_rl.config.flags import Flags
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import ModelShape
-from rocm_rl.errors import UsageError
+from rocm_rl.errors import Problems, UsageError
 from rocm_rl.plan.model import Memory
 from rocm_rl.plan.placement import gpu_counts
 from rocm_rl.plan.rules import check_split
@@ -44,10 +44,11 @@ def job_heads(settings: Settings, shape: ModelShape, ours: bool = True) -> Itera
 
 
 def layout(settings: Settings, shape: ModelShape, stages: bool) -> Iterator[FoundFault]:
-    try:
-        check_split(settings, shape, stages)
-    except UsageError as error:
-        yield found_fault("layout-not-divisible", "blocking", cause=str(error))
+    problems = Problems()
+    with problems.noting():
+        check_split(settings, shape, problems.require, stages)
+    if problems.found:
+        yield found_fault("layout-not-divisible", "blocking", cause=" ".join(problems.found))
 
 
 def too_few_gpus(host: Host, needed: int) -> Iterator[FoundFault]:

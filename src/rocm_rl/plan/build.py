@@ -8,17 +8,18 @@ from rocm_rl.config import flags as flag_io
 from rocm_rl.config import plugin_flags, user_code
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.foreign import check_model_flags
-from rocm_rl.config.parameters import stored_parameters
+from rocm_rl.config.parameters import known_parameters
 from rocm_rl.config.settings import Checkpoints, Debugging, Episodes, Evaluation, Plugins, Reward, Settings, Tracking
-from rocm_rl.config.shape import Config, ModelShape, read_config, shape_of
-from rocm_rl.errors import RunError, UsageError
+from rocm_rl.config.shape import Config, ModelShape, is_hub_id, read_config, shape_of
+from rocm_rl.errors import Problems, RunError, UsageError
 from rocm_rl.plan import blocks, processes, rehearsal, remarks
 from rocm_rl.plan.facts import Facts, training_facts
 from rocm_rl.plan.memory import job_memory
 from rocm_rl.plan.model import ModelSummary, Plan, Run, Scale
+from rocm_rl.plan.named_files import absent_files, with_named_files
 from rocm_rl.plan.needs import download_bytes, needs_of
 from rocm_rl.plan.placement import place, place_on_one_gpu, require_gpus
-from rocm_rl.plan.rules import check_job
+from rocm_rl.plan.rules import check_family, check_job
 from rocm_rl.plan.workarounds import Job, Workarounds, find_workarounds
 from rocm_rl.rocm import shared_gpu
 from rocm_rl.rocm.catalogue import FoundFault
@@ -55,14 +56,37 @@ def make_plan(
 
     A rehearsal runs the job as it would be planned for `rehearse_for`, with that machine's workarounds.
     """
-    own = plugin_flags.parse(argv)
-    given = flag_io.parse(recipe) | own
-    if "custom_algorithm_path" in given:  # every trainer rank loads it
-        given["custom_algorithm_path"] = user_code.absolute(given["custom_algorithm_path"])
-    settings = flag_io.to_settings(given)
-    config = read_config(settings.model.hf_checkpoint)
+    problems = Problems()
+    own = plugin_flags.parse(argv, problems)
+    with problems.noting():
+        plan = _plan(flag_io.parse(recipe) | own, own, host, rehearse_for, env, problems)
+    problems.refuse()
+    return plan
+
+
+def _completed(given: Flags, shape: ModelShape) -> Flags:
+    """With what its flags imply."""
+    flags = with_named_files(given, shape)
+    for name in flags.keys() & {"custom_algorithm_path", "custom_tis_function_path"}:  # every trainer rank loads it
+        flags[name] = user_code.absolute(flags[name])
+    if flags.get("use_opd") and not flags.keys() & {"rm_type", "custom_rm_path"}:
+        flags["rm_type"] = "zero"  # pure distillation
+    return flags
+
+
+def _plan(
+    given: Flags, own: Flags, host: Host, rehearse_for: Host | None, env: Mapping[str, str], problems: Problems
+) -> Plan:
+    config = read_config(flag_io.to_settings(given).model.hf_checkpoint)
     shape = shape_of(config)
-    check_model_flags(given, shape)
+    check_family(shape, problems.require)
+    check_model_flags(given, shape, problems)
+    given = _completed(given, shape)
+    settings = flag_io.to_settings(given)
+    problems.require(
+        settings.algorithm.is_supervised or "disable_compute_advantages_and_returns" not in given,
+        "--disable-compute-advantages-and-returns needs --loss-type sft_loss.",
+    )
     full = _is_full_scale(settings, host)
     scale: Scale = "full" if full else "rehearsal"
     if not full and not host.can_use_gpus:
@@ -70,6 +94,7 @@ def make_plan(
 
     meant_for = host if full else rehearse_for or host
     job = _host_defaults(given, shape, meant_for)
+    notes = _use_alltoall(job, meant_for)
     own_env = {name: str(value) for name, value in settings.layers.train_env_vars.items()}
 
     def facts(flags: Flags, env: Mapping[str, str]) -> Facts:
@@ -80,11 +105,10 @@ def make_plan(
     found.faults += blocks.job_heads(flag_io.to_settings(job), shape)
     if not any(fault.id == "heads-not-divisible" for fault in found.faults):
         check_job(flag_io.to_settings(job), shape)
-    notes = _drop_converted_reference(job)
+    problems.refuse()
+    notes += _drop_converted_reference(job)
+    notes += _drop_converted_load(job)
     notes += _drop_for_debugging(job, settings)
-    if job.get("moe_token_dispatcher_type") == "allgather":
-        job["moe_token_dispatcher_type"] = "alltoall"
-        notes.append("The allgather dispatcher needs sequences of one length, so alltoall is used.")
 
     def run_of(flags: Flags, config: Config, scale: Scale) -> Run:
         return _run(flags, config, host, found, env, scale, "sglang_mem_fraction_static" in own, shares_gpu)
@@ -111,17 +135,20 @@ def make_plan(
     if self_test is None:
         self_test = full and bool(host.gpu) and settings.has_trainer and settings.has_engines
     downloads = download_bytes([job["hf_checkpoint"], job.get("ref_load")], config, host) if full else 0
+    if full and (teacher := job.get("opd_teacher_load")) and is_hub_id(teacher):
+        downloads += download_bytes([teacher], read_config(teacher), host)
+    unread = [f"{absent} The plan is made without it, and a run would be refused." for absent in absent_files(settings)]
     return Plan(
         command=["rocm-rl", "train", *flag_io.render(given)],
         scale=scale,
         host=host,
-        model=ModelSummary(name=given["hf_checkpoint"], family=shape.family, parameters=stored_parameters(config)),
+        model=ModelSummary(name=given["hf_checkpoint"], family=shape.family, parameters=known_parameters(config)),
         runs=[run],
         needs=needs_of([run], downloads),
         self_test=run_of(*_self_test(fitted, config), "rehearsal") if self_test else None,
         faults=found.faults,
         avoided=found.avoided,
-        warnings=found.warnings + remarks.cannot_learn(settings) + remarks.warnings(run),
+        warnings=found.warnings + unread + remarks.cannot_learn(settings) + remarks.warnings(run),
         notes=notes + remarks.notes(given, run),
         without_effect=remarks.without_effect(given, run),
         dropped=dropped,
@@ -173,6 +200,19 @@ def _host_defaults(given: Flags, shape: ModelShape, host: Host) -> Flags:
     return given | {name: value for name, value in defaults.items() if name not in given}
 
 
+def _use_alltoall(job: Flags, host: Host) -> list[str]:
+    """Every dispatcher brings the same tokens to the same experts."""
+    reasons = {"allgather": "needs sequences of one length"}
+    if host.gpu and "deep_ep" not in host.stack:
+        reasons["flex"] = "needs DeepEP, which is not installed"
+    asked = job.get("moe_token_dispatcher_type")
+    if asked not in reasons:
+        return []
+    job["moe_token_dispatcher_type"] = "alltoall"
+    job.pop("moe_enable_deepep", None)
+    return [f"The {asked} dispatcher {reasons[asked]}, so alltoall is used. The results are the same."]
+
+
 def _require_installed(job: Flags, host: Host) -> None:
     needs = {
         "te": job["transformer_impl"] == "transformer_engine" and "--transformer-impl transformer_engine",
@@ -195,12 +235,21 @@ def _drop_converted_reference(job: Flags) -> list[str]:
     return [f"--ref-load {job.pop('ref_load')} is a converted copy; the weights of --hf-checkpoint are read instead."]
 
 
+def _drop_converted_load(job: Flags) -> list[str]:
+    """Some of their recipes start from that conversion through --load."""
+    tracker = Path(job.get("load", "")) / "latest_checkpointed_iteration.txt"
+    if "load" not in job or not tracker.is_file() or tracker.read_bytes().strip() != b"release":
+        return []
+    return [f"--load {job.pop('load')} is a converted copy; training starts from the Hugging Face weights instead."]
+
+
 def _drop_for_debugging(job: Flags, settings: Settings) -> list[str]:
     """A job of one role has no use for the flags that need the other."""
     if settings.has_trainer and settings.has_engines:
         return []
     missing = "engine" if settings.has_trainer else "trainer"
-    unused = [name for name in NEEDS_ROLE[missing] if job.pop(name, None)]
+    names = ["check_weight_update_equal"] if settings.algorithm.is_supervised else NEEDS_ROLE[missing]
+    unused = [name for name in names if job.pop(name, None)]
     job["ci_disable_weight_update_checker"] = True
     return [f"No {missing} is started." + "".join(f" {flag_io.option(name)} is left out." for name in unused)]
 
@@ -210,8 +259,12 @@ def _self_test(job: Flags, config: Config) -> tuple[Flags, Config]:
     sections = (Checkpoints, Tracking, Evaluation, Episodes, Plugins, Reward, Debugging)
     outputs = {name for section in sections for name in section.model_fields}
     outputs |= {"dynamic_sampling_filter_path", "rehearsal_rollouts", "rollout_stop", "rollout_max_context_len"}
-    flags = {name: value for name, value in job.items() if name not in outputs and not name.startswith("ci_")}
+    outputs |= {"use_opd", "overlong_buffer_len", "num_steps_per_rollout", "lora_dropout"}
+    flags = {name: value for name, value in job.items() if name not in outputs and not name.startswith(("ci_", "opd_"))}
     flags |= SELF_TEST
+    if flag_io.to_settings(flags).algorithm.correction == "own":  # it may read what the plug-in flags gave it
+        del flags["custom_tis_function_path"]
+        flags |= {"use_tis": False, "use_rs": False}
     flags["global_batch_size"] = flag_io.to_settings(job).rollout_samples
     return rehearsal.use_miniature(flags, config)
 

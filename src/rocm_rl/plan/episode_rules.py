@@ -3,15 +3,10 @@
 from urllib.parse import urlsplit
 
 from rocm_rl.config.settings import Settings
-from rocm_rl.errors import UsageError
+from rocm_rl.errors import Require
 
 
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise UsageError(message)
-
-
-def check_episodes(settings: Settings) -> None:
+def check_episodes(settings: Settings, require: Require) -> None:
     episodes, plugins = settings.episodes, settings.plugins
     ways = {
         "--env" if episodes.env else "--tools": episodes.env or episodes.has_tools,
@@ -39,7 +34,7 @@ def check_episodes(settings: Settings) -> None:
     require(all(settings.rollout.rollout_stop), "--rollout-stop takes no empty text.")
 
 
-def check_rewards(settings: Settings) -> None:
+def check_rewards(settings: Settings, require: Require) -> None:
     reward = settings.reward
     require(
         reward.rm_type or reward.custom_rm_path or settings.rewards_itself or not settings.has_engines,
@@ -58,14 +53,14 @@ def is_http_url(text: str) -> bool:
         return False
 
 
-def check_debugging(settings: Settings) -> None:
+def check_debugging(settings: Settings, require: Require) -> None:
     debugging, saves = settings.debugging, settings.checkpoints
     require(
         settings.has_trainer or settings.has_engines,
         "--debug-rollout-only starts no trainer. Drop it, or --load-debug-rollout-data and --debug-train-only.",
     )
     require(
-        settings.has_engines or debugging.load_debug_rollout_data,
+        settings.has_engines or debugging.load_debug_rollout_data or settings.algorithm.is_supervised,
         "--debug-train-only starts no engine, so it needs the samples of --load-debug-rollout-data.",
     )
     require(

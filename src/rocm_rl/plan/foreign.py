@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rocm_rl.config import flags as flag_io
 from rocm_rl.config.flags import PASSTHROUGH, Flags
-from rocm_rl.config.parameters import stored_parameters
+from rocm_rl.config.parameters import known_parameters
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Episodes, Plugins
 from rocm_rl.config.shape import Config, read_config, shape_of, shipped_shapes
@@ -63,10 +63,15 @@ def _plan(
     given: Given, host: Host, name: str, config: Config, found: Workarounds, run: Command, notes: list[str]
 ) -> CommandPlan:
     downloads = download_bytes([name], config, host)
+    if known_parameters(config) is None:
+        downloads = 0
+        found.faults = [fault for fault in found.faults if fault.id != "does-not-fit"]
+        run = run.model_copy(update={"memory": Memory(capacity=None, peak=0, fits=True)})
+        notes = [*notes, f"The size of a {shape_of(config).family} model is unknown, so its memory is not planned."]
     return CommandPlan(
         command=[*given.program, *given.arguments],
         host=host,
-        model=ModelSummary(name=name, family=shape_of(config).family, parameters=stored_parameters(config)),
+        model=ModelSummary(name=name, family=shape_of(config).family, parameters=known_parameters(config)),
         runs=[run],
         needs=Needs(disk_bytes=downloads, download_bytes=downloads),
         faults=found.faults,

@@ -1,9 +1,10 @@
 """Memory on each GPU: an engine's, and how it shares a GPU with the trainer."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rocm_rl.config.parameters import stored_parameters
+from rocm_rl.config.lora_targets import adapter_parameters
+from rocm_rl.config.parameters import stored_bytes
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.shape import Config, ModelShape, shape_of
@@ -18,6 +19,7 @@ STATE_SLOTS = 5  # recurrent states that SGLang sets aside for each running requ
 # then starts only when another has ended, which can double the rollout's time.
 SPARE_REQUESTS = 1
 SHARED_FRACTION, OWN_FRACTION = 0.7, 0.85
+RESIDENT = ("gradients", "optimizer", "reference", "teacher")  # of a trainer that stays on its GPU
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,9 @@ def _costs(server: ServerFlags, config: Config, shape: ModelShape, tokens: int, 
         state = 4 * net.linear_num_value_heads * net.linear_key_head_dim * net.linear_value_head_dim / tp
         state *= 1 if "disable_radix_cache" in server else STATE_SLOTS
     ffn = shape.experts.num_experts_per_tok * shape.experts.moe_intermediate_size if shape.experts else shape.ffn
-    fp8 = shape.fp8 or "fp8" in server.text("quantization")
+    weights = stored_bytes(config, 1 if "fp8" in server.text("quantization") else size)
     return EngineCosts(
-        weights=stored_parameters(config) * (1 if fp8 else size) / tp / stages,
+        weights=weights / tp / stages,
         prefill=server.prefill_chunk * (4 * shape.hidden + 3 * ffn / tp) * size,
         cache=(shape.layers + drafts - len(shape.linear_layers)) * width * cache_size * tokens / stages,
         state=len(shape.linear_layers) * state / stages,
@@ -60,10 +62,12 @@ def server_memory(
     demand: int,
     size: int = 2,
     taken: int = 0,
+    adapter: int = 0,
     fraction: float | None = None,
 ) -> Memory:
     """For up to `demand` requests of `tokens` each, beside `taken` bytes. With no `fraction`, the largest that fits."""
     costs = _costs(server, config, shape_of(config), tokens, size)
+    costs = replace(costs, weights=costs.weights + adapter)
     wanted = server.number("max_running_requests", demand)
     free = capacity - taken - RUNTIME - costs.prefill
     if fraction is None:
@@ -108,11 +112,12 @@ def job_memory(
         return Memory(capacity=host.gpu.memory, trainer=trainer, peak=training, fits=training <= host.gpu.memory)
     taken = 0
     if placement.transfer == "ipc" and placement.offload_engines:  # they take turns, but for the push
-        idle = 0 if placement.offload_trainer else trainer["gradients"] + trainer["optimizer"] + trainer["reference"]
+        idle = 0 if placement.offload_trainer else sum(trainer.get(part, 0) for part in RESIDENT)
         taken, training = RUNTIME + trainer["weights"] + idle, training + RUNTIME
     elif placement.transfer == "ipc":
         taken = training
     server = ServerFlags.of_job(settings)
+    adapter = 2 * sum(adapter_parameters(shape, settings.lora)) if settings.lora.lora_rank else 0
     responses = max(16, settings.started_samples)
     engine = server_memory(
         server,
@@ -122,6 +127,7 @@ def job_memory(
         demand=min(settings.engine.sglang_server_concurrency, responses) + SPARE_REQUESTS,
         size=2 if settings.model.dtype == "bf16" else 4,
         taken=taken,
+        adapter=adapter,
         fraction=server.fraction(0) if keep_fraction else None,
     )
     fits = engine.fits and training <= host.gpu.memory

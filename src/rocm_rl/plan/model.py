@@ -105,7 +105,7 @@ class Run(BaseModel, frozen=True):
 class ModelSummary(BaseModel, frozen=True):
     name: str
     family: str
-    parameters: int
+    parameters: int | None  # none where they cannot be counted from its config
 
 
 class Needs(BaseModel, frozen=True):

@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from rocm_rl.config.hub import cached_bytes, folder_of, hub_cache
-from rocm_rl.config.parameters import stored_parameters, text_parameters
-from rocm_rl.config.shape import Config, is_hub_id, shape_of
+from rocm_rl.config.lora_targets import adapter_parameters
+from rocm_rl.config.parameters import stored_bytes, text_parameters
+from rocm_rl.config.shape import Config, is_hub_id
 from rocm_rl.errors import RunError
 from rocm_rl.plan.model import Findings, Needs, Plan, Run
 from rocm_rl.plan.trainer_memory import BYTES, optimizer_bytes
@@ -24,13 +25,15 @@ def in_gb(size: float) -> str:
 
 def download_bytes(names: list[str | None], config: Config, host: Host) -> int:
     """Of the models that are named by hub id. A named target, which has no facts, is taken to have none of them."""
-    size = stored_parameters(config) * (1 if shape_of(config).fp8 else 2)
+    size = round(stored_bytes(config))
     wanted = {name for name in names if name and is_hub_id(name)}
     missing = [size - cached_bytes(name) if host.facts else size for name in wanted]
     return sum(part for part in missing if part > size // 10)  # the size is an estimate
 
 
 def _trained_parameters(run: Run) -> int:
+    if run.settings.lora.lora_rank:
+        return sum(adapter_parameters(run.shape, run.settings.lora))
     return text_parameters(run.shape, run.settings.algorithm.enable_mtp_training)
 
 
@@ -49,11 +52,36 @@ def _checkpoint_peaks(runs: list[Run]) -> dict[str, int]:
         interval = saves.save_interval or rounds
         written = {*range(interval, rounds, interval), rounds}
         held = len(kept[saves.save] | (written - {rounds}))  # while the last is written
+        if saves.save_retain_interval:
+            held = min(held, 1 + sum(one % saves.save_retain_interval == 0 for one in kept[saves.save] | written))
         if saves.max_actor_ckpt_to_keep:
             held = min(held, saves.max_actor_ckpt_to_keep)
         peaks[saves.save] = max(peaks[saves.save], (held + 1) * checkpoint_bytes(run))
         kept[saves.save] |= written
     return peaks
+
+
+def _optimizer_on_node(run: Run) -> int:
+    settings = run.settings
+    return _trained_parameters(run) * optimizer_bytes(settings.optimizer) // settings.resources.actor_num_nodes
+
+
+def _offloaded_bytes(run: Run) -> int:
+    """What a node's trainer ranks put away while the engines generate."""
+    settings = run.settings
+    if not run.placement.offload_trainer:
+        return 0
+    parts = ["optimizer", "reference", "teacher"]
+    if settings.lora.lora_rank or not settings.resources.rematerialize_param_from_master_weight:
+        parts.append("weights")
+    ranks = len(run.placement.trainer) // settings.resources.actor_num_nodes
+    return ranks * sum(run.memory.trainer.get(part, 0) for part in parts)
+
+
+def _offload_folder_bytes(run: Run) -> int:
+    settings = run.settings
+    total = _offloaded_bytes(run) if settings.resources.offload_train_target == "disk" else 0
+    return total + (_optimizer_on_node(run) if settings.optimizer.stream_optimizer_state_to_disk else 0)
 
 
 def _host_bytes(run: Run) -> int:
@@ -62,16 +90,16 @@ def _host_bytes(run: Run) -> int:
     ranks = len(placement.trainer) // settings.resources.actor_num_nodes
     engines = [slots for slots in placement.engines if placement.node_of(slots[0]) == 0]
     total = (ranks + sum(map(len, engines))) * (GPU_RANK_BYTES if placement.devices else CPU_RANK_BYTES)
-    if settings.optimizer.optimizer_cpu_offload:
-        state = _trained_parameters(run) * optimizer_bytes(settings.optimizer)
-        total += state // settings.resources.actor_num_nodes
+    if settings.optimizer.optimizer_cpu_offload and not settings.optimizer.stream_optimizer_state_to_disk:
+        total += _optimizer_on_node(run)
+    model = text_parameters(run.shape, settings.algorithm.enable_mtp_training) * BYTES[settings.model.dtype]
     if not placement.devices:
-        total += ranks * sum(on_gpu.values())
-        total += len(engines) * _trained_parameters(run) * BYTES[settings.model.dtype]
-    elif placement.offload_trainer:
-        total += ranks * (on_gpu["optimizer"] + on_gpu["reference"])
-        if not settings.resources.rematerialize_param_from_master_weight:
-            total += ranks * on_gpu["weights"]
+        total += ranks * sum(size for part, size in on_gpu.items() if part != "margin")
+        total += len(engines) * model
+    elif settings.resources.offload_train_target == "cpu":
+        total += _offloaded_bytes(run)
+    if placement.devices and placement.offload_engines and settings.lora.lora_rank:
+        total += len(engines) * model
     if settings.checkpoints.save:  # the ranks of one copy of the model stage it all on the host
         parallel = settings.parallel
         expert_ranks = parallel.expert_model_parallel_size * parallel.expert_split
@@ -82,7 +110,7 @@ def _host_bytes(run: Run) -> int:
 
 def needs_of(runs: list[Run], downloads: int) -> Needs:
     return Needs(
-        disk_bytes=downloads + sum(_checkpoint_peaks(runs).values()),
+        disk_bytes=downloads + sum(_checkpoint_peaks(runs).values()) + max(map(_offload_folder_bytes, runs)),
         host_bytes=max(map(_host_bytes, runs)),
         download_bytes=downloads,
     )
@@ -133,5 +161,7 @@ def require_space(plan: Plan, run_dir: Path) -> None:
     for name, peak in _checkpoint_peaks(plan.runs).items():
         save = folder_of(name, run_dir) or run_dir
         wanted[save] = max(checkpoint_bytes(first), peak - _reusable_bytes(first, save, run_dir))
+    if folder := first.settings.resources.offload_train_disk_dir:
+        wanted[Path(folder).absolute()] = _offload_folder_bytes(first)
     remedies = "Keep fewer checkpoints with --max-actor-ckpt-to-keep, or move --save, --run-dir or HF_HOME."
     require_disk(wanted, remedies)

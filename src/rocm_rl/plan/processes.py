@@ -11,6 +11,7 @@ from rocm_rl.config.sglang_versions import (
     PATCHES_VARIABLE,
     current_names,
     is_release,
+    lora_takes_drafts,
 )
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import UsageError
@@ -22,6 +23,7 @@ from rocm_rl.rocm.host import Host
 
 CPU_TRAINER, CPU_ENGINE = "rocm_rl.compat.megatron_cpu", "rocm_rl.compat.sglang_cpu"
 SMALL_POOL = 16384  # tokens
+DETERMINISTIC = {"NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring"}
 CPU_ENV = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
 CPU_FLAGS = {
     "device": "cpu",
@@ -78,6 +80,8 @@ def trainer_env(settings: Settings, host: Host, placement: Placement, inherited:
         env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron orders its overlapped collectives by this
         as_in_sglang = {"NCCL_CUMEM_ENABLE": inherited.get("NCCL_CUMEM_ENABLE", "0")}  # a group's members must agree
         env |= _exportable(inherited) if placement.transfer == "ipc" else as_in_sglang
+    if settings.layers.deterministic_mode:
+        env |= DETERMINISTIC
     return env | {name: str(value) for name, value in settings.layers.train_env_vars.items()}
 
 
@@ -91,6 +95,20 @@ def small_server(host: Host) -> tuple[str, dict[str, list[str]], dict[str, str]]
     if host.gpu:
         return "sglang.launch_server", _words({"max_total_tokens": SMALL_POOL}), env
     return CPU_ENGINE, _words(CPU_FLAGS | {"dtype": "float32", "max_running_requests": 64}), env | CPU_ENV
+
+
+def lora_flags(rank: int, shape: ModelShape, on_gpu: bool) -> dict[str, object]:
+    flags: dict[str, object] = {
+        "enable_lora": True,
+        "max_lora_rank": rank,
+        "max_loras_per_batch": 1,
+        "lora_backend": "triton" if on_gpu else "torch_native",
+        "lora_strict_loading": True,
+    }
+    if shape.experts:  # a shared expert that is folded into the routed ones would lose its adapter
+        flags["disable_shared_experts_fusion"] = True
+        flags["moe_runner_backend"] = "triton" if on_gpu else False
+    return flags
 
 
 def _engine_defaults(
@@ -111,6 +129,10 @@ def _engine_defaults(
         defaults["max_total_tokens"] = SMALL_POOL
         if shape.delta_net:  # else recurrent states take half of the GPU
             defaults["max_mamba_cache_size"] = STATE_SLOTS * (memory.max_running_requests or 1)
+    if settings.lora.lora_rank and settings.has_trainer:
+        defaults |= lora_flags(settings.lora.lora_rank, shape, on_gpu=bool(placement.devices))
+        if placement.devices and placement.offload_engines:  # no push brings the model back
+            defaults["enable_weights_cpu_backup"] = True
     if placement.shares_gpu:
         defaults["disable_custom_all_reduce"] = True  # its ranks would spin on each other's flags
         defaults["sleep_on_idle"] = True  # a host with one GPU has no core to spare for each rank
@@ -172,6 +194,8 @@ def plan_engines(
         )
     if settings.engine.engine == "transformers":
         return EnginePlan(kind="transformers", version=host.stack["transformers"], module="", args=[], env=env)
+    if settings.lora.lora_rank and "speculative_algorithm" in given and not lora_takes_drafts(host.stack["sglang"]):
+        raise UsageError(f"SGLang {host.stack['sglang']} cannot run LoRA with a draft. Drop --sglang-speculative-*.")
     defaults = _engine_defaults(settings, shape, placement, memory, small)
     arguments = current_names(_words(defaults) | given, host.stack["sglang"])
     return EnginePlan(

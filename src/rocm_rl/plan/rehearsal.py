@@ -1,6 +1,7 @@
 """Shrink a job to its miniature: the same loop, roles and checkers, and as much parallelism as the host holds."""
 
 import json
+import re
 from contextlib import suppress
 from math import gcd, inf, lcm
 from pathlib import Path
@@ -9,16 +10,18 @@ from rocm_rl.config import flags as flag_io
 from rocm_rl.config.eval_sets import eval_sets_of
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.hub import HUB
+from rocm_rl.config.lora_targets import patterns
 from rocm_rl.config.parameters import stored_parameters
 from rocm_rl.config.settings import Settings
-from rocm_rl.config.shape import Config, shape_of
+from rocm_rl.config.shape import Config, ModelShape, shape_of
 from rocm_rl.data.prompts import split_slice
 from rocm_rl.errors import UsageError
 from rocm_rl.miniature.episodes import for_episodes
-from rocm_rl.miniature.shrink import VOCAB, miniature_folder, shrink_config
+from rocm_rl.miniature.shrink import VOCAB, miniature_folder, shrink_config, teacher_of
 from rocm_rl.miniature.task import EVAL_FILE, TRAIN_FILE
 from rocm_rl.plan.needs import GPU_RANK_BYTES
 from rocm_rl.plan.placement import gpu_counts, slots_needed
+from rocm_rl.plan.remarks import LORA_RATIO
 from rocm_rl.rocm import shared_gpu
 from rocm_rl.rocm.host import GIB, Host
 from rocm_rl.rollout.tools import load_tools
@@ -47,6 +50,13 @@ GPU_ONLY = (
     "ep_size",
     "kv_cache",
     "attention_backend",
+    "lora_backend",
+    "moe_runner",
+    "mamba",
+    "dtype",
+    "enable_dp",
+    "dp_size",
+    "enable_deterministic",
 )
 
 
@@ -122,6 +132,7 @@ def fit_platform(flags: Flags, host: Host) -> Flags:
         kept[ATTENTION] = "auto"
     if "sglang" not in host.stack:
         kept["engine"] = "transformers"
+        kept.pop("pause_generation_mode", None)
     if "deep_ep" not in host.stack and flags.get("moe_token_dispatcher_type") == "flex":
         kept |= {"moe_token_dispatcher_type": "alltoall", "moe_enable_deepep": False}
     if not host.gpu:
@@ -157,6 +168,16 @@ def _sums(settings: Settings, folder: Path) -> Flags:
     return flags
 
 
+def _small_adapters(settings: Settings, shape: ModelShape) -> Flags:
+    """A miniature has few layers, so a name that picks some of them picks all or, as an exclusion, none."""
+    lora, numbered = settings.lora, re.compile(r"(?<=layers\.)[^.]+")
+    return {
+        "lr": LORA_RATIO * (RATE_WITH_EXPERTS if shape.experts else RATE),
+        "target_modules": list(dict.fromkeys(numbered.sub("*", name) for name in patterns(lora.target_modules))),
+        "exclude_modules": [name for name in patterns(lora.exclude_modules) if not numbered.search(name)] or None,
+    }
+
+
 def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
     """Swap the model, the data and the sizes that go with them. The layout stays."""
     settings = flag_io.to_settings(flags)
@@ -175,7 +196,7 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
     unrewarded = settings.trains_mtp_only and settings.reward.rm_type == "deepscaler"  # that rule wants a `</think>`
     limit = BEFORE_END_OF_THINKING if unrewarded else RESPONSE_LEN
     rounds = min(settings.rounds, settings.scale.rehearsal_rollouts or settings.rounds)
-    small = {
+    small: Flags = {
         "hf_checkpoint": str(folder),
         "num_rollout": rounds,
         "rollout_batch_size": min(2, settings.steps_per_rollout) * step // GROUP,
@@ -187,6 +208,16 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
         "lr": RATE_WITH_EXPERTS if shape_of(miniature).experts else RATE,
         "update_weight_buffer_size": stored_parameters(miniature) // 2,  # several buckets, as at full scale
     }
+    if settings.algorithm.is_supervised:
+        small |= {"rollout_batch_size": min(2, settings.steps_per_rollout) * step, "n_samples_per_prompt": 1}
+    elif settings.rollout_samples % settings.step_samples and settings.steps_per_rollout > 1:  # a smaller last step
+        small["rollout_batch_size"] = step // GROUP + 1
+    if settings.lora.lora_rank:
+        small |= _small_adapters(settings, shape_of(miniature))
+    if settings.algorithm.use_opd:  # the job's teacher has another vocabulary
+        small |= {"opd_type": "megatron", "opd_teacher_load": str(miniature_folder(teacher_of(miniature)))}
+    if settings.algorithm.overlong_buffer_len:
+        small["overlong_buffer_len"] = small["rollout_max_response_len"]
     if settings.rollout.over_sampling_batch_size:
         small["over_sampling_batch_size"] = 2 * min(2, settings.steps_per_rollout) * step // GROUP
     if settings.batching.use_dynamic_batch_size:
@@ -198,13 +229,15 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
         *("eval_max_response_len", "eval_prompt_prefix", "recompute_num_layers", *flag_io.MODEL_VALUES),
         *("sglang_context_length", "sglang_tokenizer_path", "sglang_json_model_override_args"),
         *("num_epoch", "chat_template_path", "tool_call_parser", "rollout_stop_token_ids"),
+        *("num_steps_per_rollout", "lora_adapter_path", "opd_log_prob_top_k"),
     }
     if not _keeps_data(settings):
         small |= _sums(settings, folder)
         replaced |= {"input_key", "label_key", "eval_config"}
     if "sglang_speculative_draft_model_path" in flags:  # that draft is the real model's
         replaced |= {name for name in flags if name.startswith("sglang_speculative")}
-    return {name: value for name, value in flags.items() if name not in replaced} | small, miniature
+    kept = {name: value for name, value in flags.items() if name not in replaced} | small
+    return {name: value for name, value in kept.items() if value is not None}, miniature
 
 
 def differences(job: Flags, rehearsed: Flags) -> list[str]:
@@ -217,6 +250,7 @@ def differences(job: Flags, rehearsed: Flags) -> list[str]:
     if rehearsed["prompt_data"] == job["prompt_data"]:
         lines = [f"the model {job['hf_checkpoint']}: a miniature, which knows nothing of the job's data"]
     said_above = {"hf_checkpoint", "ref_load", "prompt_data", "input_key", "label_key", "eval_prompt_data"}
+    said_above |= {"target_modules"}
     quiet = {"resource", "eval_prompt_prefix", "update_weight_buffer_size", "scale", *flag_io.MODEL_VALUES}
     for name, value in before.items():
         if name in said_above | quiet or value is None or after.get(name) == value:

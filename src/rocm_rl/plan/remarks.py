@@ -3,11 +3,18 @@
 from rocm_rl.algorithms.choice import needs_reference
 from rocm_rl.config.flags import Flags, is_passthrough, option
 from rocm_rl.config.foreign import MODEL_SWITCHES, WITHOUT_EFFECT
+from rocm_rl.config.lora_settings import Lora
+from rocm_rl.config.lora_targets import adapter_parameters, patterns
+from rocm_rl.config.parameters import in_short, text_parameters
 from rocm_rl.config.settings import Settings
 from rocm_rl.plan.model import Run
 from rocm_rl.plan.placement import SHARED_ROLES
+from rocm_rl.plan.trainer_memory import trainer_memory
+from rocm_rl.rocm.host import GIB
 
 LEAST_RATE, MOST_RATE = 1e-9, 1e-3
+LORA_RATIO = 10  # adapters take learning rates about so many times as high
+FP16_RATE = 1e-5  # about the spacing of fp16 numbers at a typical weight, 0.02
 NEARLY_GREEDY = 0.05
 
 
@@ -30,6 +37,33 @@ def _unused_by_episodes(settings: Settings) -> dict[str, str]:
     return reasons
 
 
+def _unused_by_algorithm(settings: Settings) -> dict[str, str]:
+    flags = settings.algorithm
+    reasons: dict[str, str] = {}
+    if flags.advantage_estimator != "reinforce_plus_plus":
+        reasons["gamma"] = "only reinforce_plus_plus discounts"
+    if flags.correction not in ("mis", "own"):
+        of_mis = ("tis_level", "tis_mode", "tis_lower_bound", "tis_upper_bound", "tis_batch_normalize")
+        reasons |= dict.fromkeys(of_mis, "it is MIS's: --custom-tis-function-path compute_mis_weights_with_cp")
+    if flags.is_supervised:
+        names = ("advantage_estimator", "rm_type", "custom_rm_path", "colocate", "rollout_num_gpus")
+        reasons |= dict.fromkeys(names, "supervised training has no engine and no reward")
+    return reasons
+
+
+def _lora_notes(run: Run) -> list[str]:
+    settings, shape = run.settings, run.shape
+    whole = settings.model_copy(update={"lora": Lora()})
+    count, model = sum(adapter_parameters(shape, settings.lora)), text_parameters(shape)
+    found = [f"LoRA trains {in_short(count)} parameters, {count / model:.2%} of the model."]
+    if run.scale == "full" and run.memory.capacity and run.placement.trainer:
+        own, other = (sum(trainer_memory(one, shape, len(run.placement.trainer)).values()) for one in (settings, whole))
+        found[0] += f" The trainer takes {own / GIB:.1f} GiB of a GPU, and would take {other / GIB:.1f} without it."
+    if any(name.endswith("in_proj") for name in patterns(settings.lora.target_modules)):
+        found.append("GatedDeltaNet's in_proj_a and in_proj_b get no adapter, since SGLang could not apply one.")
+    return found
+
+
 def without_effect(flags: Flags, run: Run) -> dict[str, str]:
     reasons = {**dict.fromkeys(sorted(MODEL_SWITCHES), "config.json describes the model"), **WITHOUT_EFFECT}
     if flags.get("num_iters_per_train_update", 1) > 1:
@@ -37,13 +71,18 @@ def without_effect(flags: Flags, run: Run) -> dict[str, str]:
     if not flags.get("use_dynamic_batch_size"):
         reasons["max_tokens_per_gpu"] = "it is the budget of --use-dynamic-batch-size, which is off"
     if run.settings.layers.transformer_impl == "local":
-        te_only = ("attention_backend", "rope_fusion", "moe_grouped_gemm", "moe_permute_fusion")
+        te_only = ("attention_backend", "cp_comm_type", "rope_fusion", "moe_grouped_gemm", "moe_permute_fusion")
         reasons |= dict.fromkeys(te_only, "it picks a Transformer Engine kernel, and our own layers run")
     if run.engine.kind != "sglang":
         reasons |= dict.fromkeys(filter(is_passthrough, flags), "the engine is not SGLang")
     if run.engine.kind != "sglang" or not run.placement.devices:
         reasons["fast_engine"] = "it is for SGLang on a GPU"
     reasons |= _unused_by_episodes(run.settings)
+    reasons |= _unused_by_algorithm(run.settings)
+    if not run.settings.loop.fully_async:
+        reasons["pause_generation_mode"] = "the engines are idle during a push"
+    if not run.placement.offload_trainer:
+        reasons["offload_train_target"] = "the trainer stays on its GPUs"
     named = {name: option(f"no_{name}" if flags[name] is False else name) for name in reasons if name in flags}
     return {flag: reasons[name] for name, flag in named.items()}
 
@@ -52,9 +91,13 @@ def notes(flags: Flags, run: Run) -> list[str]:
     found = []
     if roles := [role for role in SHARED_ROLES if role in flags.get("resource", {})]:
         found.append(f"{' and '.join(roles)} share the trainer's GPUs and layout, and take no GPU of their own.")
+    elif needs_reference(run.settings) and run.settings.lora.lora_rank:
+        found.append("The reference model is the trainer's own, with its adapters off.")
     elif needs_reference(run.settings):
         found.append("The reference model shares the trainer's GPUs and layout.")
     settings = run.settings
+    if settings.lora.lora_rank:
+        found += _lora_notes(run)
     if settings.multi_turn and run.scale == "full" and not settings.rollout.rollout_max_context_len:
         tokens = settings.context_limit(run.shape.max_positions)
         found.append(
@@ -82,7 +125,7 @@ def cannot_learn(settings: Settings) -> list[str]:
     found = []
     if not settings.has_trainer:
         return []
-    if rollout.n_samples_per_prompt == 1 and not own_advantages:
+    if rollout.n_samples_per_prompt == 1 and settings.algorithm.has_group_baseline and not own_advantages:
         found.append("With one sample a prompt every GRPO advantage is 0. Raise --n-samples-per-prompt.")
     greedy = {
         "--rollout-top-k 1": rollout.rollout_top_k == 1,
@@ -93,10 +136,12 @@ def cannot_learn(settings: Settings) -> list[str]:
         found.append(f"{flag} samples greedily, so a group's responses are the same and every advantage is 0. Drop it.")
     if rate < LEAST_RATE:
         found.append(f"The learning rate, --lr {rate:g}, changes no weight. RL usually takes about 1e-6.")
-    elif rate > MOST_RATE:
+    elif rate > MOST_RATE * (LORA_RATIO if settings.lora.lora_rank else 1):
         found.append(
             f"The learning rate, --lr {rate:g}, will wreck the model in a few steps. RL usually takes about 1e-6."
         )
+    if settings.optimizer.main_params_dtype == "fp16" and rate < FP16_RATE:
+        found.append(f"--main-params-dtype fp16 rounds most updates of --lr {rate:g} away. Drop it for a real run.")
     return found
 
 

@@ -3,9 +3,12 @@
 from math import gcd
 
 from rocm_rl.config.settings import MOST_SAMPLES, Settings
-from rocm_rl.config.shape import FAMILIES, ModelShape
-from rocm_rl.errors import UsageError
-from rocm_rl.plan.episode_rules import check_debugging, check_episodes, check_rewards, require
+from rocm_rl.config.shape import ModelShape
+from rocm_rl.errors import Problems, Require, UsageError
+from rocm_rl.models.families import FAMILIES
+from rocm_rl.plan.algorithm_rules import check_algorithm, check_lora
+from rocm_rl.plan.episode_rules import check_debugging, check_episodes, check_rewards
+from rocm_rl.plan.named_files import teacher_shape
 from rocm_rl.plan.placement import gpu_counts, pipeline_stages
 
 
@@ -19,22 +22,54 @@ def _divisors(number: int) -> list[int]:
 
 
 def check_job(settings: Settings, shape: ModelShape) -> None:
-    _check_model(settings, shape)
-    check_rewards(settings)
-    check_episodes(settings)
-    check_debugging(settings)
-    _check_flags(settings)
-    check_split(settings, shape)
-    _check_layout(settings, shape)
-    _check_batch(settings)
+    problems = Problems()
+    for check in (check_rewards, check_episodes, check_debugging, check_algorithm, _check_flags):
+        with problems.noting():
+            check(settings, problems.require)
+    for check_with_shape in (_check_model, check_lora, _check_teacher, check_split, _check_layout):
+        with problems.noting():
+            check_with_shape(settings, shape, problems.require)
+    with problems.noting():
+        _check_batch(settings, problems.require)
+    problems.refuse()
 
 
-def _check_model(settings: Settings, shape: ModelShape) -> None:
+def check_family(shape: ModelShape, require: Require) -> None:
     require(shape.family in FAMILIES, f"Cannot train model_type {shape.family}. Known: {', '.join(FAMILIES)}.")
-    require(not shape.unsupported, f"The trainer cannot run a model with {', '.join(shape.unsupported)}.")
+    others = [setting for setting in shape.unsupported if not setting.startswith("quantization_config")]
+    require(
+        len(others) == len(shape.unsupported),
+        "The model has a quantization_config, and quantised weights cannot be trained or pushed. Use its bf16 release.",
+    )
+    require(not (others and shape.family in FAMILIES), f"The trainer cannot run a model with {', '.join(others)}.")
+
+
+def _check_teacher(settings: Settings, shape: ModelShape, require: Require) -> None:
+    """In the trainer it has the student's layout."""
+
+    def of_teacher(condition: object, problem: str) -> None:
+        require(condition, f"--opd-teacher-load: {problem}")
+
+    teacher = teacher_shape(settings, shape)
+    if teacher is None or teacher == shape:
+        return
+    check_family(teacher, of_teacher)
+    of_teacher(teacher.vocab >= shape.vocab, f"It has {teacher.vocab} tokens, and the student has {shape.vocab}.")
+    of_teacher(not teacher.delta_net or settings.batching.qkv_format == "bshd", "It needs --qkv-format bshd.")
+    ways = settings.parallel.tensor_model_parallel_size
+    sizes = teacher.heads, teacher.kv_heads, teacher.ffn, teacher.vocab
+    of_teacher(not any(size % ways for size in sizes), f"TP {ways} does not divide its heads, MLP width or vocabulary.")
+    if not teacher.experts:
+        parallel = settings.parallel.model_copy(update={"expert_model_parallel_size": 1})
+        settings = settings.model_copy(update={"parallel": parallel})
+    check_split(settings, teacher, of_teacher)
+    _check_layout(settings, teacher, of_teacher)
+
+
+def _check_model(settings: Settings, shape: ModelShape, require: Require) -> None:
     require(
         not settings.algorithm.enable_mtp_training or (shape.mtp_layers == 1 and shape.traits.trains_mtp),
-        f"--enable-mtp-training needs a MiMo or GLM-4.7-Flash model with one MTP layer; this is {shape.family}.",
+        f"--enable-mtp-training needs a model with one MTP layer, and this one has {shape.mtp_layers}.",
     )
     require(
         not settings.algorithm.use_rollout_routing_replay or (shape.experts and settings.engine.engine == "sglang"),
@@ -55,7 +90,7 @@ def _check_model(settings: Settings, shape: ModelShape) -> None:
     )
 
 
-def _check_flags(settings: Settings) -> None:
+def _check_flags(settings: Settings, require: Require) -> None:
     loop, checks, optimizer, evaluation = settings.loop, settings.checks, settings.optimizer, settings.evaluation
     require(
         not (loop.asynchronous and settings.resources.colocate),
@@ -100,8 +135,25 @@ def _check_flags(settings: Settings) -> None:
         "--ci-metric-checker-key and --ci-metric-checker-threshold go together.",
     )
     require(
-        optimizer.use_precision_aware_optimizer or optimizer.exp_avg_dtype == optimizer.exp_avg_sq_dtype == "fp32",
-        "16-bit moments need --use-precision-aware-optimizer.",
+        optimizer.use_precision_aware_optimizer or set(optimizer.state_types.values()) == {"fp32"},
+        "16-bit moments and master weights need --use-precision-aware-optimizer.",
+    )
+    require(
+        not (optimizer.lr_warmup_iters and optimizer.lr_warmup_fraction),
+        "Give --lr-warmup-iters or --lr-warmup-fraction, not both.",
+    )
+    require(
+        settings.resources.offload_train_disk_dir or not settings.uses_offload_folder,
+        "--offload-train-target disk and --stream-optimizer-state-to-disk need --offload-train-disk-dir.",
+    )
+    require(
+        not (loop.freezes_requests and loop.mask_offpolicy_in_partial_rollout),
+        "Under --pause-generation-mode in_place it is not known where a push fell in a response, so "
+        "--mask-offpolicy-in-partial-rollout cannot work. Drop one.",
+    )
+    require(
+        not loop.freezes_requests or settings.engine.engine == "sglang",
+        "--pause-generation-mode in_place needs SGLang as the engine.",
     )
     require(
         settings.started_prompts >= settings.rollout.rollout_batch_size,
@@ -119,7 +171,7 @@ def _check_flags(settings: Settings) -> None:
     )
 
 
-def check_split(settings: Settings, shape: ModelShape, stages: bool = True) -> None:
+def check_split(settings: Settings, shape: ModelShape, require: Require, stages: bool = True) -> None:
     """What Megatron itself needs of a layout, and so every framework."""
     parallel, gpus = settings.parallel, gpu_counts(settings)[0]
     tp, pp, cp = (
@@ -147,24 +199,26 @@ def check_split(settings: Settings, shape: ModelShape, stages: bool = True) -> N
         require(gpus % ranks == 0, f"EP x expert TP x PP takes a multiple of {ranks} trainer GPUs, not {gpus}.")
 
 
-def _check_layout(settings: Settings, shape: ModelShape) -> None:
+def _check_layout(settings: Settings, shape: ModelShape, require: Require) -> None:
     parallel, layers = settings.parallel, settings.layers
-    tp, cp = parallel.tensor_model_parallel_size, parallel.context_parallel_size
+    tp = parallel.tensor_model_parallel_size
     if layers.recompute_granularity == "full" and layers.recompute_method == "uniform":
         counts = _divisors(gcd(*map(len, pipeline_stages(settings, shape))))
         require(
             layers.recompute_num_layers in counts,
             f"--recompute-num-layers must divide each stage's layers. These do: {_choices(counts)}.",
         )
-    # Both of these would run, with a right first loss and wrong gradients.
+    if shape.experts:
+        width, ways = shape.experts.moe_intermediate_size, parallel.expert_split
+        require(width % ways == 0, f"Expert TP {ways} does not divide an expert's width, {width}.")
+    # This would run, with a right first loss and wrong gradients.
     require(
         tp == 1 or parallel.sequence_parallel or not (shape.latent or shape.experts),
         "Latent attention and experts have wrong gradients under TP without --sequence-parallel. Add it.",
     )
-    require(cp == 1 or not shape.delta_net, "Megatron's GatedDeltaNet is wrong under context parallelism. Use CP 1.")
 
 
-def _check_batch(settings: Settings) -> None:
+def _check_batch(settings: Settings, require: Require) -> None:
     rollout, batching = settings.rollout, settings.batching
     require(
         max(settings.rollout_samples, settings.started_samples, settings.step_samples) <= MOST_SAMPLES,
@@ -174,7 +228,13 @@ def _check_batch(settings: Settings) -> None:
     prompts, group, step = rollout.rollout_batch_size, rollout.n_samples_per_prompt, settings.step_samples
     ranks = gpu_counts(settings)[0] // settings.parallel.model_ranks
     unit = ranks * (1 if batching.use_dynamic_batch_size else batching.micro_batch_size)
-    if settings.rollout_samples % step or step % unit:
+    steps = batching.num_steps_per_rollout
+    require(
+        not steps or steps * step == settings.rollout_samples,
+        f"--num-steps-per-rollout {steps} does not cut a rollout of {settings.rollout_samples} samples into steps of "
+        f"{step}. Give it alone, as a divisor of that number.",
+    )
+    if (settings.rollout_samples % step and not batching.allow_partial_train_step) or step % unit:
         sizes = [size for size in _divisors(settings.rollout_samples) if size % unit == 0]
         ways = [f"--global-batch-size {_choices(sizes)}"] if sizes else []
         whole = step if batching.global_batch_size else unit

@@ -1,9 +1,11 @@
 """What the trainer allocates on its fullest GPU, in bytes."""
 
 from rocm_rl.algorithms.choice import needs_reference
+from rocm_rl.config.lora_targets import adapter_parameters
 from rocm_rl.config.parameters import expert_parameters, layer_parameters
 from rocm_rl.config.settings import Optimizer, Settings
 from rocm_rl.config.shape import ModelShape
+from rocm_rl.plan.named_files import teacher_shape
 from rocm_rl.plan.placement import pipeline_stages
 
 PROMPT_TOKENS = 512  # taken where --rollout-max-prompt-len does not say
@@ -12,8 +14,30 @@ BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 
 
 def optimizer_bytes(optimizer: Optimizer) -> int:
-    """For each parameter: its fp32 master and both moments."""
-    return 4 + BYTES[optimizer.exp_avg_dtype] + BYTES[optimizer.exp_avg_sq_dtype]
+    """For each parameter: its master and both moments."""
+    return sum(BYTES[kind] for kind in optimizer.state_types.values())
+
+
+def chunk_logits(settings: Settings, shape: ModelShape) -> int:
+    tokens = settings.batching.log_probs_chunk_size or CHUNK_LOGITS
+    return min(CHUNK_LOGITS, tokens * shape.vocab // settings.parallel.tensor_model_parallel_size)
+
+
+def _stage_parameters(settings: Settings, shape: ModelShape, index: int, mtp: bool = False) -> tuple[float, float]:
+    """Those that tensor parallelism splits, and the experts'."""
+    stages = pipeline_stages(settings, shape)
+    last = index == len(stages) - 1
+    layers = [*stages[index], shape.layers] if last and mtp else list(stages[index])
+    tables = 1 if shape.tied and len(stages) == 1 else (index == 0) + last
+    experts = sum(expert_parameters(shape, layer) for layer in layers)
+    every = sum(layer_parameters(shape, layer) for layer in layers) + tables * shape.vocab * shape.hidden
+    return every - experts, experts
+
+
+def _on_one_rank(settings: Settings, dense: float, experts: float) -> float:
+    parallel = settings.parallel
+    expert_ways = parallel.expert_model_parallel_size * parallel.expert_split
+    return dense / parallel.tensor_model_parallel_size + experts / expert_ways
 
 
 def longest_sample(settings: Settings, shape: ModelShape) -> int:
@@ -34,12 +58,12 @@ def _tokens(settings: Settings, shape: ModelShape, replicas: int) -> float:
     return max(longest, min(batching.max_tokens_per_gpu or 0, longest * settings.step_samples / replicas))
 
 
-def _saved_by_layer(shape: ModelShape, layer: int, tp: int, whole: float) -> float:
+def _saved_by_layer(shape: ModelShape, layer: int, tp: int, cp: int, whole: float) -> float:
     """Values a token that one layer keeps for its backward pass. `whole` is the size of a hidden state on this rank."""
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     if layer in shape.linear_layers and (net := shape.delta_net):
         values = net.linear_num_value_heads * net.linear_value_head_dim
-        attention = 6 * net.linear_num_key_heads * net.linear_key_head_dim + 18 * values
+        attention = cp * (6 * net.linear_num_key_heads * net.linear_key_head_dim + 18 * values)  # whole sequences
     elif mla := shape.latent:
         attention = 3 * shape.heads * (mla.qk_nope_head_dim + mla.qk_rope_head_dim + mla.v_head_dim)
     else:
@@ -56,15 +80,19 @@ def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_l
     tp, size, last = parallel.tensor_model_parallel_size, BYTES[settings.model.dtype], index == len(stages) - 1
     layers = [*stages[index], *[shape.layers] * (last and settings.algorithm.enable_mtp_training)]
     table = shape.vocab * shape.hidden / tp
-    tables = 1 if shape.tied and len(stages) == 1 else (index == 0) + last
-    experts = sum(expert_parameters(shape, layer) for layer in layers)
-    dense = sum(layer_parameters(shape, layer) for layer in layers) - experts + tables * table * tp
-    held = dense / tp + experts / parallel.expert_model_parallel_size / parallel.expert_split
-    state = optimizer_bytes(optimizer)
+    dense, experts = _stage_parameters(settings, shape, index, settings.algorithm.enable_mtp_training)
+    held = trained = _on_one_rank(settings, dense, experts)
+    of_stage = dense + experts  # trained, on all of its ranks together
+    is_lora = settings.lora.lora_rank > 0
+    if is_lora:  # tensor parallelism does not split an adapter
+        dense, experts = adapter_parameters(shape, settings.lora, stages[index])
+        trained = dense + experts / parallel.expert_model_parallel_size
+        of_stage = dense * tp + experts * parallel.expert_split
+        held += trained
 
     tokens = _tokens(settings, shape, max(1, gpus // parallel.model_ranks))
     hidden = shape.hidden / (tp if parallel.sequence_parallel else 1)
-    saved = [_saved_by_layer(shape, layer, tp, hidden) for layer in layers] or [0]
+    saved = [_saved_by_layer(shape, layer, tp, parallel.context_parallel_size, hidden) for layer in layers] or [0]
     in_flight = len(stages) - index  # micro-batches whose backward pass is still to come
     recomputed = len(layers) * (settings.layers.recompute_granularity == "full")
     if settings.layers.recompute_method == "block":  # only the stage's first layers
@@ -72,18 +100,24 @@ def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_l
     kept = in_flight * (recomputed * hidden + sum(saved[recomputed:])) * tokens * size
     in_backward = max(saved) * tokens * size * (1.5 if recomputed else 0.5)
     logits = tokens * shape.vocab / tp
-    head = 10 * logits if whole_logits else size * (min(logits, CHUNK_LOGITS) + table + 3 * tokens * shape.hidden)
+    table_gradient = 0 if is_lora else table
+    chunk = min(logits, chunk_logits(settings, shape))
+    head = 10 * logits if whole_logits else size * (chunk + table_gradient + 3 * tokens * shape.hidden)
     parts = {
         "weights": held * size,
-        "gradients": held * (4 if settings.layers.accumulate_allreduce_grads_in_fp32 else size),
-        "optimizer": 0 if optimizer.optimizer_cpu_offload else (dense + experts) * state * len(stages) / gpus,
-        "reference": held * size if needs_reference(settings) else 0,
+        "gradients": trained * (4 if settings.layers.accumulate_allreduce_grads_in_fp32 else size),
+        "optimizer": 0 if optimizer.steps_on_host else of_stage * optimizer_bytes(optimizer) * len(stages) / gpus,
+        "reference": held * size if needs_reference(settings) and not is_lora else 0,
         "activations": kept,
     }
     # Megatron makes its buffers beside the weights that then move into them. The later parts do not exist yet.
-    building = parts["weights"] - parts["optimizer"] - parts["reference"] - kept
+    building = trained * size - parts["optimizer"] - parts["reference"] - kept
     # One at a time: that, the head, a layer's backward pass, the embedding's gradient.
-    parts["workspace"] = max(building, head * last, in_backward, size * table * (index == 0) - kept)
+    parts["workspace"] = max(building, head * last, in_backward, size * table_gradient * (index == 0) - kept)
+    if teacher := teacher_shape(settings, shape):
+        parts["teacher"] = size * _on_one_rank(settings, *_stage_parameters(settings, teacher, index))
+    if margin := settings.resources.train_memory_margin_bytes:
+        parts["margin"] = margin
     return {name: round(value) for name, value in parts.items()}
 
 

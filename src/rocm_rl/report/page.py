@@ -22,6 +22,7 @@ SERIES = {  # title: metric
     "Log-prob gap, trainer to engine": "train/train_rollout_logprob_abs_diff",
     "Response length": "rollout/response_lengths",
     "Entropy": "rollout/entropy",
+    "KL to the teacher": "rollout/opd_reverse_kl",
     "Truncated share": "rollout/truncated_ratio",
     "Turns in an episode": "rollout/turns",
     "Tool errors": "rollout/tool_errors",

@@ -2,6 +2,7 @@
 
 import shlex
 
+from rocm_rl.config.parameters import in_short
 from rocm_rl.config.secrets import HIDDEN
 from rocm_rl.plan.model import Command, CommandPlan, Findings, Memory, Needs, Plan, Run
 from rocm_rl.plan.needs import in_gb
@@ -11,7 +12,8 @@ from rocm_rl.rocm.host import GIB
 
 def headline(plan: Findings) -> str:
     count = plan.model.parameters
-    model = f"{plan.model.name} ({f'{count / 1e9:.3g}B' if count >= 1e9 else f'{count / 1e6:.3g}M'} parameters)"
+    size = f"{in_short(count)} parameters" if count else "of unknown size"
+    model = f"{plan.model.name} ({size})"
     if plan.scale == "rehearsal":
         return f"REHEARSAL on {plan.host.describe()}: a miniature of {model}. It qualifies no GPU."
     return f"Full scale on {plan.host.describe()}: {model}."

@@ -35,12 +35,16 @@ class TensorBoard:
 
 class WeightsAndBiases:
     def __init__(self, tracking: Tracking, folder: RunFolder) -> None:
-        self.run = importlib.import_module("wandb").init(
+        wandb = importlib.import_module("wandb")
+        login = {"api_key": tracking.wandb_key, "base_url": (tracking.wandb_host or "").rstrip("/")}
+        name = tracking.wandb_group if tracking.disable_wandb_random_suffix else None
+        self.run = wandb.init(
+            settings={key: value for key, value in login.items() if value},
             project=tracking.wandb_project or "rocm-rl",
             entity=tracking.wandb_team,
             group=tracking.wandb_group,
             mode=tracking.wandb_mode,
-            name=folder.path.name,
+            name=name or folder.path.name,
             dir=str(folder.path),
         )
         for axis in AXES:
@@ -123,4 +127,5 @@ class Recorder:
             self._steps += 1
         elif "eval/step" in metrics:
             sets = [name.removesuffix("-truncated_ratio") for name in metrics if name.endswith("-truncated_ratio")]
+            sets = sets or [name for name in metrics if name.endswith("/loss")]
             self.screen.service("evaluation", ", ".join(f"{name[5:]} {metrics[name]:.3f}" for name in sets))

@@ -19,7 +19,7 @@ def can_grade(name: str | None, label: Any, metadata: Any) -> bool:
         return any(can_grade(name, scalar_text(item), metadata) for item in label)
     if name == "gpqa":
         return bool(text_rules.right_letter(label, metadata))
-    return name in ("f1", "random", "remote_rm") or answers.is_short_answer(str(label), name == "gsm8k")
+    return name in ("f1", "random", "zero", "remote_rm") or answers.is_short_answer(str(label), name == "gsm8k")
 
 
 class Rule:
@@ -39,6 +39,8 @@ class Rule:
         name = self.name_for(sample)
         if name == "random":
             return float(random.getrandbits(1))
+        if name == "zero":
+            return 0.0
         labels = sample.label if isinstance(sample.label, list) else [sample.label]
         if not labels or not all(map(is_scalar, labels)):
             raise UserCodeFailed(f"The rule {name} needs a label of text or a number, not {sample.label!r:.80}.")

@@ -14,6 +14,7 @@ class Sampling:
     top_k: int
     stop_token_ids: tuple[int, ...]
     stop: tuple[str, ...] = ()  # engines have no tokenizer, so the sampler looks for these
+    top_log_probs: int = 0  # so many of the likeliest tokens are returned with each
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,18 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    """The tokens that an engine added to one request, all under the same weights."""
+    """The tokens that an engine added to one request, all under the same weights unless it was frozen for a push."""
 
     tokens: list[int]
     log_probs: list[float]  # of the logits divided by the temperature
     truncated: bool
-    weight_version: int  # rounds of training in the weights that wrote it
+    weight_version: int  # rounds of training in the oldest weights that wrote it
     verify_passes: int = 0  # speculative decoding
     drafts_proposed: int = 0
     drafts_accepted: int = 0
     experts: np.ndarray | None = None  # that the engine chose, for each token but the last, the request's included
     aborted: str | None = None  # why, if it was
+    top: np.ndarray | None = None  # [tokens, likeliest, 2]: a log-prob and a token
 
 
 @dataclass

@@ -39,6 +39,9 @@ class Rollouts(Protocol):
     def pause(self) -> None:
         """Leave the engines idle until the next `take`."""
 
+    def hold(self) -> None:
+        """Send no new request until the next `take`. Those that are running may stay."""
+
     def snapshot(self) -> Snapshot:
         """What a checkpoint needs to go on after the last round that was trained."""
 

@@ -158,6 +158,15 @@ def rollout_metrics(rollout_id: int, groups: list[Group], per_token: bool, passr
     return named
 
 
+def conversation_metrics(rollout_id: int, samples: list[Sample]) -> Metrics:
+    """Of supervised training, which has no engine and no reward."""
+    return {
+        "rollout/step": rollout_id,
+        "rollout/response_lengths": float(np.mean([sample.trained_length for sample in samples])),
+        "rollout/total_lengths": float(np.mean([len(sample.tokens) for sample in samples])),
+    }
+
+
 def eval_metrics(name: str, groups: list[Group], passrate: bool) -> Metrics:
     samples = graded(flatten(groups))
     responses = _outcomes(flatten(groups)) | _responses(samples)

@@ -70,10 +70,14 @@ class Sample:
     # The same, filled in during training:
     log_probs: np.ndarray | None = None  # the trainer's, before this rollout's updates
     ref_log_probs: np.ndarray | None = None
+    teacher_log_probs: np.ndarray | None = None  # in distillation; with top-k, of `top_tokens`
     entropy: np.ndarray | None = None
     advantage: float | np.ndarray = 0.0  # one number stands for every token
+    advantage_weights: float | np.ndarray = 1.0  # it is multiplied by these for the loss, and logged without them
     token_weights: np.ndarray | None = None  # in its optimizer step's loss
 
+    top_tokens: np.ndarray | None = None  # the engine's likeliest, for distillation: [response tokens, top-k]
+    top_log_probs: np.ndarray | None = None
     routed_experts: np.ndarray | None = None  # the engine's choice: [tokens but the last, layers, top-k]
     verify_passes: int = 0  # speculative decoding
     drafts_proposed: int = 0

@@ -49,6 +49,15 @@ def new_group(prompt: Prompt, index: int, size: int, evaluation: bool = False) -
     ]
 
 
+def _extend_likeliest(sample: Sample, top: np.ndarray) -> None:
+    log_probs, tokens = top[..., 0].astype(np.float32), top[..., 1].astype(np.int32)
+    if sample.top_tokens is not None and sample.top_log_probs is not None:
+        log_probs = np.concatenate([sample.top_log_probs, log_probs])
+        tokens = np.concatenate([sample.top_tokens, tokens])
+    sample.top_log_probs = log_probs
+    sample.top_tokens = tokens
+
+
 class Sampler:
     def __init__(
         self, settings: Settings, shape: ModelShape, tokenizer: Any, stops: tuple[int, ...], engines: Engines
@@ -67,12 +76,14 @@ class Sampler:
             top_k=rollout.rollout_top_k,
             stop_token_ids=(*stops, *rollout.rollout_stop_token_ids),
             stop=tuple(rollout.rollout_stop),
+            top_log_probs=settings.algorithm.opd_log_prob_top_k,
         )
         changes: dict[str, Any] = {
             "max_new_tokens": settings.evaluation.eval_max_response_len,
             "temperature": settings.evaluation.eval_temperature,
             "top_p": settings.evaluation.eval_top_p,
             "top_k": settings.evaluation.eval_top_k,
+            "top_log_probs": 0,
         }
         self.evaluation = replace(self.training, **{key: value for key, value in changes.items() if value is not None})
 
@@ -155,6 +166,8 @@ class Sampler:
         sample.drafts_accepted += completion.drafts_accepted
         if completion.experts is not None:
             self._extend_routes(sample, completion.experts)
+        if completion.top is not None:
+            _extend_likeliest(sample, completion.top[: len(tokens)])
 
     def _tokens_up_to_stop(self, sample: Sample, tokens: list[int], stops: tuple[str, ...]) -> int | None:
         """How many of the new tokens it takes to complete a stop text, if they do."""

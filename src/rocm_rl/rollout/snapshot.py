@@ -11,7 +11,15 @@ import numpy as np
 from rocm_rl.rollout.sample import Group, Sample
 
 FILE = "rollouts.npz"
-ARRAYS = ("tokens", "loss_mask", "rollout_log_probs", "weight_versions", "routed_experts")
+ARRAYS = (
+    "tokens",
+    "loss_mask",
+    "rollout_log_probs",
+    "weight_versions",
+    "routed_experts",
+    "top_tokens",
+    "top_log_probs",
+)
 VALUES = ("status", "reward", "reward_fields", "verify_passes", "drafts_proposed", "drafts_accepted")
 
 

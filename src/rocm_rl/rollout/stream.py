@@ -64,6 +64,12 @@ class Stream:
     def pause(self) -> None:
         self.generation.run(self._pause())
 
+    def hold(self) -> None:
+        self.generation.run(self._hold())
+
+    async def _hold(self) -> None:
+        self._gate.clear()
+
     def snapshot(self) -> Snapshot:
         """Tokens that an engine has not yet returned are not in it. They will be written again."""
         return self.generation.loop.submit(self._snapshot()).result(SNAPSHOT_SECONDS)

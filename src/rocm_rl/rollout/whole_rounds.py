@@ -74,6 +74,8 @@ class WholeRounds:
         for running in list(self._ordered.values()):
             self.generation.wait(running, self._meanwhile)
 
+    hold = pause
+
     def snapshot(self) -> Snapshot:
         return Snapshot(self._cursors[self._trained])
 

@@ -4,9 +4,12 @@ Megatron would pick one of three Adams by what is installed. Their states differ
 and ignores 16-bit moments, so this one serves everywhere. The arithmetic is torch's fused kernel.
 """
 
+import os
+import tempfile
 from collections.abc import Iterator
 from functools import partial
 from itertools import repeat
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +20,12 @@ from rocm_rl.config.settings import Optimizer
 from rocm_rl.trainer.model import DTYPES
 from rocm_rl.trainer.shards import in_buckets
 
-STATES = ("param", "exp_avg", "exp_avg_sq")  # `param` is the fp32 master weight
+STATES = ("param", "exp_avg", "exp_avg_sq")  # `param` is the master weight
 PIECE = 1 << 26  # elements updated at once, which bounds the temporaries
 HOST_PIECE = 1 << 21  # these stay in the CPU's caches
 # Clipped gradients are at most 1 and often 1e-7, so fp16 holds them scaled up, and the second moment by its root.
-FP16_SCALE, FP16_MAX = 2.0**14, 65504
+FP16_SCALES = {"param": 2.0**4, "exp_avg": 2.0**14, "exp_avg_sq": 2.0**14}
+FP16_MAX = 65504
 Piece = tuple[Tensor, slice]
 
 
@@ -30,13 +34,13 @@ def decode(name: str, stored: Tensor, room: Tensor | None = None) -> Tensor:
     value = stored.float() if room is None or stored.dtype == torch.float32 else room.copy_(stored)
     if stored.dtype != torch.float16:
         return value
-    value.div_(FP16_SCALE)
+    value.div_(FP16_SCALES[name])
     return value.square_() if name == "exp_avg_sq" else value
 
 
 def encode(name: str, value: Tensor, stored: Tensor) -> None:
     if stored.dtype == torch.float16:
-        value = ((value.sqrt() if name == "exp_avg_sq" else value) * FP16_SCALE).clamp_(-FP16_MAX, FP16_MAX)
+        value = ((value.sqrt() if name == "exp_avg_sq" else value) * FP16_SCALES[name]).clamp_(-FP16_MAX, FP16_MAX)
     if value is not stored:
         stored.copy_(value)
 
@@ -49,28 +53,37 @@ def convert(name: str, source: Tensor, target: Tensor) -> None:
         encode(name, decode(name, source), target)
 
 
+def _zeros(count: int, dtype: torch.dtype, device: torch.device, folder: Path | None) -> Tensor:
+    """With `folder` they lie in a file, of which the kernel keeps as much in memory as it has room for."""
+    if not (folder and count):
+        return torch.zeros(count, dtype=dtype, device=device)
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        os.posix_fallocate(file.fileno(), 0, count * dtype.itemsize)  # a full disk is then an error, and no SIGBUS
+        return torch.from_file(file.name, shared=True, size=count, dtype=dtype)
+
+
 class Adam:
     """Each shard is a flat view of model weights; Megatron sets its `decoupled_grad` before a step."""
 
-    def __init__(self, param_groups: list[dict[str, Any]], settings: Optimizer) -> None:
+    def __init__(self, param_groups: list[dict[str, Any]], settings: Optimizer, folder: Path | None = None) -> None:
         self.param_groups, self.settings = param_groups, settings
         self.lr, self.grad_scale, self.steps = settings.lr, 1.0, 0  # set by the caller before each step
         self.state: dict[Tensor, dict[str, Tensor]] = {}
         # On the host, each new temporary would be mapped and zeroed, which takes longer than the arithmetic.
-        self._room = {name: torch.empty(HOST_PIECE) for name in STATES if settings.optimizer_cpu_offload}
+        self._room = {name: torch.empty(HOST_PIECE) for name in STATES if settings.steps_on_host}
         for shard in (shard for group in param_groups for shard in group["params"]):
-            master = shard.detach().to(
-                "cpu" if settings.optimizer_cpu_offload else shard.device, torch.float32, copy=True
-            )
+            device = torch.device("cpu") if settings.steps_on_host else shard.device
             self.state[shard] = {
-                "param": master,
-                "exp_avg": torch.zeros_like(master, dtype=DTYPES[settings.exp_avg_dtype]),
-                "exp_avg_sq": torch.zeros_like(master, dtype=DTYPES[settings.exp_avg_sq_dtype]),
+                name: _zeros(
+                    len(shard), DTYPES[kind], device, folder if settings.stream_optimizer_state_to_disk else None
+                )
+                for name, kind in settings.state_types.items()
             }
+            encode("param", shard.detach().to(device, torch.float32), self.state[shard]["param"])
 
     @torch.no_grad()
     def step(self) -> None:
-        size = HOST_PIECE if self.settings.optimizer_cpu_offload else PIECE
+        size = HOST_PIECE if self.settings.steps_on_host else PIECE
         for group in self.param_groups:
             pieces = [(shard, slice(at, at + size)) for shard in group["params"] for at in range(0, len(shard), size)]
             batches = list(in_buckets((((shard, part), len(shard[part])) for shard, part in pieces), size))
@@ -79,7 +92,7 @@ class Adam:
 
     def _gradients(self, batches: list[list[Piece]]) -> Iterator[list[Tensor]]:
         """Where the state is. With overlap, the next batch's copy is under way while the caller updates this one."""
-        offload = self.settings.optimizer_cpu_offload
+        offload = self.settings.steps_on_host
         overlap = offload and self.settings.overlap_cpu_optimizer_d2h_h2d
         arriving = []
         for index, batch in enumerate(batches):
@@ -116,8 +129,10 @@ class Adam:
         for name in STATES:
             for value, tensor in zip(values[name], stored[name], strict=True):
                 encode(name, value, tensor)
+        if self.settings.main_params_dtype != "fp32":  # so that the weights can be rebuilt from the masters
+            values["param"] = list(map(partial(decode, "param"), stored["param"], values["param"]))
         weights = [shard.data[part] for shard, part in batch]
-        if self.settings.optimizer_cpu_offload and self.settings.overlap_cpu_optimizer_d2h_h2d:
+        if self.settings.steps_on_host and self.settings.overlap_cpu_optimizer_d2h_h2d:
             for weight, master in zip(weights, values["param"], strict=True):
                 pinned = torch.empty(len(master), dtype=weight.dtype, pin_memory=True)
                 weight.copy_(pinned.copy_(master), non_blocking=True)

@@ -78,7 +78,7 @@ def hash_state(shards: list[ShardedTensor], device: torch.device, limit: int) ->
             mine = whole if turn == rank else mine
         for key, tensor in mine.items():
             digest = hashlib.sha256(f"{key} {tuple(tensor.shape)} {tensor.dtype}".encode())
-            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            digest.update(tensor.to("cpu", copy=True).contiguous().view(-1).view(torch.uint8).numpy().data)
             digests[key] = digest.hexdigest()
     layers: dict[str, Any] = defaultdict(hashlib.sha256)
     for key, text in sorted(_everyones(digests).items()):
@@ -94,8 +94,7 @@ class Checkpointer:
         self.layout = {"ranks": dist.get_world_size(), "device": trainer.device.type, **dict(self.settings.parallel)}
         self._random_file = f"random_{dist.get_rank()}.safetensors"
         self._group = dist.new_group(backend="gloo", timeout=TIMEOUT)  # the thread's own, so it cannot cross a step
-        optimizer = self.settings.optimizer
-        types = {"exp_avg": optimizer.exp_avg_dtype, "exp_avg_sq": optimizer.exp_avg_sq_dtype}
+        types = self.settings.optimizer.state_types
         self._moments: Moments = {name: kind for name, kind in types.items() if kind != "fp32"}
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -123,9 +122,11 @@ class Checkpointer:
             replace(s, data=s.data.to("cpu", copy=True)) for s in self.trainer.shards if is_main_replica(s.replica_id)
         ]
         shards = weights + [shard for shard in self._optimizer(self._moments) if is_main_replica(shard.replica_id)]
+        lora = self.settings.lora if self.trainer.adapters else None
         manifest = store.Manifest(
             **facts,
-            version=2 if self._moments else 1,
+            version=store.version_for(self._moments, lora),
+            lora=lora,
             moments=self._moments,
             optimizer_steps=self.trainer.optimizer.steps,
             mtp=self.settings.algorithm.enable_mtp_training,
@@ -145,8 +146,9 @@ class Checkpointer:
             mine = sorted(draft.iterdir())[dist.get_rank() :: dist.get_world_size()]
             checksums = _everyones({path.name: store.checksum(path) for path in mine}, self._group)
             if dist.get_rank() == 0:
-                keep = self.settings.checkpoints.max_actor_ckpt_to_keep
-                store.publish(folder, manifest.model_copy(update={"files": checksums}), keep, archive)
+                saves = self.settings.checkpoints
+                whole = manifest.model_copy(update={"files": checksums})
+                store.publish(folder, whole, saves.max_actor_ckpt_to_keep, archive, saves.save_retain_interval)
 
         self._writing = self._writer.submit(finish)
         if not self.settings.checkpoints.async_save:

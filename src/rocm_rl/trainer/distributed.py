@@ -39,6 +39,8 @@ def join(run: Run, rank: int, store: dist.Store) -> torch.device:
         torch.cuda.set_device(device)
         if run.shape.delta_net:
             fla_0_6.install()
+    if run.settings.layers.deterministic_mode:
+        torch.use_deterministic_algorithms(True)
     if run.settings.layers.disable_jit_fuser:
         jit.disable_jit_fuser()
         torch.compiler.set_stance("force_eager")  # for what Megatron decorated while it was being imported

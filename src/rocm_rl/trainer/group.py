@@ -12,7 +12,7 @@ from rocm_rl.cluster.hosts import OrderedHost
 from rocm_rl.errors import RankDied, StepRefused
 from rocm_rl.rollout.sample import Metrics, Sample
 from rocm_rl.trainer.batching import schedule
-from rocm_rl.trainer.record import Gradients, Scores, records_of
+from rocm_rl.trainer.record import Gradients, Scorer, Scores, records_of
 from rocm_rl.trainer.worker import TrainerWorker
 
 R = TypeVar("R")
@@ -39,6 +39,9 @@ class TrainerGroup(Actors[TrainerWorker]):
         self._created = [actor.create(TrainerWorker, run, rank) for rank, actor in enumerate(self.actors)]
         parallel = run.settings.parallel
         self.replicas = len(self.actors) // parallel.model_ranks
+        batching = run.settings.batching
+        # The number of samples in a pass is a multiple of this.
+        self.unit = self.replicas * (1 if batching.use_dynamic_batch_size else batching.micro_batch_size)
         # Megatron numbers ranks with TP fastest, then CP, DP and PP.
         width = parallel.tensor_model_parallel_size * parallel.context_parallel_size
         self.replica_of = [rank // width % self.replicas for rank in range(len(self.actors))]
@@ -59,8 +62,8 @@ class TrainerGroup(Actors[TrainerWorker]):
         address, port = self.run(TrainerWorker.open_meeting_point)[0]
         self.run(TrainerWorker.join, address, port)
 
-    def begin_build(self, weights: Path) -> list[Call[None]]:
-        return self.begin(TrainerWorker.build, weights)
+    def begin_build(self, weights: Path, teacher: Path | None) -> list[Call[None]]:
+        return self.begin(TrainerWorker.build, weights, teacher)
 
     def save(self, folder: Path, facts: dict[str, Any], archive: bool, files: dict[str, bytes]) -> None:
         """Rank 0 alone gets `files`, and writes them."""
@@ -80,15 +83,15 @@ class TrainerGroup(Actors[TrainerWorker]):
         indices = [[index for batch in plan[replica] for index in batch] for replica in self.replica_of]
         return list(zip(indices, self.wait(calls), strict=True))
 
-    def score(self, samples: list[Sample], reference: bool = False, before_step: bool = False) -> Scores:
+    def score(self, samples: list[Sample], model: Scorer = "policy", before_step: bool = False) -> Scores:
         """Log-probs and entropy of each response. `before_step` promises a step on these very samples."""
-        per_gpu = self.settings.batching.ref_actor_config.get("max_tokens_per_gpu") if reference else None
-        call = partial(self._call_score, reference=reference, before_step=before_step)
+        per_gpu = self.settings.batching.ref_actor_config.get("max_tokens_per_gpu") if model == "reference" else None
+        call = partial(self._call_score, model=model, before_step=before_step)
         return _in_order(self._on_shards(samples, call, per_gpu))
 
     @staticmethod
-    def _call_score(actor: Actor[TrainerWorker], shard: Any, reference: bool, before_step: bool) -> Call[Scores]:
-        return actor.call(TrainerWorker.score, shard, reference, before_step)
+    def _call_score(actor: Actor[TrainerWorker], shard: Any, model: Scorer, before_step: bool) -> Call[Scores]:
+        return actor.call(TrainerWorker.score, shard, model, before_step)
 
     def step(self, samples: list[Sample]) -> tuple[Metrics, Scores]:
         """Samples that have no log-probs yet take the step's own for the old ones."""

@@ -26,15 +26,21 @@ def plain_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature
 
 
 def token_log_probs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: dist.ProcessGroup | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    temperature: float,
+    group: dist.ProcessGroup | None = None,
+    chunk_logits: int = CHUNK_LOGITS,
 ) -> tuple[Tensor, Tensor]:
     """`weight` is this rank's rows of the vocabulary. The gradient of `hidden` is its share, still to be summed."""
-    return _Head.apply(hidden, weight, targets, temperature, group if group and group.size() > 1 else None)
+    parts = _chunks(len(hidden), weight, chunk_logits)
+    return _Head.apply(hidden, weight, targets, temperature, group if group and group.size() > 1 else None, parts)
 
 
-def _chunks(tokens: int, weight: Tensor) -> list[slice]:
+def _chunks(tokens: int, weight: Tensor, chunk_logits: int) -> list[slice]:
     """Of the vocabulary. In chunks of tokens, each would add a whole table to the weight's gradient."""
-    size = max(1, CHUNK_LOGITS // max(1, tokens) // ALIGNMENT) * ALIGNMENT
+    size = max(1, chunk_logits // max(1, tokens) // ALIGNMENT) * ALIGNMENT
     return [slice(start, start + size) for start in range(0, len(weight), size)]
 
 
@@ -53,10 +59,12 @@ def _joined(chunks: list[Tensor], group: dist.ProcessGroup | None) -> tuple[Tens
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any) -> Any:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, group: Any, parts: list[slice]
+    ) -> Any:
         columns = targets - (group.rank() if group else 0) * len(weight)
         row_sums = logits.row_sums if fused(hidden) else plain_row_sums
-        parts = _chunks(len(hidden), weight)
+        ctx.parts = parts
         sums = [row_sums(hidden @ weight[part].T, columns - part.start, temperature) for part in parts]
         top, total, weighted, picked = _joined(sums, group)
         entropy = total.log() - weighted / total
@@ -72,11 +80,11 @@ class _Head(torch.autograd.Function):
         if ctx.needs_input_grad[1] and d_weight is None:  # under Megatron's DDP it goes straight into that buffer
             d_weight = torch.zeros_like(weight, dtype=torch.float32)
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        for part in _chunks(len(hidden), weight):
+        for part in ctx.parts:
             d_logits = gradient(hidden @ weight[part].T, columns - part.start, ctx.temperature, by_row)
             d_hidden += d_logits @ weight[part]
             if ctx.needs_input_grad[1]:
                 d_weight[part].add_(d_logits.T @ hidden)
             del d_logits
         d_weight = None if d_weight is ctx.main_grad else d_weight.to(weight.dtype)
-        return d_hidden.to(hidden.dtype), d_weight, None, None, None
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None

@@ -33,6 +33,9 @@ class HfFolder(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         return self._files[name].get_tensor(name)
 
+    def shape_of(self, name: str) -> list[int]:
+        return self._files[name].get_slice(name).get_shape()
+
     def __contains__(self, name: object) -> bool:
         return name in self._files
 

@@ -10,7 +10,9 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.transformer.identity_op import IdentityOp
 
+from rocm_rl.trainer.adam import encode
 from rocm_rl.trainer.hf_folder import HfFolder
+from rocm_rl.trainer.lora.names import read_adapter
 from rocm_rl.trainer.microbatch import MicroBatch
 from rocm_rl.trainer.record import Gradients, MicroBatches, Record
 from rocm_rl.trainer.routing import own_share
@@ -50,19 +52,25 @@ class Inspector:
 
     def changed_tensors(self) -> list[str]:
         """Those that a push would send otherwise than they are stored."""
-        trainer, changed = self.trainer, []
+        trainer = self.trainer
+        changed: list[str] = []
+        if trainer.adapters:
+            return changed
         for bucket in hf_buckets(trainer.gatherer, trainer.rules, trainer.settings.resources.update_weight_buffer_size):
             if dist.get_rank() == 0:
                 changed += [name for name, ours in bucket if not ours.cpu().equal(trainer.stored[name].to(ours.dtype))]
         return changed
 
     def load_weights(self, folder: Path) -> None:
-        """In place of the policy's weights and of their masters."""
+        """In place of the policy's weights, or its adapters, and of their masters."""
         trainer = self.trainer
-        trainer.stored = HfFolder(folder)
-        load_weights(trainer.shards, trainer.rules, trainer.stored)
+        if trainer.adapters:
+            trainer.adapters.load(read_adapter(folder, trainer.shape, trainer.rules))
+        else:
+            trainer.stored = HfFolder(folder)
+            load_weights(trainer.shards, trainer.rules, trainer.stored)
         for entry, span, state in trainer.optimizer.own_state(trainer.entries):
-            state["param"].copy_(entry.data.detach().view(-1)[span])
+            encode("param", entry.data.detach().view(-1)[span].float(), state["param"])
 
     def gradients(self, batches: MicroBatches) -> Gradients | None:
         """On rank 0. No weight changes."""

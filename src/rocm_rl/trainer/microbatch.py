@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
+import torch.distributed as dist
+from megatron.core import tensor_parallel
 from torch import Tensor
 
+from rocm_rl.algorithms.base import Responses
 from rocm_rl.trainer.layers import Packing
 from rocm_rl.trainer.record import Record
 
@@ -28,6 +32,13 @@ class Predictions:
     rows: Tensor  # into hidden states flattened from [tokens, batch]
     targets: Tensor
     places: Tensor  # into the samples' responses, laid end to end
+
+
+def _summed(values: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Each rank goes on with other tokens, so the gradient is summed too."""
+    if group.size() == 1:
+        return values
+    return tensor_parallel.gather_from_sequence_parallel_region(values[None], group=group).sum(0)
 
 
 class MicroBatch:
@@ -94,6 +105,11 @@ class MicroBatch:
         """A column of the records, at the predicted tokens."""
         values = np.concatenate([record.columns[name] for record in self.records])
         return self._sent(torch.from_numpy(values))[predictions.places]
+
+    def responses(self, predictions: Predictions, cp: dist.ProcessGroup) -> Responses:
+        masks = self._sent(torch.from_numpy(np.concatenate([record.loss_mask for record in self.records])))
+        lengths = [record.response_length for record in self.records]
+        return Responses(list(masks.float().split(lengths)), predictions.places, partial(_summed, group=cp))
 
     def has(self, name: str) -> bool:
         return name in self.records[0].columns

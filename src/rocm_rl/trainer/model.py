@@ -15,16 +15,23 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from torch import Tensor
 
 from rocm_rl.config.settings import Settings
-from rocm_rl.trainer.families import Family
+from rocm_rl.plan.trainer_memory import CHUNK_LOGITS, chunk_logits
+from rocm_rl.trainer.family import Family
 from rocm_rl.trainer.head import token_log_probs
+from rocm_rl.trainer.hf_folder import HfFolder
 from rocm_rl.trainer.layers import FusedMlp, OwnLayers
+from rocm_rl.trainer.mapping import Rule
 from rocm_rl.trainer.microbatch import MicroBatch, Predictions
+from rocm_rl.trainer.shards import entries_of, shards_of
+from rocm_rl.trainer.weights import load_weights
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Policy(GPTModel):
     """GPTModel that stops at the hidden states, so that no logits are made for prompts or padding."""
+
+    chunk_logits = CHUNK_LOGITS
 
     def _postprocess(self, hidden_states: Tensor, rotary_pos_emb: Tensor | None, **unused: Any) -> Any:
         return hidden_states, rotary_pos_emb
@@ -41,7 +48,7 @@ class Policy(GPTModel):
         head = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         rows = hidden.flatten(0, 1).index_select(0, predictions.rows)
         head = head.detach() if frozen_head else head
-        return token_log_probs(rows, head, predictions.targets, temperature, self.pg_collection.tp)
+        return token_log_probs(rows, head, predictions.targets, temperature, self.pg_collection.tp, self.chunk_logits)
 
     def mtp_hidden(self, hidden: Tensor, rotary: Tensor | None, batch: MicroBatch, zero_first: bool) -> Tensor:
         """Megatron's own MTP forward pass would train the embedding too, and shift tokens across ranks."""
@@ -92,7 +99,7 @@ def megatron_config(settings: Settings, family: Family, trained: bool) -> Any:
         "pipeline_model_parallel_size": parallel.pipeline_model_parallel_size,
         "num_layers_in_last_pipeline_stage": parallel.decoder_last_pipeline_num_layers,
         "context_parallel_size": parallel.context_parallel_size,
-        "expert_model_parallel_size": parallel.expert_model_parallel_size,
+        "expert_model_parallel_size": parallel.expert_model_parallel_size if shape.experts else 1,
         "expert_tensor_parallel_size": parallel.expert_split,
         "sequence_parallel": parallel.sequence_parallel and parallel.tensor_model_parallel_size > 1,
         "variable_seq_lengths": True,
@@ -105,23 +112,32 @@ def megatron_config(settings: Settings, family: Family, trained: bool) -> Any:
         "apply_rope_fusion": te and layers.rope_fusion and not shape.traits.interleaved_rope,
         "moe_grouped_gemm": te and layers.moe_grouped_gemm,
         "moe_permute_fusion": te and layers.moe_permute_fusion,
+        "cp_comm_type": layers.cp_comm_type if te else None,
+        "deterministic_mode": layers.deterministic_mode,
         "recompute_method": layers.recompute_method if full_recompute else None,
         "recompute_num_layers": layers.recompute_num_layers if full_recompute else None,
         **layers.model_dump(include={"recompute_granularity", "attention_dropout", "hidden_dropout"}),
         **layers.model_dump(include={"attention_softmax_in_fp32", "moe_token_dispatcher_type", "moe_enable_deepep"}),
     }
-    return family.config_class(**fields | family.config())
+    return family.config(fields)
+
+
+def _backend(settings: Settings) -> Any:
+    if settings.layers.transformer_impl != "transformer_engine":
+        return OwnLayers()
+    from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+
+    backend = TESpecProvider()
+    if settings.lora.lora_rank:  # an adapter reads its layer's input, which a folded norm would hide
+        backend.fuse_layernorm_and_linear = lambda: False
+        backend.column_parallel_layer_norm_linear = lambda: None
+    return backend
 
 
 def build_policy(settings: Settings, family: Family, trained: bool) -> Policy:
-    """With weights unset. The reference model is the one that is not `trained`."""
+    """With weights unset. A reference model or a teacher is not `trained`."""
     config, shape = megatron_config(settings, family, trained), family.shape
-    if config.transformer_impl == "transformer_engine":
-        from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
-
-        backend = TESpecProvider()
-    else:
-        backend = OwnLayers()
+    backend = _backend(settings)
     for kernel in ("FLASH", "FUSED", "UNFUSED"):  # Megatron sets these from the flag, and fails on an image's presets
         os.environ.pop(f"NVTE_{kernel}_ATTN", None)
 
@@ -143,7 +159,19 @@ def build_policy(settings: Settings, family: Family, trained: bool) -> Policy:
         rope_scaling_factor=shape.rope.get("factor", 1.0),
         mtp_block_spec=mtp_layer and get_gpt_mtp_block_spec_for_backend(config, mtp_layer, backend),
     )
+    policy.chunk_logits = chunk_logits(settings, shape)
     for layer in policy.decoder.layers:
         if type(layer.mlp) is MLP:  # not in the spec: Megatron gives its process groups only to the classes it knows
             layer.mlp.__class__ = FusedMlp
     return policy.cuda()
+
+
+def load_model(model: Policy, rules: list[Rule], stored: HfFolder) -> None:
+    load_weights([shard for entry in entries_of(model) for shard in shards_of(entry)], rules, stored)
+
+
+def frozen_model(settings: Settings, family: Family, stored: HfFolder) -> Policy:
+    """A reference model or a teacher, under the policy's layout."""
+    model = build_policy(settings, family, trained=False).eval()
+    load_model(model, family.rules(mtp=False), stored)
+    return model

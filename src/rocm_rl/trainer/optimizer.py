@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,22 +14,23 @@ from torch import Tensor
 
 from rocm_rl.config.settings import Optimizer
 from rocm_rl.errors import StepRefused
-from rocm_rl.trainer.adam import STATES, Adam, convert
+from rocm_rl.trainer.adam import STATES, Adam, convert, decode
 
 # For each parameter's entry: its master weight and moments, by name, on the host.
 HostState = list[tuple[Any, dict[str, Tensor]]]
 
 
 def learning_rate(settings: Optimizer, step: int, total: int) -> float:
-    if step < settings.lr_warmup_iters:
-        return settings.lr * (step + 1) / settings.lr_warmup_iters
-    done = min(1, (step - settings.lr_warmup_iters) / max(1, total - settings.lr_warmup_iters))
+    warm_up = settings.lr_warmup_iters or round(settings.lr_warmup_fraction * total)
+    if step < warm_up:
+        return settings.lr * (step + 1) / warm_up
+    done = min(1, (step - warm_up) / max(1, total - warm_up))
     left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.lr_decay_style]
     return settings.lr * left + settings.min_lr * (1 - left)
 
 
 class ShardedOptimizer:
-    def __init__(self, ddp: Any, settings: Optimizer, total_steps: int) -> None:
+    def __init__(self, ddp: Any, settings: Optimizer, total_steps: int, folder: Path | None = None) -> None:
         self.ddp, self.settings, self.total_steps = ddp, settings, total_steps
         self.steps = 0
         config = OptimizerConfig(
@@ -40,7 +42,7 @@ class ShardedOptimizer:
             self.chain = get_megatron_optimizer(config, [ddp])
         self.parts = [part for part in self.chain.chained_optimizers if not part.is_stub_optimizer]  # dense, experts
         for part in self.parts:
-            part.optimizer = Adam(part.optimizer.param_groups, settings)
+            part.optimizer = Adam(part.optimizer.param_groups, settings, folder)
 
     def step(self) -> tuple[float, float]:
         """The gradient norm before clipping, and the learning rate."""
@@ -61,7 +63,7 @@ class ShardedOptimizer:
     def restore_weights(self) -> None:
         """Rebuild the model's weights from the masters."""
         for shard, state in (item for part in self.parts for item in part.optimizer.state.items()):
-            shard.data.copy_(state["param"])
+            shard.data.copy_(decode("param", state["param"]))
         self.ddp.start_param_sync()
 
     def _pieces(self, entries: list[Any]) -> Iterator[tuple[Any, Any, slice, dict[str, Tensor]]]:

@@ -1,12 +1,14 @@
 """What the trainer gets of a sample: arrays, and no text."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from rocm_rl.rollout.sample import Sample
 
 COLUMNS = ("rollout_log_probs", "log_probs", "ref_log_probs", "advantage", "token_weights")
+Scorer = Literal["policy", "reference", "teacher"]
 Scores = list[tuple[np.ndarray, np.ndarray]]  # of each record: its log-probs and entropy, 0 where they are masked
 
 
@@ -20,6 +22,7 @@ class Record:
     @classmethod
     def of(cls, sample: Sample) -> "Record":
         known = {name: getattr(sample, name) for name in COLUMNS if getattr(sample, name) is not None}
+        known["advantage"] = sample.advantage * sample.advantage_weights
         columns = {name: np.full(sample.response_length, values, np.float32) for name, values in known.items()}
         return cls(np.asarray(sample.tokens, np.int32), sample.loss_mask, columns, sample.routed_experts)
 

@@ -108,9 +108,10 @@ class Replay:
         for layer in self.layers:
             layer.recomputed = 0
 
-    def add(self, batch: MicroBatch) -> None:
-        recorded = [record.routed_experts for record in batch.records if record.routed_experts is not None]
-        if not (self.layers and recorded):
+    def add(self, batch: MicroBatch | None) -> None:
+        """With none, the micro-batch routes for itself."""
+        recorded = [one.routed_experts for one in (batch.records if batch else ()) if one.routed_experts is not None]
+        if not (batch and self.layers and recorded):
             self.tables.append(None)
             return
         unknown = np.full((1, *recorded[0].shape[1:]), -1, np.int16)  # the last row is for padding

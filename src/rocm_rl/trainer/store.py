@@ -17,17 +17,19 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from rocm_rl.config.lora_settings import Lora
+from rocm_rl.config.lora_targets import adapted
 from rocm_rl.config.settings import MomentType
 from rocm_rl.config.shape import ModelShape, shape_of
 from rocm_rl.errors import RunError, UsageError
 from rocm_rl.trainer import pickles
 
 TRACKER, MANIFEST = "latest_checkpointed_iteration.txt", "manifest.json"
-VERSION = 2  # the newest that this release reads
+VERSION = 3  # the newest that this release reads
 
 
 class Manifest(BaseModel, frozen=True):
-    version: int = 1  # 2 where a moment has 16 bits, which earlier releases would misread
+    version: int = 1  # the oldest format that can hold it
     iteration: int
     prompts_used: int
     optimizer_steps: int
@@ -37,8 +39,16 @@ class Manifest(BaseModel, frozen=True):
     mtp: bool
     layout: dict[str, Any]
     moments: dict[str, MomentType] = {}  # the stored type of each that is not fp32. fp16 is scaled as in adam.py
+    lora: Lora | None = None  # if it holds adapters, and none of the model
     hashes: dict[str, str] | None = None  # of weights and optimizer state, by layer
     files: dict[str, str] = {}  # SHA-256
+
+
+def version_for(moments: dict[str, MomentType], lora: Lora | None) -> int:
+    """A release that would misread a checkpoint refuses it by this."""
+    if lora or "param" in moments:
+        return 3
+    return 2 if moments else 1
 
 
 def checksum(path: Path) -> str:
@@ -79,8 +89,13 @@ def _archive(folder: Path, checkpoints: list[Path]) -> None:
     (archived / TRACKER).write_text(str(max(iterations(archived))))
 
 
-def publish(folder: Path, manifest: Manifest, keep: int | None, archive: bool = False) -> None:
-    """With `archive` all that is there already is another job's, and moves aside."""
+def publish(
+    folder: Path, manifest: Manifest, keep: int | None, archive: bool = False, retain: int | None = None
+) -> None:
+    """With `archive` all that is there already is another job's, and moves aside.
+
+    With `retain`, an earlier checkpoint stays only if its number of rounds is a multiple of that.
+    """
     draft = draft_folder(folder, manifest.iteration)
     final, replaced = draft.with_suffix(""), draft.with_suffix(".replaced")
     (draft / MANIFEST).write_text(manifest.model_dump_json(indent=1))
@@ -101,7 +116,8 @@ def publish(folder: Path, manifest: Manifest, keep: int | None, archive: bool = 
     shutil.rmtree(replaced, ignore_errors=True)
     # Later iterations are those that --ckpt-step went back from. They are not ours to count or to delete.
     ours = [path for number, path in sorted(iterations(folder).items()) if number <= manifest.iteration]
-    for old in ours[:-keep] if keep else []:
+    kept = [path for path in ours if path == final or not retain or (int(path.stem[5:]) + 1) % retain == 0]
+    for old in set(ours) - set(kept[-keep:] if keep else kept):
         shutil.rmtree(old.rename(old.with_suffix(".partial")))
 
 
@@ -161,3 +177,27 @@ def require_same_model(checkpoint: Path, shape: ModelShape) -> None:
             f"{checkpoint} is another model's: its {name} is {getattr(theirs, name)}, not {getattr(shape, name)}. "
             "Use another folder."
         )
+
+
+def _adapters(lora: Lora | None, shape: ModelShape) -> object:
+    if not (lora and lora.lora_rank):
+        return None
+    return lora.scale, [(one, one.sizes(lora)) for one in adapted(shape, lora)]
+
+
+def require_same_adapters(checkpoint: Path, lora: Lora, shape: ModelShape) -> None:
+    theirs = read_manifest(checkpoint).lora
+    if _adapters(theirs, shape) == _adapters(lora, shape):
+        return
+    if not theirs:
+        raise UsageError(
+            f"{checkpoint} holds a whole model, and no adapter. To put adapters on it, `rocm-rl export` it and give "
+            "the result as --hf-checkpoint."
+        )
+    shared = " --experts-shared-outer-loras" if theirs.experts_shared_outer_loras else ""
+    excluded = f" --exclude-modules {','.join(theirs.exclude_modules)}" if theirs.exclude_modules else ""
+    raise UsageError(
+        f"{checkpoint} holds other adapters than this job's. It resumes with --lora-rank {theirs.lora_rank} "
+        f"--lora-alpha {theirs.lora_alpha:g} --lora-type {theirs.lora_type} "
+        f"--target-modules {','.join(theirs.target_modules)}{excluded}{shared}"
+    )

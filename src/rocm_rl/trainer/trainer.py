@@ -1,6 +1,7 @@
 """One rank of the trainer: scoring passes and optimizer steps through Megatron's schedules."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,21 +17,23 @@ from rocm_rl.algorithms.base import Tokens
 from rocm_rl.algorithms.choice import algorithm_of
 from rocm_rl.algorithms.diagnostics import diagnostics
 from rocm_rl.config.settings import Settings
-from rocm_rl.config.shape import ModelShape
+from rocm_rl.config.shape import ModelShape, read_config, shape_of
 from rocm_rl.errors import RunError, StepRefused
 from rocm_rl.rollout.sample import Metrics
 from rocm_rl.trainer import kernels, permute_fusion
 from rocm_rl.trainer.attention_log import AttentionLog
-from rocm_rl.trainer.families import family_of
+from rocm_rl.trainer.family import Family
 from rocm_rl.trainer.hf_folder import HfFolder
+from rocm_rl.trainer.lora.adapters import Adapters
+from rocm_rl.trainer.lora.names import random_adapter, read_adapter
 from rocm_rl.trainer.microbatch import Layout, MicroBatch
-from rocm_rl.trainer.model import DTYPES, Policy, build_policy
-from rocm_rl.trainer.offload import Offloader
+from rocm_rl.trainer.model import DTYPES, Policy, build_policy, frozen_model, load_model
+from rocm_rl.trainer.offload import Offloader, offload_folder
 from rocm_rl.trainer.optimizer import ShardedOptimizer
-from rocm_rl.trainer.record import MicroBatches, Scores
+from rocm_rl.trainer.record import MicroBatches, Scorer, Scores
 from rocm_rl.trainer.routing import Replay
 from rocm_rl.trainer.shards import Gatherer, entries_of, shards_of
-from rocm_rl.trainer.weights import load_weights, untrained_names
+from rocm_rl.trainer.weights import untrained_names
 
 # What the last stage makes of a micro-batch's hidden states and rotary table: a loss, and something to keep.
 Finish = Callable[[MicroBatch, Tensor, Tensor | None], tuple[Tensor, Any]]
@@ -39,43 +42,50 @@ Finish = Callable[[MicroBatch, Tensor, Tensor | None], tuple[Tensor, Any]]
 class Trainer:
     """Every method is collective."""
 
-    def __init__(self, settings: Settings, shape: ModelShape, weights: Path, device: torch.device) -> None:
+    def __init__(
+        self, settings: Settings, shape: ModelShape, weights: Path, device: torch.device, teacher: Path | None = None
+    ) -> None:
         self.notes: list[str] = []  # for the user, of what runs otherwise than was planned
         self.device = device
         self.settings = settings = self._with_usable_fusions(settings, shape)
-        self.family = family_of(shape)
-        self.rules = self.family.rules(settings.algorithm.enable_mtp_training)
-        self.algorithm = algorithm_of(settings.algorithm)
+        self.shape = shape
+        self.algorithm = algorithm_of(settings.algorithm, settings.plugins.custom_args)
         kernels.enabled = settings.layers.fused_kernels
         self.stored = HfFolder(weights)
-        self.untrained = untrained_names(self.family, self.rules, self.stored)
+        family = Family(shape, self.stored)
+        self.rules = family.rules(settings.algorithm.enable_mtp_training)  # of what is trained
+        self.untrained = untrained_names(shape, self.rules, self.stored)
         torch.manual_seed(settings.layers.seed)
         tensor_parallel.model_parallel_cuda_manual_seed(settings.layers.seed, force_reset_rng=True)
 
-        self.policy = build_policy(settings, self.family, trained=True)
-        # Tokens carry their own weights, so the token count must not rescale the gradients.
-        self.policy.config.finalize_model_grads_func = lambda model, tokens, **rest: finalize_model_grads(model, **rest)
+        self.policy = build_policy(settings, family, trained=True)
+        load_model(self.policy, self.rules, self.stored)
+        self.adapters = self._adapters() if settings.lora.lora_rank else None
+        self.policy.config.finalize_model_grads_func = self._finalize_gradients
         reduction = DistributedDataParallelConfig(
             use_distributed_optimizer=True, grad_reduce_in_fp32=settings.layers.accumulate_allreduce_grads_in_fp32
         )
         self.ddp = DistributedDataParallel(self.policy.config, reduction, self.policy)
-        self.entries = entries_of(self.policy)  # only now: DDP has moved the parameters into its buffers
-        self.shards = self._load(self.entries)
+        # Only now: DDP has moved the parameters into its buffers.
+        self.entries = self.adapters.entries() if self.adapters else entries_of(self.policy)
+        self.shards = [shard for entry in self.entries for shard in shards_of(entry)]
         self.gatherer = Gatherer(self.shards, device)
         total_steps = settings.rounds * settings.steps_per_rollout
-        self.optimizer = ShardedOptimizer(self.ddp, settings.optimizer, total_steps)
+        self.optimizer = ShardedOptimizer(self.ddp, settings.optimizer, total_steps, offload_folder(settings))
 
-        self.reference: Any = None
-        if self.algorithm.requirements().ref_log_probs:
-            self.reference = build_policy(settings, self.family, trained=False).eval()
-            self._load(entries_of(self.reference))
+        self.frozen: dict[Scorer, Policy] = {}
+        if self.algorithm.requirements().ref_log_probs and not self.adapters:
+            self.frozen["reference"] = frozen_model(settings, family, self.stored)
+        if teacher:
+            stored = HfFolder(teacher)
+            self.frozen["teacher"] = frozen_model(settings, Family(shape_of(read_config(str(teacher))), stored), stored)
         groups = self.policy.pg_collection
         packed = settings.batching.qkv_format == "thd"
         self.layout = Layout(packed, groups.tp.size(), groups.cp.size(), groups.cp.rank(), device)
         self.reports = self.policy.post_process and groups.tp.rank() == 0
         self.micro_batches = 0  # so far, for the watchdog
         self.replay = Replay(self.policy, shape)
-        self.offloader = Offloader(device)
+        self.offloader = Offloader(device, settings)
         self.attention = AttentionLog()
 
     @property
@@ -98,19 +108,29 @@ class Trainer:
         self.notes.append(f"--moe-permute-fusion failed its trial, so tokens are reordered by plain torch. {reason}")
         return settings.model_copy(update={"layers": layers.model_copy(update={"moe_permute_fusion": False})})
 
-    def _load(self, entries: list[Any]) -> list[Any]:
-        shards = [shard for entry in entries for shard in shards_of(entry)]
-        load_weights(shards, self.rules, self.stored)
-        return shards
+    def _adapters(self) -> Adapters:
+        lora = self.settings.lora
+        adapters = Adapters(self.policy, self.shape, lora, self.rules, self.stored)
+        self.rules = adapters.rules
+        if lora.lora_adapter_path:
+            adapters.load(read_adapter(Path(lora.lora_adapter_path), self.shape, self.rules))
+        else:
+            adapters.load(random_adapter(self.shape, lora, self.settings.layers.seed))
+        return adapters
 
-    def _run(self, model: Any, batches: MicroBatches, finish: Finish) -> list[Any]:
+    def _finalize_gradients(self, model: list[Any], tokens: Any, **rest: Any) -> None:
+        """Tokens carry their own weights, so their count must not rescale the gradients."""
+        if self.adapters:
+            self.adapters.sum_gradients(self.ddp)
+        finalize_model_grads(model, **rest)
+
+    def _run(self, model: Any, batches: MicroBatches, finish: Finish, replays: bool = True) -> list[Any]:
         """What `finish` kept of each micro-batch; nothing before the last stage."""
 
         def forward(queue: Any, model: Any) -> tuple[Tensor, Any]:
             batch = MicroBatch(next(queue), self.layout)
             self.micro_batches += 1
-            if model is not self.reference:
-                self.replay.add(batch)
+            self.replay.add(batch if replays else None)
             hidden, rotary = model(batch.input_ids, batch.positions, None, packed_seq_params=batch.packing)
 
             def loss(hidden: Tensor) -> tuple[Tensor, Tensor, Any]:
@@ -131,11 +151,14 @@ class Trainer:
         )
 
     @torch.no_grad()
-    def score(self, batches: MicroBatches, reference: bool = False, before_step: bool = False) -> Scores:
+    def score(self, batches: MicroBatches, scorer: Scorer = "policy", before_step: bool = False) -> Scores:
         """Log-probs and entropy of each response, in order, on one rank of each data-parallel replica."""
-        model = self.reference if reference else self.policy.eval()
-        with self.replay.recording(before_step and self.settings.algorithm.use_routing_replay):
-            scores = self._run(model, batches, partial(self._score, model))
+        model = self.frozen.get(scorer) or self.policy.eval()
+        with (
+            self.adapters.switched_off() if self.adapters and scorer == "reference" else nullcontext(),
+            self.replay.recording(before_step and self.settings.algorithm.use_routing_replay),
+        ):
+            scores = self._run(model, batches, partial(self._score, model), replays=scorer == "policy")
         return self._by_sample(scores, batches) if self.reports else []
 
     def _by_sample(self, scores: list[Tensor], batches: MicroBatches) -> Scores:
@@ -161,6 +184,7 @@ class Trainer:
             old_log_probs=column("log_probs") if batch.has("log_probs") else log_probs.detach(),
             rollout_log_probs=column("rollout_log_probs"),
             ref_log_probs=column("ref_log_probs") if batch.has("ref_log_probs") else None,
+            responses=batch.responses(predictions, self.policy.pg_collection.cp),
         )
         weights = column("token_weights")
         terms = self._checked(self.algorithm.loss(tokens), log_probs) | diagnostics(tokens)
@@ -184,7 +208,8 @@ class Trainer:
         return terms
 
     def _mtp_loss(self, batch: MicroBatch, hidden: Tensor, rotary: Tensor | None) -> Tensor:
-        drafted = self.policy.mtp_hidden(self.mtp_input(hidden), rotary, batch, self.family.zeroes_first_mtp_embedding)
+        assert self.shape.traits.mtp
+        drafted = self.policy.mtp_hidden(self.mtp_input(hidden), rotary, batch, self.shape.traits.mtp.hidden_first)
         predictions = batch.predictions(ahead=2)
         log_probs, _ = self.policy.log_probs(drafted, predictions, temperature=1.0, frozen_head=True)
         return -log_probs @ batch.per_token("token_weights", predictions)
@@ -218,6 +243,8 @@ class Trainer:
         share = means.pop("weight")  # below 1 when samples without a gradient were left out
         means = {name: value if name in ("loss", "pg_loss") else value / share for name, value in means.items()}
         means["ess_ratio"] = means["ois"] ** 2 / means.pop("ois_square")
+        if self.settings.algorithm.is_supervised:
+            means = {name: value for name, value in means.items() if name in ("loss", "entropy_loss", "mtp_loss")}
         named = {f"train/{name}": value for name, value in (metrics | means).items()}
         peak = {"perf/trainer_peak_bytes": torch.cuda.max_memory_allocated()} if self.device.type == "cuda" else {}
         return named | peak, self._by_sample(scores, batches)
@@ -236,12 +263,20 @@ class Trainer:
     def offload_optimizer(self) -> None:
         """Take all but the policy's weights off the GPU. Those go last, after they have been pushed."""
         self.offloader.offload((buffer.grad_data for buffer in self._buffers()), keep=False)
-        self.offloader.offload([*self.optimizer.tensors(), *(self.reference.parameters() if self.reference else ())])
+        if not self.settings.optimizer.steps_on_host:
+            self.offloader.offload(self.optimizer.tensors())
+        constant = [parameter for model in self.frozen.values() for parameter in model.parameters()]
+        self.offloader.offload(constant + (self.adapters.frozen if self.adapters else []))
+
+    @property
+    def _rebuilds_weights(self) -> bool:
+        """Until the first step, 16-bit masters are not quite the weights."""
+        are_exact = self.optimizer.steps > 0 or self.settings.optimizer.main_params_dtype == "fp32"
+        return self.settings.resources.rematerialize_param_from_master_weight and are_exact
 
     def offload_weights(self) -> None:
-        rebuilt = self.settings.resources.rematerialize_param_from_master_weight
-        self.offloader.offload((buffer.param_data for buffer in self._buffers()), keep=not rebuilt)
+        self.offloader.offload((buffer.param_data for buffer in self._buffers()), keep=not self._rebuilds_weights)
 
     def reload(self) -> None:
-        if self.offloader.restore() and self.settings.resources.rematerialize_param_from_master_weight:
+        if self.offloader.restore() and self._rebuilds_weights:
             self.optimizer.restore_weights()

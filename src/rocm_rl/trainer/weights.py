@@ -7,8 +7,8 @@ from typing import Protocol
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from torch import Tensor
 
+from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import UsageError
-from rocm_rl.trainer.families import Family
 from rocm_rl.trainer.hf_folder import HfFolder
 from rocm_rl.trainer.mapping import Rule
 from rocm_rl.trainer.shards import in_buckets, region
@@ -24,15 +24,15 @@ class WholeTensors(Protocol):
     def gather(self, keys: Sequence[str]) -> dict[str, Tensor]: ...
 
 
-def untrained_names(family: Family, rules: list[Rule], folder: HfFolder) -> list[str]:
+def untrained_names(shape: ModelShape, rules: list[Rule], folder: HfFolder) -> list[str]:
     """Stored tensors that the trainer leaves alone: a vision tower, or an MTP layer that is not trained."""
     mapped = {name for rule in rules for name in rule.names}
     if missing := sorted(mapped - folder.keys()):
         raise UsageError(f"{folder.folder} lacks {missing[0]} ({len(missing)} missing in all).")
-    others = sorted(folder.keys() - mapped - family.copies().keys())
-    marks = (*family.untrained, family.mtp_prefix())
+    others = sorted(folder.keys() - mapped - shape.copies().keys())
+    marks = ("rotary_emb.inv_freq", "model.visual.", shape.mtp_prefix)
     if unknown := [name for name in others if not any(mark in name for mark in marks)]:
-        raise UsageError(f"{folder.folder} holds {unknown[0]}, which a {family.shape.family} trainer has no place for.")
+        raise UsageError(f"{folder.folder} holds {unknown[0]}, which a {shape.family} trainer has no place for.")
     return others
 
 

@@ -11,7 +11,7 @@ from rocm_rl.cluster.progress import blocks_read_and_written
 from rocm_rl.config.settings import MomentType
 from rocm_rl.plan.model import Run
 from rocm_rl.rollout.sample import Metrics
-from rocm_rl.trainer.record import Gradients, MicroBatches, Record, Scores
+from rocm_rl.trainer.record import Gradients, MicroBatches, Record, Scorer, Scores
 
 
 class TrainerWorker:
@@ -51,20 +51,20 @@ class TrainerWorker:
 
         self.device = join(self.run, self.rank, self._store or TCPStore(address, port))
 
-    def build(self, weights: Path) -> None:
+    def build(self, weights: Path, teacher: Path | None) -> None:
         from rocm_rl.trainer.checkpoint import Checkpointer
         from rocm_rl.trainer.inspector import Inspector
         from rocm_rl.trainer.trainer import Trainer
 
-        self.trainer = Trainer(self.run.settings, self.run.shape, weights, self.device)
+        self.trainer = Trainer(self.run.settings, self.run.shape, weights, self.device, teacher)
         self.checkpointer = Checkpointer(self.trainer)
         self.inspector = Inspector(self.trainer)
         gc.freeze()  # a full collection over all that was imported would stall a step, and every peer with it
 
     # Training
 
-    def score(self, batches: MicroBatches, reference: bool, before_step: bool) -> Scores:
-        return self.trainer.score(batches, reference, before_step)
+    def score(self, batches: MicroBatches, model: Scorer, before_step: bool) -> Scores:
+        return self.trainer.score(batches, model, before_step)
 
     def step(self, batches: MicroBatches) -> tuple[Metrics, Scores]:
         return self.trainer.step(batches)

@@ -39,6 +39,7 @@ class WeightSync:
         self.checkpoint = checkpoint
         self.verification = Verification(run, trainers, engines, record)
         self.version: int | None = None  # of the weights in the engines
+        self.sent_bytes: int | None = None  # by the latest push of an adapter
 
     def engines_started(self) -> None:
         if self.run.settings.checks.compares_weights and not self.checkpoint:
@@ -47,6 +48,9 @@ class WeightSync:
     def connect(self) -> None:
         """Once, and again whenever an engine has been replaced."""
         self.trainers.run(connect_engines, self.engines.actors)
+
+    def engines_resumed(self) -> None:
+        """After a push, once they can generate again."""
 
     def push(self, version: int, everything: bool) -> list[int]:
         """Returns the version that each engine then reports. `everything` is for engines that have lost theirs."""

@@ -41,6 +41,6 @@ class Sender:
 
     def send_bucket(self, bucket: Bucket) -> None:
         self.transport.send(bucket)
-        drafts = [(name, tensor) for name, tensor in bucket if name.startswith(self.trainer.family.mtp_prefix())]
+        drafts = [(name, tensor) for name, tensor in bucket if name.startswith(self.trainer.shape.mtp_prefix)]
         if self.draft_transport and drafts:
             self.draft_transport.send(drafts)

@@ -35,7 +35,7 @@ def test_the_last_value_wins():
         ("--colocate true", "takes no value"),
         ("--num-rollout 0", "greater than 0"),
         ("--resource {actor}", "needs JSON"),
-        ("--advantage-estimator ppo", "should be 'grpo'"),
+        ("--advantage-estimator ppo", "PPO's critic is not supported"),
         ("--hidden-size 64", "contradicts the model, which has 2560"),
         ("--sglang-port 1", "cannot be passed through"),
     ],

@@ -46,7 +46,18 @@ def test_impossible_batches_are_refused_with_values_that_work(flags):
         (jobs.QWEN3, "--rotary-interleaved", "has no such feature"),
         (jobs.QWEN3, "--normalization LayerNorm", "has RMSNorm"),
         (jobs.QWEN35, "--qkv-format thd", "cannot take packed input"),
-        (jobs.QWEN35, "--context-parallel-size 2", "wrong under context parallelism"),
+        (jobs.QWEN3, "--lora-alpha 32", "give --lora-rank too"),
+        (jobs.QWEN3, "--lora-rank 8 --target-modules q_proj,lm_head", "lm_head names nothing .* q_proj, k_proj"),
+        (jobs.QWEN3, "--lora-rank 8 --target-modules layers.0.*_proj --pipeline-model-parallel-size 2", "no adapter"),
+        (jobs.MIMO, "--lora-rank 8 --enable-mtp-training", "LoRA freezes the MTP layer"),
+        (jobs.QWEN3, "--use-opd", "Name one teacher"),
+        (jobs.QWEN3, f"--use-opd --opd-teacher-load {jobs.MIMO}", "has 151680 tokens"),
+        (jobs.QWEN3, "--loss-type sft_loss --use-tis", "Drop --use-tis"),
+        (jobs.QWEN3, "--advantage-estimator reinforce_plus_plus", "Add --normalize-advantages"),
+        (jobs.QWEN3, "--use-rollout-logprobs --use-tis", "Give one"),
+        (jobs.QWEN3, "--skip-actor-forward-only --num-steps-per-rollout 2", "needs one step a rollout"),
+        (jobs.QWEN3, "--num-steps-per-rollout 2 --global-batch-size 16", "does not cut a rollout"),
+        (jobs.QWEN3, "--offload-train-target disk", "need --offload-train-disk-dir"),
         (jobs.GLM47, f"{TP} 2", "wrong gradients under TP without --sequence-parallel"),
         (jobs.GLM47, "--pipeline-model-parallel-size 2", "can be 22, 23, 24"),
         (jobs.GLM47, "--expert-model-parallel-size 3", "does not divide 64 experts"),
@@ -55,6 +66,15 @@ def test_impossible_batches_are_refused_with_values_that_work(flags):
 def test_what_cannot_be_right_is_refused(model, flags, message):
     with pytest.raises(UsageError, match=message):
         jobs.plan(flags, model=model)
+
+
+def test_a_refusal_lists_all_that_is_wrong():
+    with pytest.raises(UsageError) as refusal:
+        jobs.plan("--train-backend fsdp --lr fast --lor-rank 8 --hidden-size 64 --async --colocate --fp8-format e4m3")
+    heading, *lines = str(refusal.value).split("\n  - ")
+    assert heading == "This job cannot run, for 6 reasons:"
+    for text in ("FSDP", "--lr 'fast'", "nearest is --lora-rank", "has 2560", "cannot take turns", "bf16 weights"):
+        assert sum(text in line for line in lines) == 1
 
 
 def test_too_few_gpus_is_a_failure_and_never_a_rehearsal():

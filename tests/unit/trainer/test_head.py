@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from rocm_rl.trainer import head
 @pytest.mark.parametrize("entropy_weight", [0, 0.3])
 @pytest.mark.parametrize("tokens", [0, 1, 23])
 def test_values_and_gradients_match_the_plain_version(monkeypatch, tokens, entropy_weight):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 5 * 50)
+    chunked = partial(head.token_log_probs, chunk_logits=5 * 50)
     monkeypatch.setattr(head, "ALIGNMENT", 4)
     torch.manual_seed(0)
     inputs = torch.randn(tokens, 16, requires_grad=True), torch.randn(50, 16, requires_grad=True)
@@ -18,12 +20,12 @@ def test_values_and_gradients_match_the_plain_version(monkeypatch, tokens, entro
         loss = log_probs @ weights + (entropy_weight * entropy @ weights.flip(0) if entropy_weight else 0)
         return log_probs, entropy, *torch.autograd.grad(loss, inputs)
 
-    torch.testing.assert_close(everything(head.token_log_probs), everything(head.plain_log_probs), atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(everything(chunked), everything(head.plain_log_probs), atol=2e-5, rtol=1e-4)
 
 
-def test_no_allocation_holds_the_whole_batchs_logits(monkeypatch):
+def test_no_allocation_holds_the_whole_batchs_logits():
     tokens, vocabulary = 512, 4096
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 32 * vocabulary)
+    chunked = partial(head.token_log_probs, chunk_logits=32 * vocabulary)
     hidden, weight = torch.randn(tokens, 8, requires_grad=True), torch.randn(vocabulary, 8, requires_grad=True)
 
     def largest(function):
@@ -31,6 +33,4 @@ def test_no_allocation_holds_the_whole_batchs_logits(monkeypatch):
             function(hidden, weight, torch.zeros(tokens, dtype=torch.long), 1.0)[0].sum().backward()
         return max(event.self_cpu_memory_usage for event in profile.events())
 
-    assert (
-        largest(head.token_log_probs) <= 32 * vocabulary * 4 < tokens * vocabulary * 4 <= largest(head.plain_log_probs)
-    )
+    assert largest(chunked) <= 32 * vocabulary * 4 < tokens * vocabulary * 4 <= largest(head.plain_log_probs)

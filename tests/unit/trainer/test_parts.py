@@ -9,7 +9,7 @@ from rocm_rl.config.settings import Optimizer
 from rocm_rl.errors import UsageError
 from rocm_rl.trainer.adam import decode, encode
 from rocm_rl.trainer.attention_log import AttentionLog
-from rocm_rl.trainer.families import family_of
+from rocm_rl.trainer.family import Family
 from rocm_rl.trainer.hf_folder import HfFolder
 from rocm_rl.trainer.model import megatron_config
 from rocm_rl.trainer.optimizer import learning_rate
@@ -30,7 +30,7 @@ from tests import jobs
 )
 def test_gradient_accumulation_fusion_reaches_megatrons_config(target, flags, stack, fused):
     run = jobs.plan(flags, target, jobs.GLM4, stack).runs[0]
-    assert megatron_config(run.settings, family_of(run.shape), trained=True).gradient_accumulation_fusion is fused
+    assert megatron_config(run.settings, Family(run.shape, ()), trained=True).gradient_accumulation_fusion is fused
 
 
 @pytest.mark.parametrize(("name", "power"), [("exp_avg", 1), ("exp_avg_sq", 2)])
@@ -58,13 +58,13 @@ def test_the_attention_backend_is_read_from_transformer_engines_log():
 
 
 def test_weights_that_are_missing_or_unexpected_are_named(tmp_path):
-    family = family_of(jobs.plan(model=jobs.QWEN35).runs[0].shape)
-    rules = family.rules(mtp=False)
+    shape = jobs.plan(model=jobs.QWEN35).runs[0].shape
+    rules = Family(shape, ()).rules(mtp=False)
     names = [name for rule in rules for name in rule.names]
 
     def untrained(stored):
         save_file({name: torch.zeros(1) for name in stored}, tmp_path / "model.safetensors")
-        return untrained_names(family, rules, HfFolder(tmp_path))
+        return untrained_names(shape, rules, HfFolder(tmp_path))
 
     assert untrained([*names, "model.visual.pos", "mtp.fc.weight"]) == ["model.visual.pos", "mtp.fc.weight"]
     with pytest.raises(UsageError, match=r"lacks lm_head\.weight"):

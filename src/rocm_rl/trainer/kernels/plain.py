@@ -10,6 +10,10 @@ def plain_swiglu(x: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def plain_grouped_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+    return torch.cat([rows @ weight.T for rows, weight in zip(x.split(counts), weights.unbind(), strict=True)])
+
+
 def plain_qkv(
     mixed: Tensor, angles: Tensor, positions: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,120 @@
+"""rocm-rl serve: start a model, a PEFT adapter or one of our checkpoints on SGLang, with the catalogue's workarounds.
+
+It listens on loopback until Ctrl-C. Other flags go to SGLang, as in --tp-size 2.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import warnings
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from rocm_rl.cli import export
+from rocm_rl.cli.options import add_target_options, chosen_host, show
+from rocm_rl.cluster import launches
+from rocm_rl.config import peft
+from rocm_rl.config.hub import cache_dir, fetch_model
+from rocm_rl.engine.server import Server
+from rocm_rl.errors import UsageError
+from rocm_rl.plan.model import CommandPlan
+from rocm_rl.plan.needs import require_room_for_downloads
+from rocm_rl.plan.serve import plan_serve
+from rocm_rl.report import plan_text
+from rocm_rl.report.run_folder import new_run_dir
+from rocm_rl.report.screen import Screen
+from rocm_rl.report.signals import stops_interrupt
+from rocm_rl.report.verdict import refuse_blocked
+from rocm_rl.trainer import store
+
+
+def _checkpoint(folder: Path, step: int | None) -> Path | None:
+    if (folder / store.MANIFEST).exists() or store.iterations(folder):
+        return store.find(folder, step)
+    if step is not None:
+        raise UsageError(f"--ckpt-step needs a checkpoint folder, and {folder} is none.")
+    return None
+
+
+def _base_of_adapter(folder: Path) -> str:
+    with suppress(OSError, ValueError, AttributeError):
+        if name := json.loads((folder / peft.CONFIG).read_text(encoding="utf-8-sig")).get("base_model_name_or_path"):
+            return str(name)
+    raise UsageError(f"{folder / peft.CONFIG} names no base model. Give it with --hf-checkpoint.")
+
+
+def _whole_model(source: Path, checkpoint: Path | None, adapter: Path, stack: ExitStack) -> Path:
+    """An adapter is merged, so that no request can get the base model by forgetting to name it."""
+    warnings.simplefilter("ignore")  # Megatron's notes on absent GPU packages
+    from rocm_rl.trainer.export import export, merge_peft
+
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="served-", dir=cache_dir())))
+    if checkpoint:
+        export(checkpoint, source, folder, merge=True)
+    else:
+        merge_peft(adapter, source, folder)
+    return folder
+
+
+def _serve(plan: CommandPlan, model: Path, port: int, stack: ExitStack, screen: Screen) -> None:
+    [run] = plan.runs
+    _, _, module, _, _, *arguments = run.argv
+    for name in run.unset:
+        os.environ.pop(name, None)
+    scratch = stack.enter_context(launches.launch([], screen.say))
+    folder = new_run_dir("serve")
+    folder.mkdir(parents=True)
+    log = stack.enter_context((folder / "server.log").open("w", encoding="utf-8"))
+    screen.service("log", log.name)
+    server = Server(module, model, arguments, scratch, run.env, log, port)
+    with screen.progress("starting the server"):
+        server.wait_until_ready(tell=lambda line: screen.service("server", line[:150]))
+    screen.say(f"Serving at {server.url}/v1, in OpenAI's form. Ctrl-C stops it.", "bold")
+    with suppress(KeyboardInterrupt):
+        server.process.wait()
+        raise server.died("while it was serving")
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("rocm-rl serve", description=__doc__, allow_abbrev=False)
+    parser.add_argument("model", help="a Hugging Face folder or hub id, a PEFT folder, or a --save folder")
+    parser.add_argument("--port", type=int, default=30000, help="(default: 30000; 0 takes a free one)")
+    parser.add_argument("--ckpt-step", type=int, help="iteration to serve instead of the latest")
+    parser.add_argument("--hf-checkpoint", help="the model under a checkpoint or an adapter, if it has moved")
+    parser.add_argument("--skip-workaround", action="append", default=[], metavar="ID", help="leave this one out")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and stop")
+    add_target_options(parser)
+    options, rest = parser.parse_known_args(argv)
+    if not 0 <= options.port < 1 << 16:
+        raise UsageError("--port lies between 0 and 65535.")
+    if (options.target or options.stack) and not options.dry_run:
+        raise UsageError("--target and --stack describe another machine, so they need --dry-run.")
+
+    folder = Path(options.model)
+    checkpoint = _checkpoint(folder, options.ckpt_step)
+    is_adapter = (folder / peft.CONFIG).exists()
+    base = options.model
+    if checkpoint:
+        base = export.source_of(checkpoint, options.hf_checkpoint)
+    elif is_adapter:
+        base = options.hf_checkpoint or _base_of_adapter(folder)
+    screen = Screen(sys.stdout)
+    if not options.dry_run:
+        launches.clear_leftovers(screen.say)
+    plan = plan_serve(base, options.model, rest, chosen_host(options), options.skip_workaround)
+    if options.dry_run:
+        return show(plan, options.json)
+    refuse_blocked(plan)
+    require_room_for_downloads(plan)
+    for line in (*plan_text.brief(plan), *plan.warnings):
+        screen.say(line)
+    with stops_interrupt(), ExitStack() as stack:
+        model = fetch_model(base)
+        if checkpoint or is_adapter:
+            with screen.progress("writing the model"):
+                model = _whole_model(model, checkpoint, folder, stack)
+        _serve(plan, model, options.port, stack, screen)
+    return 0

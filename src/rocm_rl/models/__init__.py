@@ -1,0 +1,1 @@
+"""What each model family is made of. Nothing here imports torch."""

@@ -1,0 +1,62 @@
+"""The families that can be trained, by `model_type`."""
+
+from typing import Any
+
+from rocm_rl.models.parts import FamilySpec, Moe, Mtp
+
+GLM_MOE = Moe(score="sigmoid")
+GLM_MTP = Mtp(
+    prefix="model.layers.{layers}.",
+    embedding_norm="enorm",
+    hidden_norm="hnorm",
+    projection="eh_proj",
+    final_norm="shared_head.norm",
+    copies_tables=True,
+)
+MIMO_MTP = Mtp(
+    prefix="model.mtp_layers.0.",
+    embedding_norm="token_layernorm",
+    hidden_norm="hidden_layernorm",
+    projection="input_proj",
+    final_norm="final_layernorm",
+    hidden_first=True,
+)
+QWEN_MTP = Mtp(
+    prefix="mtp.",
+    embedding_norm="pre_fc_norm_embedding",
+    hidden_norm="pre_fc_norm_hidden",
+    projection="fc",
+    final_norm="norm",
+    block="layers.0.",
+)
+QWEN3_5: dict[str, Any] = {
+    "qk_norm": True,
+    "output_gate": True,
+    "rotary_percent": 0.25,
+    "zero_centred_norms": True,
+    "mtp": QWEN_MTP,
+}
+
+FAMILIES = {
+    "llama": FamilySpec(architecture="LlamaForCausalLM"),
+    "qwen2": FamilySpec(architecture="Qwen2ForCausalLM", qkv_bias=True),
+    "qwen3": FamilySpec(architecture="Qwen3ForCausalLM", qk_norm=True),
+    "qwen3_moe": FamilySpec(architecture="Qwen3MoeForCausalLM", qk_norm=True, moe=Moe(score="softmax")),
+    "qwen3_5": FamilySpec(architecture="Qwen3_5ForConditionalGeneration", **QWEN3_5),
+    "qwen3_5_moe": FamilySpec(
+        architecture="Qwen3_5MoeForConditionalGeneration",
+        moe=Moe(score="softmax", shared="shared_expert", shared_gate=True, stacked=True),
+        **QWEN3_5,
+    ),
+    "glm4": FamilySpec(
+        architecture="Glm4ForCausalLM",
+        qkv_bias=True,
+        interleaved_rope=True,
+        rotary_percent=0.5,
+        sandwich_norms=True,
+        fused_gate_up=True,
+    ),
+    "glm4_moe": FamilySpec(architecture="Glm4MoeForCausalLM", rotary_percent=0.5, moe=GLM_MOE, mtp=GLM_MTP),
+    "glm4_moe_lite": FamilySpec(architecture="Glm4MoeLiteForCausalLM", moe=GLM_MOE, mtp=GLM_MTP),
+    "mimo": FamilySpec(architecture="MiMoForCausalLM", qkv_bias=True, mtp=MIMO_MTP),
+}

@@ -1,0 +1,42 @@
+"""The plan of `rocm-rl serve`: an SGLang server that we start, and so can patch."""
+
+import os
+from collections.abc import Mapping
+
+from rocm_rl.config import flags as flag_io
+from rocm_rl.config.server_flags import ServerFlags
+from rocm_rl.config.sglang_versions import CHANGED_ENGINE, PATCHES_VARIABLE, current_names
+from rocm_rl.errors import UsageError
+from rocm_rl.plan import processes
+from rocm_rl.plan.foreign import Given, plan_server
+from rocm_rl.plan.model import CommandPlan
+from rocm_rl.plan.workarounds import PATCHED_AT_START
+from rocm_rl.rocm.catalogue import catalogue, found_fault
+from rocm_rl.rocm.host import Host
+
+
+def plan_serve(
+    model: str, name: str, words: list[str], host: Host, skipped: list[str], env: Mapping[str, str] = os.environ
+) -> CommandPlan:
+    """`name` is what clients call the model, and `words` are SGLang's flags."""
+    if "sglang" not in host.stack:
+        raise UsageError("Serving needs SGLang. On a CPU, `rocm-rl install-sglang` adds it.")
+    own = ServerFlags({flag.removeprefix(flag_io.PASSTHROUGH): values for flag, values in flag_io.split(words)})
+    processes.refuse_owned(own, processes.SET_AT_LAUNCH | {"model_path": "the command's first word"})
+    host = host if host.can_use_gpus or not host.gpu else host.without_gpus()
+    module, defaults, variables = processes.small_server(host)
+    if host.gpu:
+        defaults, variables = {}, processes.LOOPBACK | host.mask(list(host.free_gpus))
+    flags = {"model_path": [model], "served_model_name": [name.replace(":", "-")], **defaults, **own}
+    arguments = ServerFlags(current_names(flags, host.stack["sglang"])).argv()
+    plan = plan_server(Given(["python", "-m", module], arguments, env, skipped=skipped), host)
+
+    patches = {fault.id: catalogue()[fault.id].patch for fault in plan.faults if fault.id not in skipped}
+    patches = {one: patch for one, patch in patches.items() if patch and host.facts.get(patch) != "unknown"}
+    [run] = plan.runs
+    if patches:
+        variables = variables | {PATCHES_VARIABLE: ",".join(map(str, patches.values()))}
+        module = CHANGED_ENGINE if host.gpu else module
+    faults = [found_fault(one.id, "applied", fix=PATCHED_AT_START) if one.id in patches else one for one in plan.faults]
+    run = run.model_copy(update={"argv": ["python", "-m", module, *run.argv[3:]], "env": variables | run.env})
+    return plan.model_copy(update={"runs": [run], "faults": faults})

@@ -1,0 +1,89 @@
+"""SFT teaches an adapter, `rocm-rl serve` serves it, and distillation passes it on to the whole model."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+from statistics import fmean
+
+import httpx
+import pytest
+
+from tests import jobs
+
+ANSWER = "<think> I add then then get 9</think>\nAnswer: \\boxed{9}"
+STUDENT = "--apply-chat-template --rollout-batch-size 4 --rollout-max-response-len 16 --use-opd --lr 3e-4"
+
+
+def conversations(file, numbers):
+    questions = ({"role": "user", "content": f"What is {number}+1?"} for number in numbers)
+    rows = ({"messages": [question, {"role": "assistant", "content": ANSWER}]} for question in questions)
+    file.write_text("\n".join(map(json.dumps, rows)))
+    return file
+
+
+@pytest.fixture(scope="module")
+def taught(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teaching")
+    train, held_out = conversations(folder / "a.jsonl", [1, 2, 3] * 8), conversations(folder / "b.jsonl", [4, 5, 6])
+    flags = f"""
+        --hf-checkpoint {jobs.miniature("qwen3")} --prompt-data {train} --input-key messages --loss-type sft_loss
+        --num-epoch 12 --rollout-batch-size 8 --global-batch-size 4 --lr 5e-3 --lr-warmup-fraction 0.1 --lora-rank 8
+        --eval-prompt-data held {held_out} --eval-interval 36 --save {folder}/saves --run-dir {folder}/run
+    """
+    done = jobs.cli("train", *flags.split())
+    assert done.returncode == 0, done.stdout + done.stderr
+    return jobs.Finished(folder / "run")
+
+
+def test_sft_lowers_a_held_out_loss_with_no_engine(taught):
+    before, after = taught.series("eval/held/loss")
+    assert after < before / 5
+    assert len(taught.series("train/loss")) == 72
+    assert not taught.result["samples_by_engine"] and not taught.result["warnings"][1:]
+    assert "<think> I add then" in (taught.folder / "samples.jsonl").read_text()
+
+
+@pytest.fixture(scope="module")
+def server(taught):
+    command = [sys.executable, "-m", "rocm_rl", "serve", taught.folder.parent / "saves", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=taught.folder.parent) as process:
+        try:
+            yield next(found[0] for line in process.stdout if (found := re.search(r"http://127\.0\.0\.1:\d+", line)))
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 0
+
+
+def test_serve_answers_as_the_checkpoint_was_taught(server):
+    body = {"model": "any", "messages": [{"role": "user", "content": "What is 4+1?"}], "temperature": 0}
+    reply = httpx.post(f"{server}/v1/chat/completions", json=body | {"max_tokens": 30}, trust_env=False, timeout=60)
+    assert reply.json()["choices"][0]["message"]["content"] == ANSWER
+
+
+def distil(tmp_path, flags):
+    model = jobs.miniature("qwen3")
+    run = jobs.train(tmp_path / "run", f"--prompt-data {model}/prompts.jsonl --rm-type zero {STUDENT} {flags}", model)
+    return run.series("rollout/opd_reverse_kl")
+
+
+def test_distillation_lowers_the_kl_to_a_served_teacher(server, tmp_path):
+    kl = distil(tmp_path, f"--rm-url {server}/generate --num-rollout 12")
+    assert fmean(kl[-2:]) < fmean(kl[:2]) / 2
+
+
+@pytest.mark.slow
+def test_a_teacher_in_the_trainer_does_the_same(taught, server, tmp_path):
+    assert jobs.cli("export", taught.folder.parent / "saves", tmp_path / "teacher", "--merge").returncode == 0
+    kl = distil(tmp_path / "own", f"--opd-teacher-load {tmp_path}/teacher --num-rollout 12 --engine transformers")
+    assert fmean(kl[-2:]) < fmean(kl[:2]) / 2
+    served = distil(tmp_path / "served", f"--rm-url {server}/generate --num-rollout 1 --engine transformers")
+    assert served[0] == pytest.approx(kl[0], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_the_top_k_estimate_is_near_the_sampled_one(server, tmp_path):
+    flags = f"--rm-url {server}/generate --num-rollout 1 --n-samples-per-prompt 32"
+    [sampled], [top] = distil(tmp_path / "a", flags), distil(tmp_path / "b", f"{flags} --opd-log-prob-top-k 8")
+    assert top == pytest.approx(sampled, rel=0.15)
