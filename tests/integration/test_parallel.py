@@ -34,9 +34,8 @@ MODES = {
             ("glm4_moe_lite", flags)
             for flags in (SP, f"{SP} {EXPERTS}", f"{EXPERTS} {DYNAMIC}", UNEVEN, f"{CP} 2 {BSHD}")
         ),
-        *(("qwen3_moe", flags) for flags in (SP, f"{SP} {ETP} 1", f"{CP} 2 {EXPERTS} {RECOMPUTE}", UNEVEN)),
-        *(("qwen3_5_moe", flags) for flags in (f"{SP} {EXPERTS}", f"{CP} 2", UNEVEN)),
-        *(("glm4_moe", flags) for flags in (f"{SP} {EXPERTS}", f"{CP} 2", UNEVEN)),
+        ("qwen3_moe", f"{CP} 2 {EXPERTS} {RECOMPUTE}"),
+        ("glm4_moe", UNEVEN),
     ],
     4: [
         ("glm4", f"{SP} {CP} 2 {DYNAMIC}"),
@@ -44,6 +43,12 @@ MODES = {
         ("qwen3_5", f"{TP} 4 --sequence-parallel"),
         ("qwen3_5", f"{SP} {CP} 2"),
     ],
+}
+# The same parts as above, in the other families that have them.
+MORE_MODES = {
+    "qwen3_moe": (SP, f"{SP} {ETP} 1", UNEVEN),
+    "qwen3_5_moe": (f"{SP} {EXPERTS}", f"{CP} 2", UNEVEN),
+    "glm4_moe": (f"{SP} {EXPERTS}", f"{CP} 2"),
 }
 GLM47_LAYOUT = f"{SP} {UNEVEN} {CP} 2 {EP} 4 --expert-tensor-parallel-size 1 {RECOMPUTE} {OFFLOAD} {DYNAMIC}"
 
@@ -78,6 +83,13 @@ def assert_same_training(ours, one_process):
 @pytest.mark.parametrize(("ranks", "family", "flags"), [(n, *mode) for n, modes in MODES.items() for mode in modes])
 def test_matches_one_process(results, ranks, family, flags):
     assert_same_training(results(ranks)[family, flags], results(1)[family, ""])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", MORE_MODES)
+def test_the_other_layouts_of_each_moe_family(results, tmp_path, family):
+    for split in run_cases(tmp_path, 2, cases((family, flags) for flags in MORE_MODES[family])).values():
+        assert_same_training(split, results(1)[family, ""])
 
 
 REPLAYED = [f"{SP} {EXPERTS} {RECOMPUTE}", f"{UNEVEN} {RECOMPUTE}", f"{CP} 2 {BSHD}", f"{EXPERTS} {DYNAMIC}"]

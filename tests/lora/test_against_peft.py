@@ -37,10 +37,7 @@ LAYOUTS = [
     *(("qwen3_5", flags) for flags in (SP, f"{CP} 2")),
     ("glm4", SP),
     ("glm4_moe_lite", SP),
-    *(
-        ("qwen3_moe", flags)
-        for flags in (SP, f"{SP} {EXPERTS}", f"{EP} 2 {RECOMPUTE}")
-    ),
+    *(("qwen3_moe", flags) for flags in (SP, f"{SP} {EXPERTS}", f"{EP} 2 {RECOMPUTE}")),
     ("glm4_moe", UNEVEN),
     *(("qwen3_5_moe", flags) for flags in (SP, f"{SP} {EXPERTS}", f"{EP} 2")),
 ]
@@ -165,7 +162,9 @@ def test_peft_reads_stacked_experts_of_either_type_and_so_do_we(lora_type, tmp_p
     [sample, *_] = recorded_rollout(0)
     with torch.no_grad():
         theirs = log_probs(PeftModel.from_pretrained(base("qwen3_5_moe"), tmp_path / "stacked"), sample)
-        np.testing.assert_allclose(theirs, log_probs(load_plain_model(tmp_path / "merged", torch.float32), sample), atol=1e-4)
+        np.testing.assert_allclose(
+            theirs, log_probs(load_plain_model(tmp_path / "merged", torch.float32), sample), atol=1e-4
+        )
     if lora_type == "lora":
         assert flags_of(tmp_path / "stacked", shape) == flags_of(tmp_path / "each", shape)
 

@@ -13,7 +13,7 @@ import pytest
 from tests import jobs
 
 ANSWER = "<think> I add then then get 9</think>\nAnswer: \\boxed{9}"
-STUDENT = "--apply-chat-template --rollout-batch-size 4 --rollout-max-response-len 16 --use-opd --lr 3e-4"
+STUDENT = "--apply-chat-template --rollout-batch-size 4 --rollout-max-response-len 16 --use-opd --lr 1e-3"
 
 
 def conversations(file, numbers):

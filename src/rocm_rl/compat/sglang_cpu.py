@@ -70,6 +70,15 @@ def _plain_latent_rope(factory: Any) -> None:
     factory.get_rope_cpu = get_rope_cpu
 
 
+def _plain_shared_expert_gate(qwen2_moe: Any) -> None:
+    """SGLang's is a Triton kernel on every device."""
+
+    def add_gated(hidden: Any, gate_weight: Any, shared: Any, routed: Any) -> None:
+        routed += (hidden @ gate_weight.flatten()).sigmoid()[:, None] * shared
+
+    qwen2_moe.fused_gate_sigmoid_mul_add = add_gated
+
+
 def _import_less(architecture: str) -> None:
     """SGLang imports each of its two hundred models to find one. Skip the files that do not define ours."""
     folder = Path(importlib.import_module("sglang").__path__[0]) / "srt/models"
@@ -89,6 +98,7 @@ def main() -> None:
     sglang_launch.install()
     import_hooks.after_import("sglang.srt.utils.weight_checker", _checksums_without_cuda)
     import_hooks.after_import("sglang.srt.layers.rotary_embedding.factory", _plain_latent_rope)
+    import_hooks.after_import("sglang.srt.models.qwen2_moe", _plain_shared_expert_gate)
     if "--enable-lora" in sys.argv:
         from rocm_rl.compat import sglang_cpu_lora
 

@@ -25,7 +25,8 @@ class Teacher(Judge):
             "logprob_start_len": len(tokens) - count - 1,  # the first entry is always empty
         }
         meta = (await self.ask(body | wanted))["meta_info"]
-        if [entry[1] for entry in meta["input_token_logprobs"][-count:]] != tokens[-count:]:
+        scored = zip(meta["input_token_logprobs"][-count:], tokens[-count:], strict=True)
+        if any(entry[1] not in (token, 0) for entry, token in scored):  # SGLang labels a vocabulary's last token 0
             raise RunError(f"{self.name} scored other tokens than it was sent.")
         return meta[field][-count:]
 

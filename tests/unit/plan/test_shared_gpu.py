@@ -26,7 +26,7 @@ def rehearsal(host, name="glm47-flash-ckpt"):
 def test_it_keeps_the_whole_layout_on_one_gpu(name):
     plan = rehearsal(ONE_GPU, name)
     small, real = plan.runs[0], plan_suite(SUITES[name], NODE, NODE, Options()).runs[0]
-    assert plan.scale == "rehearsal" and not plan.blocking and small.placement.shares_gpu
+    assert plan.scale == "rehearsal" and not plan.blocking and small.placement.shares_gpu == (real.placement.slots > 1)
     assert small.placement.model_copy(update={"devices": real.placement.devices, "shares_gpu": False}) == real.placement
     assert small.settings.parallel.model_ranks == real.settings.parallel.model_ranks
     assert small.engine.drafts == real.engine.drafts and not any("parallel-size" in line for line in plan.dropped)

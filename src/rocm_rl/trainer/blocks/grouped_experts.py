@@ -51,11 +51,11 @@ class GroupedExperts(nn.Module):
 
     def _entry(self, prefix: str, name: str, suffixes: list[str], split_axis: int) -> ShardedTensorFactory:
         """Under the keys that Megatron's own experts have, so that checkpoints move between the two."""
-        own_key = f"{prefix}{name}.weight"
+        own = f"{name}.weight"
         split = (split_axis, self.groups.expt_tp.rank(), self.groups.expt_tp.size())
 
         def build(key: str, weights: Tensor, replica_id: Any, flattened_range: None) -> list[ShardedTensor]:
-            start = f"{key.removesuffix(own_key)}{prefix}experts."
+            start = f"{key.removesuffix(own)}experts."  # not `prefix`: a later pipeline stage renumbers its layers
             return [
                 ShardedTensor.from_rank_offsets(f"{start}{index}.{name}.{suffix}", part, split, replica_id=replica_id)
                 for index, weight in enumerate(weights, self.first)
@@ -63,7 +63,7 @@ class GroupedExperts(nn.Module):
             ]
 
         replica_id = (0, 0, self.groups.expt_dp.rank())
-        return ShardedTensorFactory(own_key, getattr(self, name).weight, build, None, replica_id)
+        return ShardedTensorFactory(prefix + own, getattr(self, name).weight, build, None, replica_id)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> dict[str, ShardedTensorFactory]:
         gate_up = self._entry(prefix, "linear_fc1", ["weight_w", "weight_v"], split_axis=0)

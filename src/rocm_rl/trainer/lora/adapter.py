@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core import tensor_parallel
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
 
 from rocm_rl.config.lora_settings import Lora
@@ -43,6 +43,9 @@ class Adapter(nn.Module):
         count = size[0] // config.expert_model_parallel_size if size[0] > 1 else 1
         parameter: Any = nn.Parameter(torch.empty(count, *size[1:], dtype=config.params_dtype))
         parameter.allreduce = size[0] == 1  # else it belongs to the experts' data-parallel group
+        if size[0] > 1:  # Megatron's gradient norm would take another rank's experts for copies
+            parameter.tensor_model_parallel = True
+            parameter.shared = parallel_state.get_expert_tensor_parallel_rank() > 0
         return parameter
 
     def _factors(self) -> tuple[Tensor, Tensor]:
