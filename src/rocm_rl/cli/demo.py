@@ -42,5 +42,6 @@ def main(argv: list[str]) -> int:
     prompts = cache_dir() / "demo.jsonl"
     prompts.parent.mkdir(parents=True, exist_ok=True)
     prompts.write_text("\n".join(rows) + "\n")
-    one_gpu = ["--colocate"] if detect_host().gpu else []  # on a CPU, a broadcast is the faster push
+    needs_two = bool({"--async", "--fully-async"} & set(argv))
+    one_gpu = ["--colocate"] if detect_host().gpu and not needs_two else []  # on a CPU, a broadcast is the faster push
     return launch(argv, recipe=[*FLAGS.split(), *one_gpu, "--prompt-data", str(prompts)], judge=judge)
