@@ -10,11 +10,18 @@ from tests.integration.ranks import Case, run_cases, series
 from tests.integration.test_parallel import EXPERTS, OFFLOAD, PP, SP, UNEVEN
 
 SMALL_MOMENTS = "--exp-avg-dtype fp16 --exp-avg-sq-dtype fp16"
+IN_FILES = "--stream-optimizer-state-to-disk --offload-train-disk-dir {folder}"
+WAYS_TO_LEAVE = {
+    "slept": "--deterministic-mode",
+    "rebuilt": "--rematerialize-param-from-master-weight",
+    "on disk": f"--offload-train-target disk --offload-train-disk-chunk-mb 1 {IN_FILES}",
+}
 JOBS = {
     "plain": ("qwen3", "--lr-decay-style cosine"),
     "dropout": ("qwen3", f"{SP} --hidden-dropout 0.1 --attention-dropout 0.1"),
     "offloaded": ("glm4_moe_lite", f"{EXPERTS} {OFFLOAD} --enable-mtp-training --async-save"),
     "bf16, small moments": ("qwen3_5", f"--bf16 {OFFLOAD} {SMALL_MOMENTS}"),
+    "in files": ("qwen3", f"--bf16 {IN_FILES} --use-precision-aware-optimizer --main-params-dtype fp16"),
 }
 OTHER_LAYOUTS = {"plain": f"{PP} 2", "offloaded": f"{UNEVEN} --expert-model-parallel-size 1", "bf16, small moments": SP}
 
@@ -28,6 +35,7 @@ def saves(tmp_path_factory):
 def results(tmp_path_factory, saves):
     before, after = {}, {}
     for name, (family, flags) in JOBS.items():
+        flags = flags.format(folder=saves / "files")
         flags, checkpoint = f"{flags} --micro-batch-size 4 --save x --ci-save-model-hash", saves / name / "iter_0000001"
         before[name, "unbroken"] = Case(family, flags)
         before[name, "stopped"] = Case(family, flags, range(2), save=saves / name)
@@ -40,7 +48,8 @@ def results(tmp_path_factory, saves):
         "qwen3_5", f"--bf16 {OFFLOAD} {SMALL_MOMENTS}", range(0), load=saves / "widened/iter_0000000"
     )
     family, flags = JOBS["plain"]
-    for name, more in (("slept", ""), ("rebuilt", "--rematerialize-param-from-master-weight")):
+    for name, way in WAYS_TO_LEAVE.items():
+        more = way.format(folder=saves / "files")
         after["plain", name] = Case(family, f"{flags} --micro-batch-size 4 --use-kl-loss {more}", sleep=True)
     return {
         key: seen
@@ -77,6 +86,11 @@ def test_moments_are_stored_in_their_own_type(results, saves):
     assert types == {"param": torch.float32, "exp_avg": torch.float16, "exp_avg_sq": torch.float16}
 
 
+def test_small_master_weights_need_a_newer_reader_and_no_file_is_left(results, saves):
+    assert store.read_manifest(store.find(saves / "in files")).version == 3
+    assert not list((saves / "files").iterdir())
+
+
 @pytest.mark.parametrize("name", ["plain", "offloaded"])
 def test_the_planned_size_is_the_size_on_disk(results, saves, name):
     family, flags = JOBS[name]
@@ -90,7 +104,7 @@ def test_moments_change_their_type_on_loading(results):
     assert results["widened"]["start_hashes"] != stopped["end_hashes"] == results["narrowed"]["start_hashes"]
 
 
-@pytest.mark.parametrize("how", ["slept", "rebuilt"])
+@pytest.mark.parametrize("how", WAYS_TO_LEAVE)
 def test_leaving_the_device_between_steps_changes_nothing(results, how):
     assert results["plain", how]["bytes_asleep"] == 0
     assert results["plain", how]["end_hashes"] == results["plain", "unbroken"]["end_hashes"]
