@@ -25,11 +25,24 @@ class _Inert:
         pass
 
 
+class _MemoryFormat(_Inert):
+    pass
+
+
+def _memory_format(enum: object, name: str) -> _Inert:
+    """Python 3.11.2, which is Debian 12's, pickles an enum's member as a call of getattr."""
+    if enum is not _MemoryFormat or not name.startswith("TORCH_"):
+        raise pickle.UnpicklingError("it would call builtins.getattr")
+    return _Inert()
+
+
 class _Reader(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):
+            return _memory_format
         if f"{module}.{name}" not in EXPECTED:
             raise pickle.UnpicklingError(f"it would call {module}.{name}")
-        return type("Inert", (_Inert,), {})
+        return _MemoryFormat if name == "_MEM_FORMAT_ENCODING" else type("Inert", (_Inert,), {})
 
 
 def _pickles(path: Path) -> list[bytes]:

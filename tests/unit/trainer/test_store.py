@@ -93,3 +93,15 @@ def test_a_checkpoint_with_pickled_code_is_refused_without_running_it(tmp_path, 
     with pytest.raises(RunError, match=r"it would call posix\.mkdir"):
         pickles.refuse_foreign_code(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_getattr_may_only_name_a_memory_format(tmp_path):
+    def check(owner, name):
+        call = f"cbuiltins\ngetattr\n(ctorch.distributed.checkpoint.metadata\n{owner}\nV{name}\ntR."
+        (tmp_path / ".metadata").write_text(call)
+        pickles.refuse_foreign_code(tmp_path)
+
+    check("_MEM_FORMAT_ENCODING", "TORCH_CONTIGUOUS_FORMAT")  # as Python 3.11.2 writes it
+    for owner, name in (("_MEM_FORMAT_ENCODING", "__init__"), ("Metadata", "TORCH_CONTIGUOUS_FORMAT")):
+        with pytest.raises(RunError, match=r"it would call builtins\.getattr"):
+            check(owner, name)
