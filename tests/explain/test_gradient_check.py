@@ -10,6 +10,7 @@ GLM47 = f"--hf-checkpoint {jobs.GLM47} --enable-mtp-training"
 SOUND = {
     "experts": f"{GLM47} {TP2} --expert-model-parallel-size 2 --expert-tensor-parallel-size 1 --use-kl-loss --use-tis",
     "bf16": f"{GLM47} --bf16",
+    "delta net": f"--hf-checkpoint {jobs.QWEN35} --context-parallel-size 2",
     "stages": f"--hf-checkpoint {jobs.QWEN3} --pipeline-model-parallel-size 2 --entropy-coef 0.1",
 }
 PLANTED = {

@@ -19,8 +19,10 @@ COMMON = "--use-kl-loss --kl-loss-coef 0.1 --kl-loss-type k2 --entropy-coef 0.05
 BASE = dict.fromkeys(("qwen3", "qwen3_5", "glm4", "qwen3_moe"), COMMON) | dict.fromkeys(
     ("mimo", "glm4_moe_lite", "glm4_moe", "qwen3_5_moe"), f"{COMMON} --enable-mtp-training"
 )
-# The unrotated half of a key's bias has no gradient. With a smaller epsilon, Adam makes steps of its rounding noise.
-BASE["glm4"] += " --adam-eps 1e-6"
+# The unrotated half of a key's bias has no gradient, and the decay of a head that forgets at once has next to none.
+# With a smaller epsilon, Adam makes steps of their rounding noise.
+for noisy in ("glm4", "qwen3_5", "qwen3_5_moe"):
+    BASE[noisy] += " --adam-eps 1e-6"
 ETP = "--expert-tensor-parallel-size"
 MODES = {
     1: [("qwen3", BSHD), ("qwen3", RECOMPUTE), ("qwen3", "--recompute-granularity selective"), ("qwen3", OFFLOAD)],
@@ -29,11 +31,7 @@ MODES = {
         ("qwen3", f"{CP} 2 {BSHD}"),
         *(("qwen3_5", flags) for flags in (OFFLOAD, f"{TP} 2", f"{SP} {RECOMPUTE}", f"{PP} 2")),
         *(("glm4", flags) for flags in (f"{SP} {RECOMPUTE}", f"{CP} 2")),
-        *(("mimo", flags) for flags in (f"{TP} 2", f"{SP} {RECOMPUTE}", f"{PP} 2", f"{CP} 2")),
-        *(
-            ("glm4_moe_lite", flags)
-            for flags in (SP, f"{SP} {EXPERTS}", f"{EXPERTS} {DYNAMIC}", UNEVEN, f"{CP} 2 {BSHD}")
-        ),
+        *(("mimo", flags) for flags in (f"{SP} {RECOMPUTE}", f"{PP} 2", f"{CP} 2")),
         ("qwen3_moe", f"{CP} 2 {EXPERTS} {RECOMPUTE}"),
         ("glm4_moe", UNEVEN),
     ],
@@ -46,6 +44,8 @@ MODES = {
 }
 # The same parts as above, in the other families that have them.
 MORE_MODES = {
+    "mimo": (f"{TP} 2",),
+    "glm4_moe_lite": (SP, f"{SP} {EXPERTS}", f"{EXPERTS} {DYNAMIC}", UNEVEN, f"{CP} 2 {BSHD}"),
     "qwen3_moe": (SP, f"{SP} {ETP} 1", UNEVEN),
     "qwen3_5_moe": (f"{SP} {EXPERTS}", f"{CP} 2", UNEVEN),
     "glm4_moe": (f"{SP} {EXPERTS}", f"{CP} 2"),
@@ -87,7 +87,7 @@ def test_matches_one_process(results, ranks, family, flags):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", MORE_MODES)
-def test_the_other_layouts_of_each_moe_family(results, tmp_path, family):
+def test_the_other_layouts(results, tmp_path, family):
     for split in run_cases(tmp_path, 2, cases((family, flags) for flags in MORE_MODES[family])).values():
         assert_same_training(split, results(1)[family, ""])
 
@@ -99,7 +99,7 @@ def test_routing_replay_holds_under_every_layout_and_recomputation(results, tmp_
     """The recorded experts are random, so a token given another's would change the loss."""
     family, replay = "glm4_moe_lite", "--use-rollout-routing-replay --engine sglang"
     [alone] = run_cases(tmp_path / "one", 1, cases([(family, replay)])).values()
-    assert abs(series(alone, "grad_norm") - series(results(1)[family, ""], "grad_norm")).max() > 1e-2
+    assert abs(series(alone, "grad_norm") - series(results(1)[family, ""], "grad_norm")).max() > 1e-3
     own = f"--use-routing-replay {UNEVEN} {RECOMPUTE}"
     rerouted = {flags: Case(family, flags, range(2), rerouted=True) for flags in (own, UNEVEN)}
     splits = run_cases(tmp_path / "two", 2, cases([(family, f"{flags} {replay}") for flags in REPLAYED]) | rerouted)

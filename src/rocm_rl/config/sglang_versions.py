@@ -11,6 +11,7 @@ RENAMED = {
     "disable_cuda_graph": ("0.5.17", ["disable_decode_cuda_graph", "disable_prefill_cuda_graph"]),
     "nsa_prefill_backend": ("0.5.17", ["dsa_prefill_backend"]),
     "nsa_decode_backend": ("0.5.17", ["dsa_decode_backend"]),
+    "max_loras_per_batch": ("1.0.1", ["max_device_loras"]),
 }
 HOOKED = ("0.5.17", "1.0.1")  # the releases whose insides compat/sglang_hooks.py was written against
 # How a plan tells compat/sglang_launch.py what to change in SGLang.
