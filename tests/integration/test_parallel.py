@@ -95,6 +95,7 @@ def test_the_other_layouts(results, tmp_path, family):
 REPLAYED = [f"{SP} {EXPERTS} {RECOMPUTE}", f"{UNEVEN} {RECOMPUTE}", f"{CP} 2 {BSHD}", f"{EXPERTS} {DYNAMIC}"]
 
 
+@pytest.mark.slow
 def test_routing_replay_holds_under_every_layout_and_recomputation(results, tmp_path):
     """The recorded experts are random, so a token given another's would change the loss."""
     family, replay = "glm4_moe_lite", "--use-rollout-routing-replay --engine sglang"

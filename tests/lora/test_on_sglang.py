@@ -4,6 +4,7 @@ import pytest
 
 from tests import jobs
 
+pytestmark = pytest.mark.slow  # in CI, the suite qwen35-9b-lora runs an adapter in SGLang
 SMALL = "--rehearse --self-test --num-rollout 1 --lora-rank 4 --lora-alpha 8"
 JOBS = {
     "qwen3_5_moe": "--target-modules all-linear,in_proj,out_proj --experts-shared-outer-loras --colocate",
@@ -15,9 +16,7 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize(
-    "family", [family if family == "qwen3_5_moe" else pytest.param(family, marks=pytest.mark.slow) for family in JOBS]
-)
+@pytest.mark.parametrize("family", JOBS)
 def test_the_engine_applies_what_the_trainer_trains(tmp_path, family):
     run = jobs.train(tmp_path / "run", f"{SMALL} {JOBS[family]}", jobs.config_folder(family, tmp_path))
     for name in ("adapter_applied", "self_test/gradient", "self_test/decode_after_push", "log_prob_gap_after_push"):
@@ -27,7 +26,6 @@ def test_the_engine_applies_what_the_trainer_trains(tmp_path, family):
     assert 0 < run.series("weights/adapter_bytes")[0] < model.stat().st_size / 5
 
 
-@pytest.mark.slow
 def test_a_missing_adapter_fails_the_run(tmp_path):
     run = jobs.train(tmp_path, "--rehearse --lora-rank 4 --plant-fault missing-adapter", status=1)
     assert run.checks["adapter_applied"]["status"] == "failed"

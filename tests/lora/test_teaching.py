@@ -68,6 +68,7 @@ def distil(tmp_path, flags):
     return run.series("rollout/opd_reverse_kl")
 
 
+@pytest.mark.slow
 def test_distillation_lowers_the_kl_to_a_served_teacher(server, tmp_path):
     kl = distil(tmp_path, f"--rm-url {server}/generate --num-rollout 18")
     assert fmean(kl[-3:]) < 0.8 * fmean(kl[:3])
