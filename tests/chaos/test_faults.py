@@ -28,7 +28,8 @@ def test_a_hung_rank_is_named_soon_after_its_deadline(tmp_path):
     assert all("most recent call first" in stack for stack in stacks)
 
 
-@pytest.mark.parametrize("loop", ["--async", pytest.param("--colocate", marks=pytest.mark.slow)])
+@pytest.mark.slow  # in CI, tests/loops kills an engine
+@pytest.mark.parametrize("loop", ["--async", "--colocate"])
 def test_a_dead_engine_is_replaced_and_every_prompt_is_trained_once(tmp_path, loop):
     with running(tmp_path, f"{loop} --num-rollout 6 --no-rollout-shuffle {SAVING}") as job:
         job.until('"weights/step": 2')
