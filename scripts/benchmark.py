@@ -1,50 +1,58 @@
-"""A GRPO step on one GPU: `rocm-rl train`, tuned and untuned, and TRL's GRPOTrainer. Writes JSON.
+"""A GRPO step on one GPU: `rocm-rl train`, and TRL's GRPOTrainer with colocated vLLM. Writes JSON and a chart.
 
 Qwen3-0.6B's shape with random weights, bf16 with fp32 masters; 16 prompts x 8 samples of 128 + 256 tokens; one
 optimizer step a rollout; no KL; random rewards. Further flags go to `rocm-rl train`.
 
-Apart from that workload, `skewed` and `over-sampled` let responses end at random, and `9b` has Qwen3.5-9B's shape.
+In `skewed`, `over-sampled`, `partial` and `trl-skewed`, responses end at random. `9b` and `9b-lora` have Qwen3.5-9B's
+shape.
 """
 
 import argparse
 import json
 import random
+import shlex
 import subprocess
 import sys
 import tempfile
-import time
-from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 from rocm_rl.report.charts import stacked_bars
 
 HERE = Path(__file__).parent
-SMALL, LARGE = "Qwen/Qwen3-0.6B", "Qwen/Qwen3.5-9B"
+SMALL = "Qwen/Qwen3-0.6B"
+LARGE = "Qwen/Qwen3.5-9B"
+SAMPLES = 128  # in a step
 WARM_UP = 2  # steps
 JOB = """
     --rollout-batch-size 16 --n-samples-per-prompt 8 --rollout-max-prompt-len 128 --rollout-max-response-len 256
     --num-rollout 9 --lr 1e-6 --colocate --no-offload-train --no-offload-rollout --skip-self-test
-    --sglang-mem-fraction-static 0.5 --use-dynamic-batch-size
+    --sglang-mem-fraction-static 0.5
 """
 TUNED = """
-    --fast-engine --sglang-disable-radix-cache --recompute-granularity full --max-tokens-per-gpu 49152
-    --update-weight-buffer-size 2147483648
+    --fast-engine --sglang-disable-radix-cache --recompute-granularity full
+    --use-dynamic-batch-size --max-tokens-per-gpu 49152 --update-weight-buffer-size 2147483648
 """
 # Steps vary with their longest response, so there are more of them. Each still fits in one micro-batch.
 SKEWED = "--rollout-max-response-len 2048 --num-rollout 32 --max-tokens-per-gpu 65536"
 STOPS = list(range(1000, 1600))  # with these, responses end after 250 tokens on average, the longest after some 1,300
+LARGE_ENGINE = "--sglang-max-total-tokens 70000 --sglang-max-running-requests 129"
 SIDES = {
+    "default": "",
     "tuned": TUNED,
-    "untuned": "--no-fused-kernels --score-first --max-tokens-per-gpu 6144",
+    "untuned": "--no-fused-kernels --score-first --use-dynamic-batch-size --max-tokens-per-gpu 6144",
     "skewed": f"{TUNED} {SKEWED}",
     "over-sampled": f"{TUNED} {SKEWED} --over-sampling-batch-size 24",
-    "9b": f"""{TUNED} --num-rollout 2 --max-tokens-per-gpu 6144 --sglang-max-total-tokens 70000
-        --sglang-max-running-requests 129 --optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d
+    "partial": f"{TUNED} {SKEWED} --partial-rollout --use-tis",
+    "9b": f"""{TUNED} {LARGE_ENGINE} --num-rollout 2 --max-tokens-per-gpu 6144
+        --optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d
         --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16
         --offload-train --offload-rollout --rematerialize-param-from-master-weight""",
+    "9b-lora": f"""{LARGE_ENGINE} --num-rollout 4 --lora-rank 32 --lora-alpha 32 --sglang-disable-radix-cache
+        --use-dynamic-batch-size --max-tokens-per-gpu 12288 --recompute-granularity full""",
 }
+PEER_SIDES = {"trl": [], "trl-skewed": ["--stop-token-ids", *map(str, STOPS)]}
 PARTS = {"generation": "rollout", "log-probs": "log_probs", "training": "actor_train", "push": "update_weights"}
 
 
@@ -53,113 +61,97 @@ def reward(args: object, sample: object) -> float:
 
 
 def random_model(name: str, folder: Path) -> Path:
-    if not ((model := folder / Path(name).name) / "config.json").exists():
+    model = folder / Path(name).name
+    if not (model / "config.json").exists():
         subprocess.run([sys.executable, HERE / "random_model.py", name, model], check=True)
     return model
 
 
 def figures(run_dir: Path) -> dict[str, Any]:
-    """Medians over the steps after the warm-up. Of a shorter run, the last step."""
+    """A run's figures over the steps after the warm-up, as medians unless said. Of a shorter run, the last step's."""
     rows = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
 
     def series(name: str) -> list[float]:
         values = [row[name] for row in rows if name in row]
         return values[WARM_UP:] or values[-1:] or [0]
 
-    steps, length = series("perf/step_time"), median(series("rollout/response_lengths"))
+    steps = series("perf/step_time")
+    lengths = series("rollout/response_lengths")
     seconds = {name: median(series(f"perf/{metric}_time")) for name, metric in PARTS.items()}
+    other = max(0, median(steps) - sum(seconds.values()))
     return {
         "step": median(steps),
         "steps": steps,
-        "seconds": seconds | {"other": max(0, median(steps) - sum(seconds.values()))},
-        "response_length": length,
-        "generation_tokens_per_s": 128 * length / seconds["generation"],
+        "seconds": seconds | {"other": other},
+        "response_length": mean(lengths),
+        "generation_tokens_per_s": SAMPLES * median(lengths) / seconds["generation"],
+        "trained_tokens_per_s": SAMPLES * sum(lengths) / sum(steps),
+        "mean_staleness": mean(series("rollout/staleness_mean")),
+        "max_staleness": max(series("rollout/staleness")),
         "trainer_tflops": median(series("perf/actor_train_tflops")),
         "peak_gib": max(series("perf/trainer_peak_bytes")) / 2**30,
         "log_prob_gap": median(series("train/train_rollout_logprob_abs_diff")),
     }
 
 
+def run_side(side: str, command: list[Any]) -> None:
+    if subprocess.run(command, stdout=sys.stderr).returncode:
+        sys.exit(f"The side {side!r} failed, for the reason above.")
+
+
 def ours(side: str, folder: Path, run_dir: Path, flags: list[str]) -> dict[str, Any]:
-    model = random_model(LARGE if side == "9b" else SMALL, folder)
-    (stops := model / "generation_config.json").write_text(
-        json.dumps({"eos_token_id": STOPS} if SKEWED in SIDES[side] else {})
-    )
-    inputs = ["--hf-checkpoint", model, "--prompt-data", model / "prompts.jsonl", "--run-dir", run_dir]
-    inputs += ["--custom-rm-path", f"{HERE / 'benchmark.py'}:reward"]
-    try:
-        command = [sys.executable, "-m", "rocm_rl", "train", *inputs, *JOB.split(), *SIDES[side].split(), *flags]
-        if subprocess.run(command, stdout=sys.stderr).returncode:
-            sys.exit(f"The side {side!r} failed, for the reason above.")
-    finally:
-        stops.unlink()
+    model = random_model(LARGE if side.startswith("9b") else SMALL, folder)
+    generation_config = model / "generation_config.json"
+    generation_config.write_text(json.dumps({"eos_token_id": STOPS} if SKEWED in SIDES[side] else {}))
+    command = [sys.executable, "-m", "rocm_rl", "train", "--run-dir", run_dir]
+    command += ["--hf-checkpoint", model, "--prompt-data", model / "prompts.jsonl"]
+    command += ["--custom-rm-path", f"{HERE / 'benchmark.py'}:reward"]
+    command += [*JOB.split(), *SIDES[side].split(), *flags]
+    run_side(side, command)
     return figures(run_dir)
+
+
+def peer(side: str, folder: Path, result: Path, python: str) -> dict[str, Any]:
+    model = random_model(SMALL, folder)
+    (model / "generation_config.json").unlink(missing_ok=True)  # it holds the stop tokens of our last side
+    run_side(side, [*shlex.split(python), HERE / "benchmark_trl.py", model, result, *PEER_SIDES[side]])
+    return json.loads(result.read_text())
 
 
 def chart(results: dict[str, Any]) -> str:
     bars = {side: results[side]["seconds"] for side in SIDES if side in results}
+    bars |= {side: {"whole step": results[side]["step"]} for side in PEER_SIDES if side in results}
     return stacked_bars(f"Where a step's time goes, on one {results['gpu']}", "seconds", bars)
-
-
-def trl(model: Path, scratch: Path) -> dict[str, Any]:
-    """Its fastest mode that runs without vLLM: transformers' generation, with cuDNN attention off."""
-    import torch
-    from datasets import Dataset
-    from transformers import AutoTokenizer, TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *args: object, **kwargs: object) -> None:
-            torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-            print(f"TRL: step {len(ends)}", file=sys.stderr)
-
-    ends: list[float] = []
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    prompts = [json.loads(line)["prompt"] for line in (model / "prompts.jsonl").read_text().splitlines()]
-    settings = GRPOConfig(
-        output_dir=str(scratch),
-        **{"num_generations": 8, "max_completion_length": 256, "beta": 0.0, "max_steps": 6},
-        **{"per_device_train_batch_size": 32, "gradient_accumulation_steps": 4, "gradient_checkpointing": False},
-        **{"bf16": True, "model_init_kwargs": {"dtype": "float32"}},
-        **{"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_steps": 100},
-    )
-    GRPOTrainer(
-        model=str(model),
-        processing_class=AutoTokenizer.from_pretrained(model, eos_token="<|end|>"),
-        reward_funcs=lambda completions, **unused: [random.random() for _ in completions],
-        args=settings,
-        train_dataset=Dataset.from_dict({"prompt": prompts}),
-        callbacks=[Clock()],
-    ).train()
-    steps = [later - earlier for earlier, later in pairwise(ends)]
-    return {"step": median(steps), "steps": steps, "peak_gib": torch.cuda.max_memory_allocated() / 2**30}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--sides", nargs="+", choices=[*SIDES, "trl"], default=["tuned", "untuned", "trl"])
+    parser.add_argument("--sides", nargs="+", choices=[*SIDES, *PEER_SIDES], default=["default", "tuned", "trl"])
+    parser.add_argument("--peer-python", help="the command of a Python that has TRL and vLLM")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"), help="gets the JSON, a chart and the runs")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "rocm-rl-random"))
     options, flags = parser.parse_known_args()
+    if PEER_SIDES.keys() & set(options.sides) and not options.peer_python:
+        parser.error("TRL's sides need --peer-python. Leave them out with --sides.")
     results: dict[str, Any] = {"flags": flags}
 
-    def note(**more: object) -> None:
+    def record(**more: object) -> None:
         results.update(more)
         (options.out / "benchmark.json").write_text(json.dumps(results, indent=1))
 
     options.out.mkdir(parents=True, exist_ok=True)
-    for side in (side for side in options.sides if side != "trl"):
-        note(**{side: ours(side, options.folder, options.out / side, flags)})
+    for side in options.sides:
+        if side in PEER_SIDES:
+            result = peer(side, options.folder, options.out / f"{side}.json", options.peer_python)
+        else:
+            result = ours(side, options.folder, options.out / side, flags)
+        record(**{side: result})
 
     import torch  # only now does this process take a part of the GPU
     from benchmark_trainer import matmul_tflops
 
-    note(gpu=torch.cuda.get_device_name(), matmul_tflops=matmul_tflops())
-    if results.keys() & SIDES.keys():
-        (options.out / "benchmark.svg").write_text(chart(results))
-    if "trl" in options.sides:
-        note(trl=trl(random_model(SMALL, options.folder), options.out / "trl"))
+    record(gpu=torch.cuda.get_device_name(), matmul_tflops=matmul_tflops())
+    (options.out / "benchmark.svg").write_text(chart(results))
     print(json.dumps(results, indent=1))
 
 
