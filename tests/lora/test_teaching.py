@@ -9,11 +9,15 @@ from statistics import fmean
 
 import httpx
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from tests import jobs
 
 ANSWER = "<think> I add then then get 9</think>\nAnswer: \\boxed{9}"
 STUDENT = "--apply-chat-template --rollout-batch-size 4 --rollout-max-response-len 16 --use-opd --lr 1e-3"
+# With fewer samples or a constant rate, noise hides the trend.
+LESSON = "--n-samples-per-prompt 16 --num-rollout 40 --lr-decay-style linear"
 
 
 def conversations(file, numbers):
@@ -68,19 +72,40 @@ def distil(tmp_path, flags):
     return run.series("rollout/opd_reverse_kl")
 
 
-@pytest.mark.slow
-def test_distillation_lowers_the_kl_to_a_served_teacher(server, tmp_path):
-    kl = distil(tmp_path, f"--rm-url {server}/generate --num-rollout 18")
-    assert fmean(kl[-3:]) < 0.8 * fmean(kl[:3])
+@pytest.fixture(scope="module")
+def teacher(taught):
+    folder = taught.folder.parent / "teacher"
+    assert jobs.cli("export", taught.folder.parent / "saves", folder, "--merge").returncode == 0
+    return folder
+
+
+def kl_by_transformers(samples_file, teacher):
+    model = AutoModelForCausalLM.from_pretrained(teacher, dtype=torch.float32)
+    differences = []
+    for sample in map(json.loads, samples_file.read_text().splitlines()):
+        tokens = torch.tensor(sample["tokens"])
+        student = torch.tensor(sample["rollout_log_probs"])
+        log_probs = model(tokens[None, :-1]).logits[0].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+        differences += (student - log_probs[-len(student) :]).tolist()
+    return fmean(differences)
 
 
 @pytest.mark.slow
-def test_a_teacher_in_the_trainer_does_the_same(taught, server, tmp_path):
-    assert jobs.cli("export", taught.folder.parent / "saves", tmp_path / "teacher", "--merge").returncode == 0
-    kl = distil(tmp_path / "own", f"--opd-teacher-load {tmp_path}/teacher --num-rollout 18 --engine transformers")
-    assert fmean(kl[-3:]) < 0.8 * fmean(kl[:3])
-    served = distil(tmp_path / "served", f"--rm-url {server}/generate --num-rollout 1 --engine transformers")
-    assert served[0] == pytest.approx(kl[0], abs=1e-4)
+def test_distillation_lowers_the_kl_to_a_served_teacher(server, teacher, tmp_path):
+    kl = distil(tmp_path, f"--rm-url {server}/generate {LESSON} --save-samples")
+    assert fmean(kl[-3:]) < fmean(kl[:3]) / 2
+    assert kl[-1] == pytest.approx(kl_by_transformers(tmp_path / "run/samples/39.jsonl", teacher), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_teacher_in_the_trainer_does_the_same(server, teacher, tmp_path):
+    in_trainer = f"--opd-teacher-load {teacher} --engine transformers"
+    kl = distil(tmp_path / "lesson", f"{in_trainer} {LESSON}")
+    assert fmean(kl[-3:]) < fmean(kl[:3]) / 2
+    greedy = "--num-rollout 1 --rollout-top-k 1"  # so that both teachers score the same responses
+    own = distil(tmp_path / "own", f"{in_trainer} {greedy}")
+    served = distil(tmp_path / "served", f"--rm-url {server}/generate --engine transformers {greedy}")
+    assert served == pytest.approx(own, abs=1e-4)
 
 
 @pytest.mark.slow
