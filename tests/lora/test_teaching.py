@@ -10,9 +10,10 @@ from statistics import fmean
 import httpx
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
+from rocm_rl.engine.reference import load_plain_model
 from tests import jobs
+from tests.agents.referee import saved_samples
 
 ANSWER = "<think> I add then then get 9</think>\nAnswer: \\boxed{9}"
 STUDENT = "--apply-chat-template --rollout-batch-size 4 --rollout-max-response-len 16 --use-opd --lr 1e-3"
@@ -79,10 +80,10 @@ def teacher(taught):
     return folder
 
 
-def kl_by_transformers(samples_file, teacher):
-    model = AutoModelForCausalLM.from_pretrained(teacher, dtype=torch.float32)
+def kl_by_transformers(samples, teacher):
+    model = load_plain_model(teacher, torch.float32)
     differences = []
-    for sample in map(json.loads, samples_file.read_text().splitlines()):
+    for sample in samples:
         tokens = torch.tensor(sample["tokens"])
         student = torch.tensor(sample["rollout_log_probs"])
         log_probs = model(tokens[None, :-1]).logits[0].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
@@ -94,7 +95,8 @@ def kl_by_transformers(samples_file, teacher):
 def test_distillation_lowers_the_kl_to_a_served_teacher(server, teacher, tmp_path):
     kl = distil(tmp_path, f"--rm-url {server}/generate {LESSON} --save-samples")
     assert fmean(kl[-3:]) < fmean(kl[:3]) / 2
-    assert kl[-1] == pytest.approx(kl_by_transformers(tmp_path / "run/samples/39.jsonl", teacher), abs=1e-3)
+    last_samples = saved_samples(jobs.Finished(tmp_path / "run"), 39)
+    assert kl[-1] == pytest.approx(kl_by_transformers(last_samples, teacher), abs=1e-3)
 
 
 @pytest.mark.slow
