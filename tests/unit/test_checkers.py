@@ -73,6 +73,7 @@ def test_sound_numbers_pass_and_identical_samples_warn():
         ("eval_metric_key", {}, "--ci-metric-checker-key eval/other"),
         ("mixed_rewards", {"rollout/mixed_groups": 0}, "--rollout-max-response-len 512"),
         ("gradient_norm", {"train/grad_norm": 0}, ""),
+        ("gradient_norm", {"train/grad_norm": 0, "train/step": 3, "rollout/mixed_groups": 0.5}, ""),
     ],
 )
 def test_a_planted_fault_fails_its_check(name, changes, flags):
@@ -90,6 +91,12 @@ def test_the_exceptions():
     assert check_all({"train/ppo_kl": -1e-3}, model=jobs.GLM47)[0]["ppo_kl"].status == "passed"
     resumed = check_all({"train/step": 3, "train/kl_loss": 0.1, "rollout/ref_log_probs": -1})[0]
     assert not {"initial_kl_loss", "log_probs_vs_reference"} & resumed.keys()
+
+
+def test_a_resumed_miniature_may_have_learnt_its_sums():
+    all_right = {"train/step": 3, "rollout/mixed_groups": 0, "train/grad_norm": 0}
+    checks, _ = check_all(all_right, "--rollout-max-response-len 512")
+    assert checks["mixed_rewards"].status == checks["gradient_norm"].status == "disabled"
 
 
 def test_the_entropy_ceiling_is_armed_as_in_miles():

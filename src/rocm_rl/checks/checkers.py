@@ -28,6 +28,7 @@ class Checkers:
         self.rehearsal = run.scale == "rehearsal"
         self.replays = run.settings.algorithm.use_rollout_routing_replay  # the reference model routes for itself
         self.mixed_groups: list[float] = []
+        self.began_untrained = False  # else the run was resumed
         self.grad_norms: list[float] = []
         self.best_eval = -math.inf
         self.gap_watch = GapWatch(run)
@@ -67,6 +68,7 @@ class Checkers:
 
     def rollout(self, rollout_id: int, groups: list[Group], metrics: Metrics) -> None:
         untrained = rollout_id == 0
+        self.began_untrained |= untrained
         self.mixed_groups.append(metrics["rollout/mixed_groups"])
         identical = all(len({tuple(sample.response_tokens) for sample in group}) == 1 for group in groups)
         if identical and len(groups[0]) > 1:
@@ -136,16 +138,23 @@ class Checkers:
         if (threshold := self.flags.ci_metric_checker_threshold) is not None:
             meaning = f"the best {self.flags.ci_metric_checker_key}"
             self.record.above("eval_metric", self.best_eval, threshold, meaning, or_equal=True)
-        if not (self.rehearsal and self.grad_norms):
-            return
-        # Other rewards, other data or an early stop may leave every reward of a miniature the same.
-        stops = self.settings.rollout.rollout_stop or self.settings.rollout.rollout_max_context_len
-        own = (
-            self.settings.reward.custom_rm_path or self.settings.rewards_itself or self.settings.episodes.max_turns == 1
-        )
-        built_in = self.settings.reward.rm_type in ("math", "dapo", "deepscaler") and not (own or stops)
+        if self.rehearsal and self.grad_norms:
+            self._miniature_was_trained()
+
+    def _grades_the_miniatures_sums(self) -> bool:
+        """Other rewards, other data or an early stop may leave every reward of a miniature the same."""
+        settings = self.settings
+        stops = settings.rollout.rollout_stop or settings.rollout.rollout_max_context_len
+        own = settings.reward.custom_rm_path or settings.rewards_itself or settings.episodes.max_turns == 1
+        return settings.reward.rm_type in ("math", "dapo", "deepscaler") and not (own or stops)
+
+    def _miniature_was_trained(self) -> None:
+        """Only an untrained miniature is right half of the time. One from a checkpoint may have learnt its sums."""
+        graded = self._grades_the_miniatures_sums()
+        must_be_mixed = graded and self.began_untrained
         if self.mixed_groups and not self.settings.trains_mtp_only:
             share = sum(self.mixed_groups) / len(self.mixed_groups)
-            self.record.above("mixed_rewards", share, 0, "the share of groups with mixed rewards", built_in)
-        expected = built_in or self.settings.algorithm.is_supervised or self.settings.algorithm.use_opd
+            self.record.above("mixed_rewards", share, 0, "the share of groups with mixed rewards", must_be_mixed)
+        has_advantages = must_be_mixed or (graded and any(self.mixed_groups))
+        expected = has_advantages or self.settings.algorithm.is_supervised or self.settings.algorithm.use_opd
         self.record.above("gradient_norm", max(self.grad_norms), 0, "the largest gradient norm", expected)
