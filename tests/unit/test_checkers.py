@@ -129,6 +129,18 @@ def test_a_gap_that_is_high_for_the_kind_of_model_warns_once_and_points_to_parit
         assert "stays below" in warning and "rocm-rl parity" in warning
 
 
+def test_a_gap_over_stale_tokens_is_not_blamed_on_the_kernels_alone():
+    assert "older weights" in gap_warnings([0.1], stale=True)[0] and "older weights" not in gap_warnings([0.1])[0]
+
+
+def test_a_model_that_has_learnt_one_answer_is_not_taken_for_a_greedy_engine():
+    warnings = []
+    checkers = Checkers(jobs.plan("", "mi355x").runs[0], CheckRecord(), warnings.append)
+    for tokens in ((1, 2), (1, 1)):
+        checkers.rollout(1, [[sample([token], [-1], 1) for token in tokens]], SOUND)
+    assert not warnings
+
+
 def test_a_growing_gap_warns_before_it_is_high():
     [warning] = gap_warnings(np.linspace(0.005, 0.025, 30))
     assert "has grown" in warning and "rocm-rl parity" in warning

@@ -33,6 +33,7 @@ class Checkers:
         self.best_eval = -math.inf
         self.gap_watch = GapWatch(run)
         self.all_rewards_tied = False  # in the latest rollout
+        self._has_varied = False  # within a group
         self._warned_of_unsampled = False
 
     @property
@@ -71,7 +72,8 @@ class Checkers:
         self.began_untrained |= untrained
         self.mixed_groups.append(metrics["rollout/mixed_groups"])
         identical = all(len({tuple(sample.response_tokens) for sample in group}) == 1 for group in groups)
-        if identical and len(groups[0]) > 1:
+        self._has_varied |= not identical
+        if len(groups[0]) > 1 and not self._has_varied:  # a greedy engine is so from the start; a model may learn to be
             self.warn(IDENTICAL_SAMPLES)
         fresh_gap = log_prob_gap(flatten(groups), version=rollout_id)
         self.gap("log_prob_gap", fresh_gap)

@@ -12,6 +12,11 @@ STALE_ALLOWANCE = 0.03  # for what training has changed since an older sample wa
 WINDOW = 5  # rollouts
 GROWTH = 2
 ADVICE = "`rocm-rl parity`, given this job's flags, finds which side is off."
+STALE_ADVICE = (
+    "These tokens were sampled from older weights, so the gap includes what training has changed since. "
+    "A lower --lr or --max-staleness shrinks that part, and --use-tis corrects for it. "
+    "`rocm-rl parity`, given this job's flags, tells whether the two also differ on the same weights."
+)
 
 
 class GapWatch:
@@ -25,13 +30,13 @@ class GapWatch:
             self.kind = "a model with experts in bf16"
             self.limit = EXPERTS_LIMIT
         self._gaps: dict[bool, list[float]] = {False: [], True: []}  # by whether the samples were stale
-        self._warned: set[str] = set()
+        self._warned: set[tuple[str, bool]] = set()
 
-    def _once(self, name: str, text: str) -> list[str]:
-        if name in self._warned:
+    def _once(self, name: str, stale: bool, text: str) -> list[str]:
+        if (name, stale) in self._warned:
             return []
-        self._warned.add(name)
-        return [f"The log-prob gap between trainer and engine {text}. {ADVICE}"]
+        self._warned.add((name, stale))
+        return [f"The log-prob gap between trainer and engine {text}. {STALE_ADVICE if stale else ADVICE}"]
 
     def warnings(self, gap: float, stale: bool) -> list[str]:
         """Take the next rollout's gap."""
@@ -40,8 +45,8 @@ class GapWatch:
         limit = self.limit + STALE_ALLOWANCE if stale else self.limit
         found = []
         if not gap <= limit:
-            found += self._once("high", f"is {gap:.3g}, where {self.kind} stays below {limit:g}")
+            found += self._once("high", stale, f"is {gap:.3g}, where {self.kind} stays below {limit:g}")
         first, latest = mean(gaps[:WINDOW]), mean(gaps[-WINDOW:])
         if len(gaps) >= 2 * WINDOW and latest > max(GROWTH * first, limit / 3):
-            found += self._once("growing", f"has grown from {first:.3g} to {latest:.3g}")
+            found += self._once("growing", stale, f"has grown from {first:.3g} to {latest:.3g}")
         return found
