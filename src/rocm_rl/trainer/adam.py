@@ -53,6 +53,13 @@ def convert(name: str, source: Tensor, target: Tensor) -> None:
         encode(name, decode(name, source), target)
 
 
+def upload(master: Tensor, weight: Tensor) -> None:
+    """From the host. Each piece is rounded while the one before it travels."""
+    for source, target in zip(master.split(HOST_PIECE), weight.split(HOST_PIECE), strict=True):
+        pinned = torch.empty(len(source), dtype=weight.dtype, pin_memory=True)
+        target.copy_(pinned.copy_(source), non_blocking=True)
+
+
 def _zeros(count: int, dtype: torch.dtype, device: torch.device, folder: Path | None) -> Tensor:
     """With `folder` they lie in a file, of which the kernel keeps as much in memory as it has room for."""
     if not (folder and count):
@@ -134,8 +141,7 @@ class Adam:
         weights = [shard.data[part] for shard, part in batch]
         if self.settings.steps_on_host and self.settings.overlap_cpu_optimizer_d2h_h2d:
             for weight, master in zip(weights, values["param"], strict=True):
-                pinned = torch.empty(len(master), dtype=weight.dtype, pin_memory=True)
-                weight.copy_(pinned.copy_(master), non_blocking=True)
+                upload(master, weight)
         else:
             for dtype in {weight.dtype for weight in weights}:  # up to torch 2.10, one call writes only one type
                 pairs = [pair for pair in zip(weights, values["param"], strict=True) if pair[0].dtype == dtype]
