@@ -29,7 +29,7 @@ MODES = {
     2: [
         *(("qwen3", flags) for flags in ("", DYNAMIC, f"{DYNAMIC} {BSHD}", f"{TP} 2", SP, f"{PP} 2", f"{CP} 2")),
         ("qwen3", f"{CP} 2 {BSHD}"),
-        *(("qwen3_5", flags) for flags in (OFFLOAD, f"{TP} 2", f"{SP} {RECOMPUTE}", f"{PP} 2")),
+        *(("qwen3_5", flags) for flags in (OFFLOAD, f"{TP} 2", f"{SP} {RECOMPUTE}", f"{PP} 2", f"{CP} 2 {BSHD}")),
         *(("glm4", flags) for flags in (f"{SP} {RECOMPUTE}", f"{CP} 2")),
         *(("mimo", flags) for flags in (f"{SP} {RECOMPUTE}", f"{PP} 2", f"{CP} 2")),
         ("qwen3_moe", f"{CP} 2 {EXPERTS} {RECOMPUTE}"),

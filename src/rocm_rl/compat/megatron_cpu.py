@@ -94,7 +94,7 @@ def _delta_net() -> None:
     """FLA's kernels need a GPU. Megatron has a torch version of the main one, but insists on FLA all the same."""
     from megatron.core.ssm import gated_delta_net
 
-    _patch(gated_delta_net, HAVE_FLA=True, chunk_gated_delta_rule=gated_delta_net.torch_chunk_gated_delta_rule)
+    _patch(gated_delta_net, HAVE_FLA=True)
     _patch(gated_delta_net, l2norm=lambda x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6))
     _patch(gated_delta_net, causal_conv1d_fn=None)
 

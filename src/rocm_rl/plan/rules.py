@@ -55,7 +55,6 @@ def _check_teacher(settings: Settings, shape: ModelShape, require: Require) -> N
         return
     check_family(teacher, of_teacher)
     of_teacher(teacher.vocab >= shape.vocab, f"It has {teacher.vocab} tokens, and the student has {shape.vocab}.")
-    of_teacher(not teacher.delta_net or settings.batching.qkv_format == "bshd", "It needs --qkv-format bshd.")
     ways = settings.parallel.tensor_model_parallel_size
     sizes = teacher.heads, teacher.kv_heads, teacher.ffn, teacher.vocab
     of_teacher(not any(size % ways for size in sizes), f"TP {ways} does not divide its heads, MLP width or vocabulary.")
@@ -80,10 +79,6 @@ def _check_model(settings: Settings, shape: ModelShape, require: Require) -> Non
     )
     outside = [token for token in settings.rollout.rollout_stop_token_ids if token >= shape.vocab]
     require(not outside, f"--rollout-stop-token-ids {_choices(outside)}: the model has {shape.vocab} tokens.")
-    require(
-        not shape.delta_net or settings.batching.qkv_format == "bshd",
-        "Megatron's GatedDeltaNet cannot take packed input. Pass --qkv-format bshd.",
-    )
     require(
         settings.rollout.rollout_max_response_len < shape.max_positions,
         f"--rollout-max-response-len leaves no room for a prompt: the model has {shape.max_positions} positions.",
@@ -117,10 +112,6 @@ def _check_flags(settings: Settings, require: Require) -> None:
         loop.lead >= 0,
         f"Pushing every {loop.update_weights_interval} rounds needs --max-staleness {loop.update_weights_interval - 1} "
         "or more.",
-    )
-    require(
-        settings.batching.max_tokens_per_gpu or not settings.batching.use_dynamic_batch_size,
-        "--use-dynamic-batch-size needs --max-tokens-per-gpu.",
     )
     budget = settings.batching.ref_actor_config.get("max_tokens_per_gpu", 1)
     require(isinstance(budget, int) and budget > 0, "--ref-actor-config: max_tokens_per_gpu must be a whole number.")
@@ -226,7 +217,7 @@ def _check_batch(settings: Settings, require: Require) -> None:
         f"{settings.step_samples:,}. Lower --rollout-batch-size, --n-samples-per-prompt or --global-batch-size.",
     )
     prompts, group, step = rollout.rollout_batch_size, rollout.n_samples_per_prompt, settings.step_samples
-    ranks = gpu_counts(settings)[0] // settings.parallel.model_ranks
+    ranks = max(1, gpu_counts(settings)[0] // settings.parallel.model_ranks)  # too few GPUs are named elsewhere
     unit = ranks * (1 if batching.use_dynamic_batch_size else batching.micro_batch_size)
     steps = batching.num_steps_per_rollout
     require(

@@ -97,6 +97,10 @@ def find_workarounds(job: Job, host: Host) -> Workarounds:
             found.avoided[fault.id] = fault.ours
         elif fault.patch:
             _patch(fault, fault.patch, job, facts, found)
+        elif action == "applied" and job.ours and fault.instead and fault.instead.applies(facts):
+            found.flags |= flag_io.parse(fault.instead.flags)
+            found.faults.append(found_fault(fault.id, "applied", fix=fault.instead.fix))
+            facts = current_facts()
         elif action == "applied":
             _apply(fault, job, facts, found)
             facts = current_facts()

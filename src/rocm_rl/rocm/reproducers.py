@@ -83,22 +83,20 @@ def graph_capture(rank: int, ranks: int, store: str) -> str:
 
 def fla(*unused: Any) -> str:
     _need_gpu("fla")
-    from megatron.core.ssm import gated_delta_net as net
-
     from rocm_rl.compat import fla_0_6
+    from rocm_rl.trainer.kernels.delta_rule import delta_rule, plain_delta_rule
 
     fla_0_6.install()
     q, k, v = (torch.nn.functional.normalize(torch.randn(1, 200, 8, 128, device="cuda"), dim=-1) for _ in range(3))
     decay, beta = -torch.rand(1, 200, 8, device="cuda"), torch.rand(1, 200, 8, device="cuda")
+    cu_seqlens = torch.tensor([0, 37, 200], device="cuda")
 
     def run(rule: Any, dtype: torch.dtype) -> list[torch.Tensor]:
         inputs = [x.to(dtype).requires_grad_() for x in (q, k, v)]
-        out = rule(*inputs, g=decay, beta=beta.to(dtype))[0].float()
+        out = rule(*inputs, decay, beta.to(dtype), cu_seqlens).float()
         return [out, *torch.autograd.grad(out.square().sum(), inputs)]
 
-    pairs = zip(
-        run(net.chunk_gated_delta_rule, torch.bfloat16), run(net.torch_chunk_gated_delta_rule, q.dtype), strict=True
-    )
+    pairs = zip(run(delta_rule, torch.bfloat16), run(plain_delta_rule, q.dtype), strict=True)
     error = max(float((ours - plain).norm() / plain.norm()) for ours, plain in pairs)
     assert error < 0.05, f"FLA is {error:.0%} off its plain torch version"
     return f"forward and backward within {error:.1%} of plain torch"

@@ -1,4 +1,4 @@
-"""Our own norm and attention, for hosts without Transformer Engine.
+"""Our own norm and attention, for hosts without Transformer Engine. The attention also serves inside its layers.
 
 Megatron's stand-ins refuse sequence parallelism, packed input and context parallelism, and build the score matrix.
 """

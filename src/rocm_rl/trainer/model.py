@@ -19,7 +19,7 @@ from rocm_rl.plan.trainer_memory import CHUNK_LOGITS, chunk_logits
 from rocm_rl.trainer.family import Family
 from rocm_rl.trainer.head import token_log_probs
 from rocm_rl.trainer.hf_folder import HfFolder
-from rocm_rl.trainer.layers import FusedMlp, OwnLayers
+from rocm_rl.trainer.layers import Attention, FusedMlp, OwnLayers
 from rocm_rl.trainer.mapping import Rule
 from rocm_rl.trainer.microbatch import MicroBatch, Predictions
 from rocm_rl.trainer.shards import entries_of, shards_of
@@ -128,6 +128,8 @@ def _backend(settings: Settings) -> Any:
     from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
     backend = TESpecProvider()
+    if settings.layers.attention_backend == "local":
+        backend.core_attention = lambda: Attention
     if settings.lora.lora_rank:  # an adapter reads its layer's input, which a folded norm would hide
         backend.fuse_layernorm_and_linear = lambda: False
         backend.column_parallel_layer_norm_linear = lambda: None

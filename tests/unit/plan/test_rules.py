@@ -35,7 +35,6 @@ def test_impossible_batches_are_refused_with_values_that_work(flags):
         (jobs.QWEN3, "--update-weights-interval 2", "needs --async"),
         (jobs.QWEN3, "--fully-async --max-staleness 1 --update-weights-interval 3", "--max-staleness 2 or more"),
         (jobs.QWEN3, "--num-iters-per-train-update 8", "These would work: 1, 2, 4"),
-        (jobs.QWEN3, "--use-dynamic-batch-size", "needs --max-tokens-per-gpu"),
         (jobs.QWEN3, "--enable-mtp-training", "MTP layer"),
         (jobs.QWEN3, "--transformer-impl transformer_engine", "Transformer Engine, which is not installed"),
         (jobs.QWEN3, """--resource '{"critic": [1, 1]}'""", "The roles are"),
@@ -45,7 +44,6 @@ def test_impossible_batches_are_refused_with_values_that_work(flags):
         (jobs.QWEN3, "--recompute-granularity full --recompute-num-layers 5", "These do: 1, 2, 3, 4, 6"),
         (jobs.QWEN3, "--rotary-interleaved", "has no such feature"),
         (jobs.QWEN3, "--normalization LayerNorm", "has RMSNorm"),
-        (jobs.QWEN35, "--qkv-format thd", "cannot take packed input"),
         (jobs.QWEN3, "--lora-alpha 32", "give --lora-rank too"),
         (jobs.QWEN3, "--lora-rank 8 --target-modules q_proj,lm_head", "lm_head names nothing .* q_proj, k_proj"),
         (jobs.QWEN3, "--lora-rank 8 --target-modules layers.0.*_proj --pipeline-model-parallel-size 2", "no adapter"),
@@ -83,3 +81,13 @@ def test_too_few_gpus_is_a_failure_and_never_a_rehearsal():
     for target in ("cpu", "h100"):
         with pytest.raises(RunError, match="GPU"):
             jobs.plan("--scale auto --require-gpu", target)
+
+
+@pytest.mark.parametrize("split", ["tensor-model", "pipeline-model", "context"])
+def test_a_split_over_more_gpus_than_the_trainer_has_is_refused(split):
+    with pytest.raises(UsageError, match="takes a multiple of 4 trainer GPUs, not 2"):
+        jobs.plan(f"--actor-num-gpus-per-node 2 --{split}-parallel-size 4", "mi300x")
+
+
+def test_a_blocked_split_is_still_planned_as_a_rehearsal():
+    assert jobs.plan("--rehearse --actor-num-gpus-per-node 1 --tensor-model-parallel-size 3", "mi300x").blocking

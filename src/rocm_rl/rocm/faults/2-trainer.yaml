@@ -24,21 +24,6 @@
   overrides: true
   flags: [--attention-backend, auto]
 
-- id: te-no-backend-for-thd
-  kind: flag-conflict
-  source: https://github.com/redai-infra/Relax/blob/main/amd/qwen3-4b-dapo-math.md
-  confirmed: true
-  cause: >-
-    ROCm's Transformer Engine 2.4 has no attention kernel for causal packed input. Asking for flash turns the other
-    kernels off, even when flash-attn is absent. With bshd, Miles and slime refuse --use-dynamic-batch-size.
-  fix: Pass --qkv-format bshd --attention-backend auto.
-  when: [{platform: rocm, layers: transformer_engine, stack.te: "<2.5"}]
-  action: applied
-  advised_when: [{framework: other, flag.use_dynamic_batch_size: true}]
-  flags: [--qkv-format, bshd, --attention-backend, auto]
-  symptom: No dot product attention backend is available
-  setting: ['(?i)\bthd(_thd_thd)?\b', 'flash-attn.*not (installed|found)']
-
 - id: te-flash-backend-with-mla
   kind: flag-conflict
   source: https://github.com/radixark/miles/pull/2518
@@ -53,6 +38,38 @@
   symptom: No dot product attention backend is available
   context: ['multi_latent_attention\.py']
   setting: ['multi_latent_attention[ .=]+True', 'does not support MLA', 'head_dim_qk != head_dim_v']
+
+- id: mimo-async-recipe
+  kind: collective-hang
+  source: https://github.com/radixark/miles/pull/1615
+  confirmed: true
+  cause: >-
+    The asynchronous MiMo job passed on MI350 with Transformer Engine free to choose its attention kernel, SGLang's own
+    all-reduce off, and no CPU pinning. The report does not say which of the three it needs; none changes results.
+  fix: Pass --attention-backend auto --sglang-disable-custom-all-reduce, and set SGLANG_SET_CPU_AFFINITY=0.
+  when: [{platform: rocm, model.family: mimo, flag.async: true}]
+  action: applied
+  flags: [--attention-backend, auto, --sglang-disable-custom-all-reduce]
+  env: {SGLANG_SET_CPU_AFFINITY: "0"}
+
+- id: te-no-backend-for-thd
+  kind: flag-conflict
+  source: https://github.com/redai-infra/Relax/blob/main/amd/qwen3-4b-dapo-math.md
+  confirmed: true
+  cause: >-
+    ROCm's Transformer Engine 2.4 has no attention kernel for causal packed input. Asking for flash turns the other
+    kernels off, even when flash-attn is absent. With bshd, Miles and slime refuse --use-dynamic-batch-size.
+  fix: Pass --qkv-format bshd --attention-backend auto.
+  when: [{platform: rocm, layers: transformer_engine, stack.te: "<2.5"}]
+  action: applied
+  advised_when: [{framework: other, flag.use_dynamic_batch_size: true}]
+  flags: [--qkv-format, bshd, --attention-backend, auto]
+  instead:
+    when: [{flag.qkv_format: thd, flag.attention_backend: [auto, local], flag.deterministic_mode: false}]
+    flags: [--attention-backend, local]
+    fix: Our own attention runs inside Transformer Engine's layers (--attention-backend local), so nothing is padded.
+  symptom: No dot product attention backend is available
+  setting: ['(?i)\bthd(_thd_thd)?\b', 'flash-attn.*not (installed|found)']
 
 - id: nvte-env-baked-into-image
   kind: flag-conflict
@@ -245,16 +262,3 @@
   flags: [--ci-disable-logprobs-checker]
   symptom: 'AssertionError.*(log_?probs|CI check)|Check log_prob'
   setting: ['(?i)glm-?4[._]?7|glm4_?moe_?lite']
-
-- id: mimo-async-recipe
-  kind: collective-hang
-  source: https://github.com/radixark/miles/pull/1615
-  confirmed: true
-  cause: >-
-    The asynchronous MiMo job passed on MI350 with Transformer Engine free to choose its attention kernel, SGLang's own
-    all-reduce off, and no CPU pinning. The report does not say which of the three it needs; none changes results.
-  fix: Pass --attention-backend auto --sglang-disable-custom-all-reduce, and set SGLANG_SET_CPU_AFFINITY=0.
-  when: [{platform: rocm, model.family: mimo, flag.async: true}]
-  action: applied
-  flags: [--attention-backend, auto, --sglang-disable-custom-all-reduce]
-  env: {SGLANG_SET_CPU_AFFINITY: "0"}

@@ -8,7 +8,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 
 from rocm_rl.config.shape import ModelShape
-from rocm_rl.trainer.layers import FusedSelfAttention, OwnLayers
+from rocm_rl.trainer.layers import Attention, FusedSelfAttention
 from rocm_rl.trainer.mapping import Rule, fused_qkv, rename
 
 CAUSAL = {"attn_mask_type": AttnMaskType.causal}
@@ -24,7 +24,7 @@ def spec(shape: ModelShape, backend: Any, config: Any) -> ModuleSpec:
         k_layernorm=qk_norm,
     )
     plain_heads = shape.rotary_percent == 1 and not (config.rotary_interleaved or config.attention_output_gate)
-    ours = isinstance(backend, OwnLayers) and config.recompute_granularity != "selective"
+    ours = parts.core_attention is Attention and config.recompute_granularity != "selective"
     return ModuleSpec(FusedSelfAttention if plain_heads and ours else SelfAttention, params=CAUSAL, submodules=parts)
 
 

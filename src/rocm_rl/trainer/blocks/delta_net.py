@@ -1,15 +1,19 @@
 """GatedDeltaNet: linear attention with a recurrent state."""
 
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
+from megatron.core.ssm import gated_delta_net
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
 from megatron.core.transformer import ModuleSpec
 from torch import Tensor, nn
 
 from rocm_rl.config.shape import ModelShape
+from rocm_rl.trainer.kernels.delta_rule import delta_rule, plain_delta_rule
 from rocm_rl.trainer.mapping import Rule, rename, stacked
 
 
@@ -27,30 +31,86 @@ class HeadNorm(nn.Module):
         return F.rms_norm(x.float(), x.shape[-1:], weight, self.eps)
 
 
+@dataclass(frozen=True)
+class Sequences:
+    """Indices into whole sequences that are laid end to end."""
+
+    cu_seqlens: Tensor
+    spaced: Tensor  # each token's place when the sequences lie too far apart for the convolution to join them
+    spaced_length: int
+    of_rank: Tensor  # [context-parallel ranks, tokens]: what each holds
+    from_ranks: Tensor  # each token's place when the ranks' parts are laid end to end
+
+
+@lru_cache(maxsize=16)  # all layers of a micro-batch share it, and FLA's own caches go by identity
+def _sequences(lengths: tuple[int, ...], gap: int, ranks: int, device: torch.device) -> Sequences:
+    sizes = torch.tensor(lengths)
+    places = torch.arange(sum(lengths))
+    spaced = places + gap * torch.arange(len(lengths)).repeat_interleave(sizes)
+    of_rank = places[None]
+    if ranks > 1:  # rank r holds chunks r and 2 x ranks - 1 - r of a sequence
+        halves = [sequence.view(2, ranks, -1) for sequence in places.split(lengths)]
+        of_rank = torch.cat([part for early, late in halves for part in (early, late.flip(0))], 1)
+    return Sequences(
+        cu_seqlens=F.pad(sizes.cumsum(0), (1, 0)).to(device),
+        spaced=spaced.to(device),
+        spaced_length=int(spaced[-1]) + 1,
+        of_rank=of_rank.to(device),
+        from_ranks=of_rank.flatten().argsort().to(device),
+    )
+
+
 class DeltaNet(GatedDeltaNet):
-    """Under context parallelism each rank runs the recurrence over the whole sequence, and projects only its part."""
+    """Megatron's parameters, with a forward pass that takes packed input and context parallelism.
+
+    Under the latter each rank runs the recurrence over the whole sequence, and projects only its part.
+    """
 
     A_log: nn.Parameter
-    sp_size: int
 
     def __init__(self, *args: Any, cp_comm_type: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.A_log.data = self.A_log.data.float()  # it is exponentiated twice, so bf16 would shift every decay
         self.cp = self.pg_collection.cp
-        if self.cp.size() > 1:
-            self.sp_size *= self.cp.size()  # Megatron takes a sequence to be this many times as long as its input
-            self.in_proj.register_forward_hook(self._whole_sequence)
-            self.out_proj.register_forward_pre_hook(self._own_chunks)
 
-    def _whole_sequence(self, module: Any, inputs: Any, output: tuple[Tensor, None]) -> tuple[Tensor, None]:
-        """Rank r holds chunks r and 2 x ranks - 1 - r of a sequence."""
-        gathered = tensor_parallel.gather_from_sequence_parallel_region(output[0].contiguous(), group=self.cp)
-        early, late = gathered.unflatten(0, (self.cp.size(), 2, -1)).unbind(1)
-        return torch.cat([early, late.flip(0)]).flatten(0, 1), None
+    def forward(self, hidden_states: Tensor, packed_seq_params: Any = None, **unused: Any) -> tuple[Tensor, None]:
+        """[tokens, batch, hidden] in and out."""
+        projected, _ = self.in_proj(hidden_states)
+        ranks = self.cp.size()
+        lengths = packed_seq_params.lengths if packed_seq_params else [len(projected) * ranks]
+        sequences = _sequences(tuple(lengths), self.conv_kernel_dim - 1, ranks, projected.device)
+        if ranks > 1:
+            gathered = tensor_parallel.gather_from_sequence_parallel_region(projected.contiguous(), group=self.cp)
+            projected = gathered.index_select(0, sequences.from_ranks)
+        out = self._mix(projected.transpose(0, 1), sequences if packed_seq_params else None).transpose(0, 1)
+        if ranks > 1:
+            out = out.index_select(0, sequences.of_rank[self.cp.rank()])
+        return self.out_proj(out.contiguous())
 
-    def _own_chunks(self, module: Any, inputs: tuple[Tensor]) -> tuple[Tensor]:
-        chunks = inputs[0].chunk(2 * self.cp.size())
-        return (torch.cat([chunks[self.cp.rank()], chunks[-1 - self.cp.rank()]]),)
+    def _convolve(self, x: Tensor, packed: Sequences | None) -> Tensor:
+        if packed:
+            spaced = x.new_zeros(1, packed.spaced_length, x.shape[2]).index_copy_(1, packed.spaced, x)
+            return self._convolve(spaced, None).index_select(1, packed.spaced)
+        channels = x.transpose(1, 2).contiguous()
+        if gated_delta_net.causal_conv1d_fn is None or self.config.deterministic_mode:
+            return F.silu(self.conv1d(channels)[..., : x.shape[1]]).transpose(1, 2)
+        return gated_delta_net.causal_conv1d_fn(channels, self.conv1d.weight[:, 0], activation="silu").transpose(1, 2)
+
+    def _mix(self, projected: Tensor, packed: Sequences | None) -> Tensor:
+        """All that lies between the two projections, on [batch, tokens, ...]."""
+        keys = self.qk_dim // self.tp_size
+        values = self.v_dim // self.tp_size
+        heads = self.num_v_heads_local_tp
+        qkv, gate, beta, alpha = projected.split([2 * keys + values, values, heads, heads], -1)
+        q, k, v = self._convolve(qkv, packed).split([keys, keys, values], -1)
+        q, k = (gated_delta_net.l2norm(x.unflatten(2, (-1, self.key_head_dim)).contiguous()) for x in (q, k))
+        if (repeats := self.num_value_heads // self.num_key_heads) > 1:
+            q, k = (x.repeat_interleave(repeats, 2) for x in (q, k))
+        v = v.unflatten(2, (heads, -1)).contiguous()
+        decay = -self.A_log.exp() * F.softplus(alpha.contiguous().float() + self.dt_bias)
+        rule = delta_rule if v.is_cuda and not self.config.deterministic_mode else plain_delta_rule
+        out = rule(q, k, v, decay, beta.contiguous().sigmoid(), packed.cu_seqlens if packed else None)
+        return self._apply_gated_norm(out, gate.unflatten(2, (heads, -1)).contiguous()).view(gate.shape)
 
 
 def spec(shape: ModelShape, backend: Any, config: Any) -> ModuleSpec:
