@@ -1,9 +1,10 @@
 """The fast server on a CPU, in Triton's interpreter. Each kernel prints its name when SGLang calls it."""
 
 import importlib
+import os
 
 from rocm_rl.compat import sglang_cpu
-from rocm_rl.engine import fast_server
+from rocm_rl.engine import fast_server, trials
 from rocm_rl.engine.kernels import decode, sampling
 
 
@@ -18,7 +19,12 @@ def _announced(kernel):
 sglang_cpu.allow_imports()
 # An older SGLang registers models that transformers now has.
 importlib.import_module("transformers").AutoConfig.register = lambda *args, **kwargs: None
-sampling.sample, decode.attend, decode.suits = _announced(sampling.sample), _announced(decode.attend), lambda *_: True
+sampling.draw, decode.attend, decode.suits = _announced(sampling.draw), _announced(decode.attend), lambda *_: True
+trials.seconds, trials.TOKENS = lambda work: 1, 8  # the interpreter's speed says nothing
+if os.environ.get("WRONG_KERNELS"):
+    sample, attend = sampling.sample, decode.attend
+    sampling.sample = lambda logits, temperatures, noise: sample(logits, 2 * temperatures, noise)
+    decode.attend = lambda *args: attend(*args[:-1], 2 * args[-1])
 fast_server.install_in_http_process()
 fast_server.install_in_worker()  # on a CPU, workers are forked
 sglang_cpu.main()

@@ -3,7 +3,10 @@
 import base64
 import os
 import pickle
+from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from rocm_rl.cluster import launches
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.sglang_versions import HOOKED, has_update_sessions
 from rocm_rl.config.shape import read_config
+from rocm_rl.engine import trials
 from rocm_rl.engine.server import Server
 from rocm_rl.engine.sglang import _completion
 from rocm_rl.miniature.cache import ensure_miniature
@@ -28,34 +32,72 @@ def _entry(name, tensor):
     return SimpleNamespace(name=name, shape=tensor.shape, dtype=tensor.dtype, start_idx=0, end_idx=tensor.nbytes)
 
 
-@pytest.mark.parametrize("version", HOOKED)
-def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_path):
-    model, log = ensure_miniature(shrink_config(read_config("Qwen/Qwen3-4B"))), tmp_path / "log"
-    referee = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+@contextmanager
+def serving(version, log, **more_env):
+    """The server, and its referee."""
+    model = ensure_miniature(shrink_config(read_config("Qwen/Qwen3-4B")))
     _, flags, env = small_server(target_host("cpu"))
     flags = ServerFlags(flags | {"attention_backend": ["triton"], "skip_tokenizer_init": []}).argv()
     env |= {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(map(str, [jobs.sglang_source(version), jobs.ROOT]))}
-
-    def responses(**sampling):
-        """The tokens of each, and the referee's log-probs for every place."""
-        body = {"sampling_params": {"max_new_tokens": 4, "ignore_eos": True, "temperature": 3, **sampling}}
-        outputs = server.request("/generate", body | {"input_ids": PROMPTS, "return_logprob": True})
-        for prompt, output in zip(PROMPTS, outputs, strict=True):
-            assert "output_token_logprobs" not in output["meta_info"]
-            tokens, log_probs = (completion := _completion(output["meta_info"])).tokens, completion.log_probs
-            assert tokens == output["output_ids"]
-            logits = referee(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1]
-            yield tokens, log_probs, logits
-
     with launches.launch() as scratch, log.open("w") as file:
-        server = Server("tests.kernels.interpreted_server", model, flags, scratch, env, file)
+        server = Server("tests.kernels.interpreted_server", model, flags, scratch, env | more_env, file)
         server.wait_until_ready()
+        yield server, AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+def generate(server, referee, lengths=(4, 7), **sampling):
+    """The tokens of each response, their log-probs, and the referee's logits. One ends while the other goes on."""
+    params = [{"max_new_tokens": length, "ignore_eos": True, "temperature": 3, **sampling} for length in lengths]
+    outputs = server.request("/generate", {"input_ids": PROMPTS, "sampling_params": params, "return_logprob": True})
+    for prompt, output in zip(PROMPTS, outputs, strict=True):
+        assert "output_token_logprobs" not in output["meta_info"]
+        completion = _completion(output["meta_info"])
+        assert completion.tokens == output["output_ids"]
+        logits = referee(torch.tensor([[*prompt, *completion.tokens]])).logits[0, len(prompt) - 1 : -1]
+        yield completion.tokens, completion.log_probs, logits
+
+
+def assert_right_log_probs(server, referee):
+    for lengths in ((4, 7), (7, 4)):
+        for length, (tokens, log_probs, logits) in zip(lengths, generate(server, referee, lengths), strict=True):
+            assert log_probs == pytest.approx((logits / 3).log_softmax(-1)[range(length), tokens].tolist(), abs=1e-3)
+
+
+def test_a_wrong_kernel_fails_its_trial_and_sglangs_own_serves(tmp_path):
+    with serving(HOOKED[0], tmp_path / "log", WRONG_KERNELS="1") as (server, referee):
+        assert_right_log_probs(server, referee)
+    assert sorted(server.notes) == [
+        f"The {part} of --fast-engine stays off: its results differ from SGLang's."
+        for part in ("decode attention", "sampler")
+    ]
+
+
+def test_a_kernel_that_is_slower_or_raises_fails_its_trial(monkeypatch, capsys):
+    logits, temperatures, cpu = torch.randn(2, 50), torch.ones(2, 1), torch.device("cpu")
+    monkeypatch.setattr(trials.sampling, "sample", trials.sampling.plain_sample)
+
+    def passes(their_time, our_time):
+        monkeypatch.setattr(trials, "seconds", Mock(side_effect=[their_time, our_time]))
+        theirs = partial(trials.sampling.draw, temperatures=temperatures)
+        return trials.passes("sampler", partial(trials.sampler, logits, temperatures, theirs), cpu)
+
+    state = torch.get_rng_state()
+    assert passes(1, 1.05) and not passes(1, 2) and not passes(1, RuntimeError("out of\nregisters"))
+    assert torch.get_rng_state().equal(state)
+    slower, raised = capsys.readouterr().out.splitlines()
+    assert "2.0 times as long" in slower and "RuntimeError: out of registers" in raised
+
+
+@pytest.mark.parametrize("version", HOOKED)
+def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_path):
+    log = tmp_path / "log"
+    with serving(version, log) as (server, referee):
+        responses = partial(generate, server, referee)
         for tokens, _, logits in responses(top_k=1):
             assert tokens == logits.argmax(-1).tolist()
-        assert "called attend" in log.read_text() and "called sample" not in log.read_text()
-        for tokens, log_probs, logits in responses():
-            assert log_probs == pytest.approx((logits / 3).log_softmax(-1)[range(4), tokens].tolist(), abs=1e-3)
-        assert "called sample" in log.read_text()
+        assert log.read_text().count("called attend") > 1 and "called draw" not in log.read_text()
+        assert_right_log_probs(server, referee)
+        assert "called draw" in log.read_text() and not server.notes
         [(greedy, *_), _] = responses(temperature=0, max_new_tokens=6)
         [(cut, *_), _] = responses(temperature=0, max_new_tokens=6, ignore_eos=False, stop_token_ids=[greedy[3]])
         assert len(greedy) == 6 and cut == greedy[: greedy.index(greedy[3]) + 1]
@@ -73,5 +115,4 @@ def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_p
             for path in ("/begin_weight_update", "/update_weights_from_tensor", "/end_weight_update"):
                 if "tensor" in path or has_update_sessions(version):
                     server.request(path, update | {"load_format": "flattened_bucket"} if "tensor" in path else {})
-            for tokens, log_probs, logits in responses():
-                assert log_probs == pytest.approx((logits / 3).log_softmax(-1)[range(4), tokens].tolist(), abs=1e-3)
+            assert_right_log_probs(server, referee)

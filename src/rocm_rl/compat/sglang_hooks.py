@@ -4,10 +4,12 @@ SGLang's sampler goes over the logits a dozen times, and its Triton attention al
 cases are replaced: not greedy, truncated or seeded sampling, nor attention with sinks, caps or scaled caches.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 # The options of SGLang's decode attention that change its result, each with the value that turns it off.
@@ -24,13 +26,43 @@ def _samples_plainly(info: Any) -> bool:
     return not any(special) and not any(extras) and info.sampling_seed is None
 
 
-def replace_sampler(sample: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
-    """`sample` takes logits and temperatures, and returns tokens and their log-probs."""
+def _is_capturing(tensor: Tensor) -> bool:
+    """No trial can run while a graph is captured. SGLang runs each batch size once before that."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _on_all_ranks(verdict: bool, group: Any, device: torch.device) -> bool:
+    if dist.get_world_size(group) == 1:
+        return verdict
+    agreed = torch.tensor(int(verdict), device=device)
+    dist.all_reduce(agreed, dist.ReduceOp.MIN, group)
+    return bool(agreed)
+
+
+def replace_sampler(sample: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], trial: Callable[..., bool]) -> None:
+    """`sample` takes logits and temperatures, and returns tokens and their log-probs.
+
+    `trial` gets the same, and SGLang's sampler as a function of the logits. It says, once, whether `sample` serves.
+    """
     from sglang.srt.layers import sampler
+
+    def tried(self: Any, output: Any, info: Any, rest: tuple[Any, ...]) -> bool:
+        logits = output.next_token_logits
+
+        def theirs(own_logits: Tensor) -> tuple[Tensor, Tensor]:
+            own = copy.copy(output)
+            own.next_token_logits = own_logits
+            tokens = original(self, own, info, True, [0] * len(logits), [None] * len(logits), *rest)
+            return tokens, own.next_token_logprobs
+
+        if not verdicts and not _is_capturing(logits):  # ranks that sampled differently would draw other tokens
+            verdicts.append(_on_all_ranks(trial(logits, info.temperatures, theirs), self.tp_sync_group, logits.device))
+        return any(verdicts)
 
     def forward(self: Any, output: Any, info: Any, scored: bool, tops: Any, named: Any, *rest: Any, **more: Any) -> Any:
         more_log_probs = scored and (any(tops) or any(named) or sampler.SGLANG_RETURN_ORIGINAL_LOGPROB)
-        if more or more_log_probs or not len(output.next_token_logits) or not _samples_plainly(info):
+        is_plain = not (more or more_log_probs) and len(output.next_token_logits) and _samples_plainly(info)
+        if not (is_plain and tried(self, output, info, rest)):
             return original(self, output, info, scored, tops, named, *rest, **more)
         tokens, log_probs = sample(output.next_token_logits, info.temperatures)
         torch._assert_async(log_probs.sum() < torch.inf, "The logits hold NaN or infinity.")  # as torch's sampler would
@@ -39,21 +71,42 @@ def replace_sampler(sample: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -
         self._sync_token_ids_across_tp(tokens, info)
         return tokens
 
+    verdicts: list[bool] = []
     original, sampler.Sampler.forward = sampler.Sampler.forward, forward
 
 
-def replace_decode_attention(attend: Callable[..., None], suits: Callable[[Tensor, Tensor, Tensor], bool]) -> None:
-    """`attend` takes queries, both pools, the output, the sequences' edges, their slots, and the scale."""
+def replace_decode_attention(
+    attend: Callable[..., None], suits: Callable[[Tensor, Tensor, Tensor], bool], trial: Callable[..., bool]
+) -> None:
+    """`attend` takes queries, both pools, the output, the sequences' edges, their slots, and the scale.
+
+    `trial` gets queries, keys, the scale, the most splits and SGLang's kernel. It runs once for each shape of heads.
+    """
     from sglang.kernels.ops.attention import decode_attention
+
+    def tried(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+        q, keys = args[:2]
+        scratch_logits, scratch_lse, splits, most_splits, scale = args[6:11]
+
+        def theirs(*tensors_and_splits: Any) -> None:
+            *tensors, count = tensors_and_splits
+            original(*tensors, scratch_logits, scratch_lse, torch.full_like(splits, count), *args[9:], **options)
+
+        heads = q.shape[1:], keys.shape[1:]
+        if heads not in verdicts and not _is_capturing(q):
+            verdicts[heads] = trial(q, keys, scale, most_splits, theirs)
+        return verdicts.get(heads, False)
 
     def forward(*args: Any, **options: Any) -> None:
         plain = all(options.get(name, off) == off for name, off in OFF.items())
         plain &= all(options.get(name) is None for name in ABSENT)
-        if plain and args[11:] == (1.0, 1.0) and suits(*args[:3]):  # those two are the caches' scales
+        plain &= args[11:] == (1.0, 1.0)  # the caches' scales
+        if plain and suits(*args[:3]) and tried(args, options):
             attend(*args[:6], args[10])
         else:
             original(*args, **options)
 
+    verdicts: dict[Any, bool] = {}
     original, decode_attention.decode_attention_fwd = decode_attention.decode_attention_fwd, forward
 
 

@@ -2,18 +2,24 @@
 
 import importlib.metadata
 import runpy
+from typing import Any
 
 from torch import Tensor
 
 from rocm_rl.compat import sglang_hooks, sglang_launch, sglang_quiet_steps
 from rocm_rl.config.sglang_versions import is_release
+from rocm_rl.engine import trials
 from rocm_rl.engine.kernels import decode, sampling
 
 FIRST_IMPORT = "sglang.srt.server_args"  # SGLang's modules import each other in circles
 
 
-def _sample(logits: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
-    return sampling.sample(logits, temperatures, sampling.noise_for(logits))
+def _sampler_passes(logits: Tensor, *rest: Any) -> bool:
+    return trials.passes("sampler", lambda: trials.sampler(logits, *rest), logits.device)
+
+
+def _attention_passes(q: Tensor, *rest: Any) -> bool:
+    return trials.passes("decode attention", lambda: trials.decode_attention(q, *rest), q.device)
 
 
 def install_in_http_process() -> None:
@@ -23,8 +29,8 @@ def install_in_http_process() -> None:
 
 def install_in_worker() -> None:
     importlib.import_module(FIRST_IMPORT)
-    sglang_hooks.replace_sampler(_sample)
-    sglang_hooks.replace_decode_attention(decode.attend, decode.suits)
+    sglang_hooks.replace_sampler(sampling.draw, _sampler_passes)
+    sglang_hooks.replace_decode_attention(decode.attend, decode.suits, _attention_passes)
     sglang_hooks.keep_bucket_views()
     if is_release(importlib.metadata.version("sglang"), sglang_quiet_steps.VERSION):
         sglang_quiet_steps.install()

@@ -17,6 +17,9 @@ class Engine(Protocol):
     def abort(self) -> None:
         """Make each running request return with the tokens that it has."""
 
+    def notes(self) -> list[str]:
+        """For the user, of what runs otherwise than was planned."""
+
     def require_alive(self) -> None: ...
 
     def release(self) -> None:

@@ -136,6 +136,9 @@ class ReferenceEngine:
         self.version = version
         return self.version
 
+    def notes(self) -> list[str]:
+        return []
+
     def scramble(self) -> None:
         for tensor in self.weights.values():
             tensor.normal_()

@@ -30,6 +30,7 @@ from rocm_rl.rocm.health import bypassing_proxy
 
 _PRCTL, PR_SET_PDEATHSIG = ctypes.CDLL(None).prctl, 1
 INIT_METHOD = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
+NOTE = "rocm-rl note: "  # in its output, before a line that is meant for the user
 REUSE_SECONDS = 2  # of an idle connection. The server drops one after 5
 PORTS = range(7000, 10000)  # below Ray's workers' ports, and below those that the kernel hands out
 
@@ -98,6 +99,7 @@ class Server:
             start_new_session=True,  # Ctrl-C is for the driver, which stops everything in order
         )
         self.batches_logged = 0  # its scheduler logs one every few dozen steps
+        self.notes: list[str] = []
         self._tail: deque[str] = deque(maxlen=200)
         self._copier = threading.Thread(target=self._copy_output, daemon=True)
         self._copier.start()
@@ -124,6 +126,8 @@ class Server:
         for line in self.process.stdout:
             self._tail.append(line.replace(self._key, "***").rstrip())  # SGLang logs all its arguments
             self.batches_logged += " batch, #" in line or " batch. #" in line
+            if NOTE in line:
+                self.notes.append(line.partition(NOTE)[2].strip())
             if "error while attempting to bind" in line:  # it would go on without a port, for ever
                 self.process.kill()
             with contextlib.suppress(ValueError):  # the log has been closed

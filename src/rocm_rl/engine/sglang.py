@@ -69,6 +69,9 @@ class SglangEngine:
         self._has_prefixes, self._forgetting = True, threading.Lock()
         self.server = Server(plan.module, model, ["--random-seed", str(seed), *args], scratch)
         self.server.wait_until_ready(math.inf)  # the driver's watchdog keeps the deadline
+        if run.settings.engine.fast_engine and run.placement.devices:  # the first token that is drawn tries our sampler
+            body = {"input_ids": [0], "sampling_params": {"max_new_tokens": 2}, "return_logprob": True}
+            self.server.request("/generate", body)
         self.server.request("/freeze_gc", {})  # a full collection over all that it imported stalls decoding
 
     @contextlib.contextmanager
@@ -115,6 +118,9 @@ class SglangEngine:
     @property
     def progress(self) -> int:
         return self.server.batches_logged
+
+    def notes(self) -> list[str]:
+        return self.server.notes
 
     def require_alive(self) -> None:
         if self.server.process.poll() is not None:

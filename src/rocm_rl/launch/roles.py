@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,8 @@ class Roles:
         else:
             self._announce(starts + self.trainers.begin_build(sources.weights, sources.teacher))
             self.weights.engines_started()
-        for note in self.trainers.run(TrainerWorker.notes)[0]:
+        notes = chain(self.trainers.run(TrainerWorker.notes)[0], *self.engines.run(Engine.notes))
+        for note in dict.fromkeys(notes):
             self.screen.warn(note)
         if sources.checkpoint and sources.manifest:
             self.trainers.run(TrainerWorker.load, sources.checkpoint)

@@ -19,7 +19,10 @@ def noise_for(logits: Tensor) -> Tensor:
 
 
 def plain_sample(logits: Tensor, temperatures: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    every, rows = (logits.float() / temperatures.view(-1, 1)).log_softmax(-1), torch.arange(len(logits))
+    every, rows = (
+        (logits.float() / temperatures.view(-1, 1)).log_softmax(-1),
+        torch.arange(len(logits), device=logits.device),
+    )
     blocks = F.pad(every, (0, -every.shape[1] % BLOCK), value=-torch.inf).unflatten(1, (-1, BLOCK))
     block = (blocks.logsumexp(-1) - noise[:, BLOCK:].log()).argmax(-1)
     tokens = block * BLOCK + (blocks[rows, block] - noise[:, :BLOCK].log()).argmax(-1)
@@ -72,3 +75,8 @@ def sample(logits: Tensor, temperatures: Tensor, noise: Tensor) -> tuple[Tensor,
     _totals[count, rows](logits, temperatures, totals, stride, width, BLOCK)
     _draw[(rows,)](logits, temperatures, totals, noise, tokens, log_probs, stride, width, BLOCK, blocks)
     return tokens, log_probs
+
+
+def draw(logits: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+    """Tokens and their log-probs, with fresh noise."""
+    return sample(logits, temperatures, noise_for(logits))

@@ -1,0 +1,83 @@
+"""Each kernel of --fast-engine against SGLang's own code, once, on the engine's GPU and at the job's sizes."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_rl.engine.kernels import decode, sampling
+from rocm_rl.engine.server import NOTE
+
+REPEATS = 10
+SLOWER = 1.1  # beyond the noise of so short a measurement
+TOKENS = 512  # of each sequence in the attention's trial
+POOL_BYTES = 256 << 20  # of its keys, and again of its values: more than a GPU's caches hold
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    work()
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(REPEATS):
+        work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def _verdict(agrees: bool, ours: float, theirs: float) -> str | None:
+    if not agrees:
+        return "its results differ from SGLang's"
+    return f"it takes {ours / theirs:.1f} times as long as SGLang's" if ours > SLOWER * theirs else None
+
+
+def passes(part: str, trial: Callable[[], str | None], device: torch.device) -> bool:
+    """`trial` returns its complaint. The random numbers that it draws are drawn again afterwards."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        try:
+            complaint = trial()
+        except Exception as error:  # a compiler may raise anything
+            complaint = f"it raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    if complaint:
+        print(f"{NOTE}The {part} of --fast-engine stays off: {complaint}.", flush=True)
+    return not complaint
+
+
+def sampler(logits: Tensor, temperatures: Tensor, theirs: Callable[[Tensor], tuple[Tensor, Tensor]]) -> str | None:
+    """The two draw other tokens, but each token's log-prob implies the row's normaliser."""
+
+    def normalisers(tokens: Tensor, log_probs: Tensor) -> Tensor:
+        return logits.float().gather(1, tokens.long()[:, None])[:, 0] / temperatures.flatten() - log_probs
+
+    expected = normalisers(*theirs(logits.clone()))  # it writes over the logits
+    their_time = seconds(lambda: theirs(logits.clone()))  # first, so that a rank that raises has made its collectives
+    noise = sampling.noise_for(logits)
+    tokens, log_probs = sampling.sample(logits, temperatures, noise)
+    plain_tokens, _ = sampling.plain_sample(logits, temperatures, noise)
+    agrees = tokens.equal(plain_tokens) and torch.allclose(normalisers(tokens, log_probs), expected, 0, 1e-3)
+    return _verdict(agrees, seconds(lambda: sampling.draw(logits.clone(), temperatures)), their_time)
+
+
+def decode_attention(
+    q: Tensor, keys: Tensor, scale: float, most_splits: int, theirs: Callable[..., None]
+) -> str | None:
+    """On random values of these shapes. `theirs` takes our kernel's tensors, and how many ways to split a sequence."""
+    size = min(len(q) * TOKENS, POOL_BYTES // keys[0].nbytes)
+    q = torch.randn_like(q)
+    keys, values = (keys.new_empty(size, *keys.shape[1:]).normal_() for _ in range(2))
+    cu_seqlens = TOKENS * torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+    slots = torch.arange(len(q) * TOKENS, device=q.device) % size
+    out, expected = torch.empty_like(q), torch.empty_like(q)
+
+    def run_ours() -> None:
+        decode.attend(q, keys, values, out, cu_seqlens, slots, scale)
+
+    def run_theirs(splits: int) -> None:
+        theirs(q, keys, values, expected, cu_seqlens, slots, splits)
+
+    run_theirs(most_splits)
+    run_ours()
+    agrees = bool((out.float() - expected.float()).norm() < 0.02 * expected.float().norm())
+    their_time = min(seconds(lambda: run_theirs(1)), seconds(lambda: run_theirs(most_splits)))
+    return _verdict(agrees, seconds(run_ours), their_time)
