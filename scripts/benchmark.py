@@ -4,7 +4,7 @@ Qwen3-0.6B's shape with random weights, bf16 with fp32 masters; 16 prompts x 8 s
 optimizer step a rollout; no KL; random rewards. Further flags go to `rocm-rl train`.
 
 In `skewed`, `over-sampled`, `partial` and `trl-skewed`, responses end at random. `9b` and `9b-lora` have Qwen3.5-9B's
-shape.
+shape, and `moe` has four of Qwen3-30B-A3B's layers.
 """
 
 import argparse
@@ -14,6 +14,8 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -23,6 +25,7 @@ from rocm_rl.report.charts import stacked_bars
 HERE = Path(__file__).parent
 SMALL = "Qwen/Qwen3-0.6B"
 LARGE = "Qwen/Qwen3.5-9B"
+MOE = "Qwen/Qwen3-30B-A3B-4-layers"
 SAMPLES = 128  # in a step
 WARM_UP = 2  # steps
 JOB = """
@@ -30,8 +33,10 @@ JOB = """
     --num-rollout 9 --lr 1e-6 --colocate --no-offload-train --no-offload-rollout --skip-self-test
     --sglang-mem-fraction-static 0.5
 """
+# The workarounds of a plan for an MI300X that change which of the trainer's kernels run.
+AS_ON_MI300X = """--attention-backend local --disable-jit-fuser --train-env-vars {"TORCHDYNAMO_DISABLE":"1"}"""
 TUNED = """
-    --fast-engine --sglang-disable-radix-cache --recompute-granularity full
+    --transformer-impl local --fast-engine --sglang-disable-radix-cache --recompute-granularity full
     --use-dynamic-batch-size --max-tokens-per-gpu 49152 --update-weight-buffer-size 2147483648
 """
 # Steps vary with their longest response, so there are more of them. Each still fits in one micro-batch.
@@ -39,9 +44,10 @@ SKEWED = "--rollout-max-response-len 2048 --num-rollout 32 --max-tokens-per-gpu 
 STOPS = list(range(1000, 1600))  # with these, responses end after 250 tokens on average, the longest after some 1,300
 LARGE_ENGINE = "--sglang-max-total-tokens 70000 --sglang-max-running-requests 129"
 SIDES = {
-    "default": "",
+    "default": AS_ON_MI300X,
     "tuned": TUNED,
-    "untuned": "--no-fused-kernels --score-first --use-dynamic-batch-size --max-tokens-per-gpu 6144",
+    "untuned": """--transformer-impl local --no-fused-kernels --score-first --no-fast-engine
+        --use-dynamic-batch-size --max-tokens-per-gpu 6144 --update-weight-buffer-size 536870912""",
     "skewed": f"{TUNED} {SKEWED}",
     "over-sampled": f"{TUNED} {SKEWED} --over-sampling-batch-size 24",
     "partial": f"{TUNED} {SKEWED} --partial-rollout --use-tis",
@@ -51,7 +57,9 @@ SIDES = {
         --offload-train --offload-rollout --rematerialize-param-from-master-weight""",
     "9b-lora": f"""{LARGE_ENGINE} --num-rollout 4 --lora-rank 32 --lora-alpha 32 --sglang-disable-radix-cache
         --use-dynamic-batch-size --max-tokens-per-gpu 12288 --recompute-granularity full""",
+    "moe": f"{AS_ON_MI300X} --sglang-mem-fraction-static 0.1",
 }
+MODELS = {"9b": LARGE, "9b-lora": LARGE, "moe": MOE}
 PEER_SIDES = {"trl": [], "trl-skewed": ["--stop-token-ids", *map(str, STOPS)]}
 PARTS = {"generation": "rollout", "log-probs": "log_probs", "training": "actor_train", "push": "update_weights"}
 
@@ -94,21 +102,30 @@ def figures(run_dir: Path) -> dict[str, Any]:
     }
 
 
-def run_side(side: str, command: list[Any]) -> None:
-    if subprocess.run(command, stdout=sys.stderr).returncode:
+def run_side(side: str, command: list[Any], has_stepped: Callable[[], bool] = lambda: True) -> float:
+    """The seconds from its launch to the end of its first step."""
+    started = time.monotonic()
+    with subprocess.Popen(command, stdout=sys.stderr) as process:
+        while process.poll() is None and not has_stepped():
+            time.sleep(0.1)
+        seconds = time.monotonic() - started
+    if process.returncode:
         sys.exit(f"The side {side!r} failed, for the reason above.")
+    return seconds
 
 
 def ours(side: str, folder: Path, run_dir: Path, flags: list[str]) -> dict[str, Any]:
-    model = random_model(LARGE if side.startswith("9b") else SMALL, folder)
+    model = random_model(MODELS.get(side, SMALL), folder)
     generation_config = model / "generation_config.json"
     generation_config.write_text(json.dumps({"eos_token_id": STOPS} if SKEWED in SIDES[side] else {}))
     command = [sys.executable, "-m", "rocm_rl", "train", "--run-dir", run_dir]
     command += ["--hf-checkpoint", model, "--prompt-data", model / "prompts.jsonl"]
     command += ["--custom-rm-path", f"{HERE / 'benchmark.py'}:reward"]
     command += [*JOB.split(), *SIDES[side].split(), *flags]
-    run_side(side, command)
-    return figures(run_dir)
+    metrics = run_dir / "metrics.jsonl"
+    metrics.unlink(missing_ok=True)
+    first_step = run_side(side, command, lambda: metrics.exists() and "perf/step_time" in metrics.read_text())
+    return figures(run_dir) | {"launch_to_first_step": first_step}
 
 
 def peer(side: str, folder: Path, result: Path, python: str) -> dict[str, Any]:

@@ -12,23 +12,26 @@ import torch
 from safetensors.torch import save_file
 
 from rocm_rl.config.shape import Config, read_config, shape_of, text_config
+from rocm_rl.miniature.mtp import as_published
 from rocm_rl.miniature.shrink import SPECIAL_TOKENS, VISION_TOKENS
 from rocm_rl.miniature.tokenizer import write_processor, write_tokenizer
 from rocm_rl.miniature.warm_up import plain_model
 
 SHARD = 1 << 30  # values
-# Published shapes that the package does not ship, as their differences from Qwen3-4B.
-SMALL = {
-    "Qwen/Qwen3-0.6B": {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16},
-    "Qwen/Qwen2.5-1.5B": {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12}
-    | {"num_key_value_heads": 2, "model_type": "qwen2", "attention_bias": True},
+# Shapes that the package does not ship, as their differences from one that it does.
+QWEN3_SMALL = {"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
+QWEN25_SMALL = {"num_hidden_layers": 28, "hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12}
+QWEN25_SMALL |= {"num_key_value_heads": 2, "model_type": "qwen2", "attention_bias": True}
+DERIVED = {
+    "Qwen/Qwen3-0.6B": ("Qwen/Qwen3-4B", QWEN3_SMALL),
+    "Qwen/Qwen2.5-1.5B": ("Qwen/Qwen3-4B", QWEN25_SMALL),
+    "Qwen/Qwen3-30B-A3B-4-layers": ("Qwen/Qwen3-30B-A3B", {"num_hidden_layers": 4}),
 }
 
 
 def config_of(name: str) -> Config:
-    config = (
-        read_config("Qwen/Qwen3-4B") | {"num_hidden_layers": 28} | SMALL[name] if name in SMALL else read_config(name)
-    )
+    shipped, differences = DERIVED.get(name, (name, {}))
+    config = read_config(shipped) | differences
     text_config(config)["eos_token_id"] = None
     if "vision_config" in config:  # as the tokenizer numbers them
         config |= {key: SPECIAL_TOKENS.index(token) for key, token in VISION_TOKENS.items()}
@@ -42,7 +45,8 @@ def write_model(name: str, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     config, device = config_of(name), "cuda" if torch.cuda.is_available() else "cpu"
     with torch.device("meta"):
-        shapes = {key: value.shape for key, value in plain_model(config).named_parameters()}
+        weights = as_published(dict(plain_model(config).named_parameters()), shape_of(config))
+    shapes = {key: value.shape for key, value in weights.items()}
     shard, number, files = {}, 0, {}
     for key, shape in shapes.items():
         scale = "norm" in key and "bias" not in key and not (shape_of(config).delta_net and "linear_attn" not in key)

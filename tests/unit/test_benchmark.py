@@ -1,5 +1,6 @@
 import json
 import runpy
+import shlex
 from itertools import pairwise
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests import jobs
 
 SCRIPT = runpy.run_path(str(jobs.ROOT / "scripts/benchmark.py"))
+config_of = runpy.run_path(str(jobs.ROOT / "scripts/random_model.py"))["config_of"]
 PEER = runpy.run_path(str(jobs.ROOT / "scripts/benchmark_trl.py"))
 
 
@@ -45,12 +47,38 @@ def test_the_peer_gets_the_same_workload(side, peer_side):
     assert theirs["max_completion_length"] == int(ours["--rollout-max-response-len"])
 
 
+def plan_of(folder, side, target, flags=None):
+    (folder / "config.json").write_text(json.dumps(config_of(SCRIPT["MODELS"].get(side, SCRIPT["SMALL"]))))
+    words = f"{SCRIPT['JOB']} {SCRIPT['SIDES'][side] if flags is None else flags}".split()
+    return jobs.plan(shlex.join(words), target, folder, stack={"sglang": "0.5.17", "torch_memory_saver": "0.0.10"})
+
+
 @pytest.mark.parametrize("side", SCRIPT["SIDES"])
-def test_each_sides_flags_make_a_plan(side):
-    model = "--hf-checkpoint Qwen/Qwen3.5-9B" if side.startswith("9b") else "--hf-checkpoint Qwen/Qwen3-4B"
-    stack = {"sglang": "0.5.17", "torch_memory_saver": "0.0.10"}
-    plan = jobs.plan(f"{model} {SCRIPT['JOB']} {SCRIPT['SIDES'][side]}", "h100:1", stack=stack)
-    assert (plan.runs[0].engine.module == "rocm_rl.engine.fast_server") == ("--fast-engine" in SCRIPT["SIDES"][side])
-    if side.startswith("9b"):
-        assert plan.runs[0].memory.fits
-        assert not plan.warnings
+def test_each_side_fits_an_80_gb_gpu(side, tmp_path):
+    plan = plan_of(tmp_path, side, "h100:1")
+    assert plan.runs[0].settings.engine.fast_engine == (side not in ("untuned", "9b-lora"))
+    assert plan.runs[0].memory.fits and not plan.warnings
+
+
+def test_the_default_side_has_the_choices_of_an_mi300x(tmp_path):
+    ours = plan_of(tmp_path, "default", "h200:1").runs[0]
+    amd = plan_of(tmp_path, "default", "mi300x:1", flags="").runs[0]
+    assert ours.settings.batching == amd.settings.batching
+    assert ours.settings.layers.model_copy(update={"train_env_vars": {}}) == amd.settings.layers
+    assert ours.settings.layers.train_env_vars.items() <= amd.env.items()
+    assert ours.settings.resources == amd.settings.resources and ours.engine.module == amd.engine.module
+
+
+def test_the_first_step_is_timed_while_the_side_goes_on(tmp_path):
+    stepped, seen = tmp_path / "stepped", tmp_path / "seen"
+
+    def has_stepped():
+        if stepped.exists():
+            seen.touch()
+        return seen.exists()
+
+    assert SCRIPT["run_side"](
+        "x", ["sh", "-c", f"touch {stepped}; until [ -e {seen} ]; do sleep 0.1; done"], has_stepped
+    )
+    with pytest.raises(SystemExit, match="The side 'x' failed"):
+        SCRIPT["run_side"]("x", ["false"], lambda: False)
