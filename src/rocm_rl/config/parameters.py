@@ -58,13 +58,18 @@ def text_parameters(shape: ModelShape, mtp: bool = False) -> int:
     return layers + shape.hidden * (shape.vocab * (1 if shape.tied else 2) + 1)
 
 
+def active_parameters(shape: ModelShape) -> float:
+    """Of the layers: those that one token meets."""
+    idle = 1 - shape.experts.num_experts_per_tok / shape.experts.n_routed_experts if shape.experts else 0
+    return sum(layer_parameters(shape, i) - idle * expert_parameters(shape, i) for i in range(shape.layers))
+
+
 def training_flops(shape: ModelShape, lengths: list[tuple[int, int]]) -> float:
     """Of the matrix products, forward and backward, for samples of these total and response lengths.
 
     The head sees responses only, attention is causal, and nothing that is recomputed counts.
     """
-    idle = 1 - shape.experts.num_experts_per_tok / shape.experts.n_routed_experts if shape.experts else 0
-    trunk = sum(layer_parameters(shape, i) - idle * expert_parameters(shape, i) for i in range(shape.layers))
+    trunk = active_parameters(shape)
     width = shape.heads * (shape.latent.v_head_dim if shape.latent else shape.head_dim)
     attention, head = width * (shape.layers - len(shape.linear_layers)), shape.hidden * shape.vocab
     return 6 * sum(length * (trunk + length * attention) + response * head for length, response in lengths)

@@ -156,8 +156,12 @@ class Batching(Section):
     num_steps_per_rollout: PositiveInt | None = flag(None, "optimizer steps in a round, in place of that")
     allow_partial_train_step: bool = flag(False, "train what whole steps leave of a rollout in a smaller last step")
     micro_batch_size: PositiveInt = flag(1, "samples in a forward pass, without dynamic batching")
-    use_dynamic_batch_size: bool = flag(False, "fill each forward pass up to --max-tokens-per-gpu")
-    max_tokens_per_gpu: PositiveInt | None = flag(None, "that token budget")
+    use_dynamic_batch_size: bool = flag(
+        False, "fill each forward pass up to --max-tokens-per-gpu (default: on a GPU, unless a size is given)"
+    )
+    max_tokens_per_gpu: PositiveInt | None = flag(
+        None, "that token budget (default: the plan chooses it, and whether to recompute)"
+    )
     balance_data: bool = flag(False, "even out tokens across data-parallel ranks")
     qkv_format: Literal["thd", "bshd"] = flag("thd", "packed sequences, or a padded batch")
     ref_actor_config: dict[str, Any] = flag({}, "JSON; its max_tokens_per_gpu is the reference pass's budget")
@@ -218,7 +222,7 @@ class Layers(Section):
         None, "whose layers run (default: Transformer Engine's where it is installed)"
     )
     attention_backend: Literal["flash", "fused", "unfused", "local", "auto"] = flag(
-        "auto", "Transformer Engine's attention kernel; naming one disables the others"
+        "auto", "Transformer Engine's attention kernel; naming one disables the others, and local is our own"
     )
     cp_comm_type: Literal["p2p", "a2a", "all_gather"] | None = flag(
         None, "how Transformer Engine's attention exchanges tokens under context parallelism (default: p2p)"
@@ -266,7 +270,9 @@ class Resources(Section):
     rematerialize_param_from_master_weight: bool = flag(
         False, "colocated: rebuild offloaded weights from the optimizer's, and keep no host copy"
     )
-    update_weight_buffer_size: PositiveInt = flag(512 << 20, "bytes of weights that move at once")
+    update_weight_buffer_size: PositiveInt = flag(
+        512 << 20, "bytes of weights that move at once (default: 1.5 GiB if there is room, else 512 MiB)"
+    )
 
 
 class Loop(Section):
@@ -311,7 +317,7 @@ class Loop(Section):
 
 class Engine(Section):
     engine: Literal["sglang", "transformers"] | None = flag(None, "rollout engine (default: SGLang, if installed)")
-    fast_engine: bool = flag(False, "put our sampler, decode attention and other shortcuts into SGLang")
+    fast_engine: bool = flag(False, "our sampler, decode attention and shortcuts in SGLang (default: on, on a GPU)")
     sglang_server_concurrency: PositiveInt = flag(512, "responses requested from one engine at a time")
     sglang_config: str | None = flag(None, "Miles' YAML file of engine groups, for one model on engines of one width")
     # Every other --sglang-NAME flag, as NAME: values.

@@ -1,6 +1,7 @@
 """Flags, a host and the catalogue -> a `Plan`."""
 
 import os
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -12,10 +13,10 @@ from rocm_rl.config.parameters import known_parameters
 from rocm_rl.config.settings import Checkpoints, Debugging, Episodes, Evaluation, Plugins, Reward, Settings, Tracking
 from rocm_rl.config.shape import Config, ModelShape, is_hub_id, read_config, shape_of
 from rocm_rl.errors import Problems, RunError, UsageError
-from rocm_rl.plan import blocks, processes, rehearsal, remarks
+from rocm_rl.plan import blocks, processes, rehearsal, remarks, tuning
 from rocm_rl.plan.facts import Facts, training_facts
 from rocm_rl.plan.memory import job_memory
-from rocm_rl.plan.model import ModelSummary, Plan, Run, Scale
+from rocm_rl.plan.model import Memory, ModelSummary, Plan, Run, Scale
 from rocm_rl.plan.named_files import absent_files, with_named_files
 from rocm_rl.plan.needs import download_bytes, needs_of
 from rocm_rl.plan.placement import place, place_on_one_gpu, require_gpus
@@ -93,7 +94,7 @@ def _plan(
         host = host.without_gpus()
 
     meant_for = host if full else rehearse_for or host
-    job = _host_defaults(given, shape, meant_for)
+    job = _host_defaults(given, meant_for)
     notes = _use_alltoall(job, meant_for)
     own_env = {name: str(value) for name, value in settings.layers.train_env_vars.items()}
 
@@ -109,16 +110,20 @@ def _plan(
     notes += _drop_converted_reference(job)
     notes += _drop_converted_load(job)
     notes += _drop_for_debugging(job, settings)
+    keep_fraction = "sglang_mem_fraction_static" in own
+    chosen = _tuned(job, config, meant_for, keep_fraction)
+    job |= chosen
 
     def run_of(flags: Flags, config: Config, scale: Scale) -> Run:
-        return _run(flags, config, host, found, env, scale, "sglang_mem_fraction_static" in own, shares_gpu)
+        return _run(flags, config, host, found, env, scale, keep_fraction, shares_gpu)
 
     shares_gpu = False
     fitted = job  # to this host
     if full:
         _require_installed(job, host)
         run, dropped = run_of(job, config, scale), []
-        found.faults += _too_large(run, job, config, host, "sglang_mem_fraction_static" in own)
+        found.faults += _too_large(run, job, config, host, keep_fraction)
+        notes += _what_was_chosen(chosen, job, run)
     else:
         fitted = rehearsal.fit_platform(job, host)
         fitted |= {"dtype": given["dtype"]} if "dtype" in given else {}
@@ -172,6 +177,23 @@ def _is_full_scale(settings: Settings, host: Host) -> bool:
     return host.is_amd if settings.scale.scale == "auto" else settings.scale.scale == "full"
 
 
+def _tuned(job: Flags, config: Config, host: Host, keep_fraction: bool) -> Flags:
+    def memory_of(change: Flags) -> Memory:
+        settings = flag_io.to_settings(job | change)
+        return job_memory(settings, config, host, place(settings, host), keep_fraction)
+
+    return tuning.tuned_flags(job, shape_of(config), host, memory_of)
+
+
+def _what_was_chosen(tuned: Flags, job: Flags, run: Run) -> list[str]:
+    chosen = dict(tuned)
+    if run.memory.mem_fraction_static and "sglang_mem_fraction_static" not in job:
+        chosen["sglang_mem_fraction_static"] = [str(run.memory.mem_fraction_static)]
+    if run.settings.engine.fast_engine and "fast_engine" not in job:
+        chosen["fast_engine"] = True
+    return [f"The plan chose {shlex.join(flag_io.render(chosen))}. A flag of your own wins."] if chosen else []
+
+
 def _too_large(run: Run, job: Flags, config: Config, host: Host, keep_fraction: bool) -> list[FoundFault]:
     def works(change: Flags) -> bool:
         settings = flag_io.to_settings(job | change)
@@ -187,7 +209,7 @@ def _too_large(run: Run, job: Flags, config: Config, host: Host, keep_fraction: 
     return [*blocks.too_few_gpus(host, run.placement.per_node), *blocks.does_not_fit(run.memory, levers, works)]
 
 
-def _host_defaults(given: Flags, shape: ModelShape, host: Host) -> Flags:
+def _host_defaults(given: Flags, host: Host) -> Flags:
     on_gpu = host.platform != "cpu"
     layers = given.get("transformer_impl", "transformer_engine" if on_gpu and "te" in host.stack else "local")
     defaults = {
@@ -195,7 +217,7 @@ def _host_defaults(given: Flags, shape: ModelShape, host: Host) -> Flags:
         "engine": "sglang" if "sglang" in host.stack else "transformers",
         "transformer_impl": layers,
         "gradient_accumulation_fusion": layers == "transformer_engine" and "wgrad_extension" in host.stack,
-        "qkv_format": "bshd" if shape.delta_net else "thd",
+        "qkv_format": "thd",
     }
     return given | {name: value for name, value in defaults.items() if name not in given}
 
@@ -280,6 +302,8 @@ def _run(
     shares_gpu: bool,
 ) -> Run:
     flags = {name: value for name, value in flags.items() if name != "scale"}
+    if tuning.takes_fast_engine(flag_io.to_settings(flags), host):
+        flags.setdefault("fast_engine", True)
     settings, shape, small = flag_io.to_settings(flags), shape_of(config), scale == "rehearsal"
     if shares_gpu:
         placement = place_on_one_gpu(settings, host)

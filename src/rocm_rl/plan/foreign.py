@@ -88,8 +88,10 @@ def plan_server(given: Given, host: Host) -> CommandPlan:
         if not host.gpu:
             return Memory(capacity=None, peak=0, fits=True)
         flags = ServerFlags(server | unprefixed(change))
-        load = {"tokens": SERVED_TOKENS, "demand": SERVED_REQUESTS}
-        return server_memory(flags, config, host.gpu.memory, fraction=flags.fraction(0) or None, **load)
+        fraction = flags.fraction(0) or None
+        return server_memory(
+            flags, config, host.gpu.memory, tokens=SERVED_TOKENS, demand=SERVED_REQUESTS, fraction=fraction
+        )
 
     def works(change: Flags) -> bool:
         flags = ServerFlags(server | unprefixed(change))

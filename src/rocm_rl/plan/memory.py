@@ -53,6 +53,15 @@ def _costs(server: ServerFlags, config: Config, shape: ModelShape, tokens: int, 
     )
 
 
+def admits_by_length(settings: Settings, shape: ModelShape) -> bool:
+    """Whether more requests may run than fit at full length. When its pool is full, SGLang puts some back in the queue.
+
+    Those are prefilled again, and so routed anew. A recurrent state takes the same room at any length.
+    """
+    sized_by_user = settings.engine.passthrough.keys() & {"max_running_requests", "max_total_tokens"}
+    return not (sized_by_user or shape.delta_net or settings.algorithm.use_rollout_routing_replay)
+
+
 def server_memory(
     server: ServerFlags,
     config: Config,
@@ -64,6 +73,7 @@ def server_memory(
     taken: int = 0,
     adapter: int = 0,
     fraction: float | None = None,
+    by_length: bool = False,
 ) -> Memory:
     """For up to `demand` requests of `tokens` each, beside `taken` bytes. With no `fraction`, the largest that fits."""
     costs = _costs(server, config, shape_of(config), tokens, size)
@@ -76,7 +86,8 @@ def server_memory(
         fraction = max(0.01, min(ceiling, math.floor(100 * (free - wanted * costs.logits) / capacity) / 100))
     static = max(fraction * capacity, costs.weights + costs.cache + costs.state)
     fitting = int((fraction * capacity - costs.weights) // (costs.cache + costs.state))
-    running = server.number("max_running_requests", max(1, min(demand, fitting, int((free - static) // costs.logits))))
+    most = min(demand, int((free - static) // costs.logits))
+    running = server.number("max_running_requests", max(1, most if by_length else min(most, fitting)))
     state = min(running, max(1, fitting)) * costs.state
     parts = {
         "weights": costs.weights,
@@ -129,6 +140,7 @@ def job_memory(
         taken=taken,
         adapter=adapter,
         fraction=server.fraction(0) if keep_fraction else None,
+        by_length=ours and admits_by_length(settings, shape),
     )
     fits = engine.fits and training <= host.gpu.memory
     return engine.model_copy(update={"trainer": trainer, "peak": max(engine.peak, training), "fits": fits})

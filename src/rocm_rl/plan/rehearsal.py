@@ -191,7 +191,7 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
     miniature = _saved_miniature(settings.checkpoints.load, miniature) or miniature
     folder = miniature_folder(miniature)
 
-    ranks = gpu_counts(settings)[0] // parallel.model_ranks
+    ranks = max(1, gpu_counts(settings)[0] // parallel.model_ranks)  # a blocked job may have too few
     step = lcm(2 * GROUP, ranks)
     unrewarded = settings.trains_mtp_only and settings.reward.rm_type == "deepscaler"  # that rule wants a `</think>`
     limit = BEFORE_END_OF_THINKING if unrewarded else RESPONSE_LEN

@@ -7,6 +7,7 @@ from rocm_rl.config.lora_settings import Lora
 from rocm_rl.config.lora_targets import adapter_parameters, patterns
 from rocm_rl.config.parameters import in_short, text_parameters
 from rocm_rl.config.settings import Settings
+from rocm_rl.plan.memory import admits_by_length
 from rocm_rl.plan.model import Run
 from rocm_rl.plan.placement import SHARED_ROLES
 from rocm_rl.plan.trainer_memory import trainer_memory
@@ -68,11 +69,13 @@ def without_effect(flags: Flags, run: Run) -> dict[str, str]:
     reasons = {**dict.fromkeys(sorted(MODEL_SWITCHES), "config.json describes the model"), **WITHOUT_EFFECT}
     if flags.get("num_iters_per_train_update", 1) > 1:
         reasons["num_iters_per_train_update"] = "a global batch is fetched whole"
-    if not flags.get("use_dynamic_batch_size"):
+    if not run.settings.batching.use_dynamic_batch_size:
         reasons["max_tokens_per_gpu"] = "it is the budget of --use-dynamic-batch-size, which is off"
     if run.settings.layers.transformer_impl == "local":
         te_only = ("attention_backend", "cp_comm_type", "rope_fusion", "moe_grouped_gemm", "moe_permute_fusion")
         reasons |= dict.fromkeys(te_only, "it picks a Transformer Engine kernel, and our own layers run")
+    elif run.settings.layers.attention_backend == "local":
+        reasons["cp_comm_type"] = "our own attention runs, and gathers the keys and values"
     if run.engine.kind != "sglang":
         reasons |= dict.fromkeys(filter(is_passthrough, flags), "the engine is not SGLang")
     if run.engine.kind != "sglang" or not run.placement.devices:
@@ -108,8 +111,9 @@ def notes(flags: Flags, run: Run) -> list[str]:
     if not settings.rollout.num_rollout and settings.checkpoints.save_interval:
         found.append("Under --num-epoch the number of checkpoints is not known yet, so the disk may need more.")
     running, fitting = run.memory.max_running_requests, run.memory.requests_that_fit or 0
-    if run.scale == "full" and running and running <= fitting and "sglang_max_running_requests" not in flags:
-        found.append(f"Each engine runs at most {running} requests at once, which fit.")
+    if run.scale == "full" and running and "sglang_max_running_requests" not in flags:
+        room = "which fit" if running <= fitting else f"as far as their lengths allow: {fitting} fit at full length"
+        found.append(f"Each engine runs at most {running} requests at once, {room}.")
     asked, fraction = flags.get("sglang_mem_fraction_static", [""])[0], run.memory.mem_fraction_static
     if asked and fraction and fraction < float(asked):
         found.append(f"--sglang-mem-fraction-static is {fraction} and not {asked}, to leave the trainer room.")
@@ -150,7 +154,7 @@ def warnings(run: Run) -> list[str]:
     if run.engine.kind == "transformers":
         found.append("The engine is the slow transformers reference, not SGLang.")
     running, fitting = run.memory.max_running_requests, run.memory.requests_that_fit
-    if running and fitting is not None and running > fitting:
+    if running and fitting is not None and running > fitting and not admits_by_length(settings, run.shape):
         found.append(f"The KV pool holds {fitting} requests of full length, fewer than the {running} that may run.")
     started = settings.started_samples
     room = min(running or 0, settings.engine.sglang_server_concurrency) * len(run.placement.engines)

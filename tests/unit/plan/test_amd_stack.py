@@ -33,7 +33,8 @@ def patches(plan):
 def test_our_engines_patch_what_the_job_meets():
     plan = jobs.plan(EAGLE, "mi355x", jobs.GLM47)
     assert patches(plan) == {"sglang_rope", "sglang_eagle", "sglang_expert_scale", "sglang_router"}
-    assert plan.runs[0].engine.module == "rocm_rl.compat.sglang_launch"
+    plain = jobs.plan(f"{EAGLE} --no-fast-engine", "mi355x", jobs.GLM47)
+    assert plain.runs[0].engine.module == "rocm_rl.compat.sglang_launch" and patches(plain) == patches(plan)
     assert patches(jobs.plan(EAGLE, "h100", jobs.GLM47)) == {"sglang_router"}
     assert patches(jobs.plan(EAGLE, "mi355x", jobs.GLM47, {"sglang": "1.0.1"})) == {
         "sglang_rope",
@@ -85,7 +86,7 @@ def test_our_jobs_get_the_environment_that_they_need():
 
 def test_flash_is_replaced_where_nothing_could_run_with_it_and_kept_elsewhere():
     ours = jobs.plan("--attention-backend flash", "mi355x")
-    assert ours.runs[0].settings.layers.attention_backend == "auto"
+    assert ours.runs[0].settings.layers.attention_backend == "local"
     [warning] = ours.warnings
     assert "--attention-backend flash is replaced" in warning
     theirs = foreign(f"{MILES} {jobs.QWEN3} --attention-backend flash").runs[0].argv

@@ -18,18 +18,35 @@ def actions(plan):
 def test_rocm_gets_its_workarounds_and_nvidia_none():
     amd, nvidia = (jobs.plan("--fully-async", target) for target in ("mi355x", "h100"))
     settings = amd.runs[0].settings
-    assert (settings.batching.qkv_format, settings.layers.attention_backend) == ("bshd", "auto")
+    assert (settings.batching.qkv_format, settings.layers.attention_backend) == ("thd", "local")
     assert settings.layers.disable_jit_fuser and amd.runs[0].env["TORCHDYNAMO_DISABLE"] == "1"
     assert not nvidia.faults and nvidia.runs[0].settings.batching.qkv_format == "thd"
     assert not [name for name in nvidia.runs[0].env if "HIP" in name or "DYNAMO" in name]
 
 
 def test_a_users_flag_wins_with_a_warning_and_a_recipes_does_not():
-    own = jobs.plan("--qkv-format thd", "mi355x")
+    own = jobs.plan("--qkv-format thd --attention-backend fused", "mi355x")
     assert own.runs[0].settings.batching.qkv_format == "thd" and "--qkv-format thd" in own.warnings[0]
     assert actions(own)["te-no-backend-for-thd"] == "advised"
-    recipe = jobs.plan("", "mi355x", recipe=["--qkv-format", "thd"])
+    recipe = jobs.plan("", "mi355x", recipe=["--qkv-format", "thd", "--attention-backend", "fused"])
     assert recipe.runs[0].settings.batching.qkv_format == "bshd" and not recipe.warnings
+
+
+@pytest.mark.parametrize(
+    ("flags", "model", "chosen"),
+    [
+        ("--attention-backend auto", jobs.QWEN3, ("thd", "local")),
+        ("--attention-backend flash", jobs.GLM47, ("thd", "local")),
+        ("--attention-backend local", jobs.QWEN35, ("thd", "local")),
+        ("--async", jobs.MIMO, ("thd", "local")),
+        ("--qkv-format bshd", jobs.QWEN3, ("bshd", "auto")),
+        ("--attention-backend fused", jobs.QWEN3, ("bshd", "fused")),
+        ("--deterministic-mode", jobs.QWEN3, ("bshd", "auto")),
+    ],
+)
+def test_rocm_pads_only_for_a_flag_that_needs_it(flags, model, chosen):
+    settings = jobs.plan(flags, "mi300x", model).runs[0].settings
+    assert (settings.batching.qkv_format, settings.layers.attention_backend) == chosen
 
 
 def test_a_workaround_follows_the_stack_and_can_be_skipped():
@@ -52,7 +69,7 @@ def test_missing_fla_blocks_on_a_gpu_alone():
 def test_a_gpu_plan_has_no_cpu_shim(target, model):
     plan = jobs.plan("", target, model)
     for run in (plan.runs[0], plan.self_test):
-        assert run.shims == [] and run.engine.module in ("sglang.launch_server", "rocm_rl.compat.sglang_launch")
+        assert run.shims == [] and run.engine.module == "rocm_rl.engine.fast_server"
     assert not any(word in plan.model_dump_json() for word in ('_cpu"', "CPU_ENGINE", "PYTHONPATH", "torch_native"))
     assert len(jobs.plan("", "cpu", model).runs[0].shims) == 2
 
@@ -145,8 +162,10 @@ def test_the_fast_engine_is_planned_only_where_it_holds():
     def module(flags, version, target="mi355x"):
         return jobs.plan(flags, target, stack={"sglang": version}).runs[0].engine.module
 
-    assert module("", "0.5.17") == "sglang.launch_server"
-    assert module("--fast-engine", "0.5.17.dev20261201+g1a2b") == "rocm_rl.engine.fast_server"
+    for flags in ("--no-fast-engine", "--lora-rank 8", "--sglang-enable-deterministic-inference"):
+        assert module(flags, "0.5.17") == "sglang.launch_server"
+    assert module("", "0.5.170") == "sglang.launch_server"
+    assert module("", "0.5.17.dev20261201+g1a2b") == "rocm_rl.engine.fast_server"
     assert "--fast-engine" in jobs.plan("--fast-engine").without_effect
     with pytest.raises(UsageError, match=r"needs SGLang 0\.5\.17 or 1\.0\.1, and this is 0\.5\.170"):
         module("--fast-engine", "0.5.170")

@@ -35,12 +35,19 @@ def test_qwen35_9b_is_planned_as_it_was_measured():
     assert cached.engine["recurrent_state"] == 5 * uncached.engine["recurrent_state"]
 
 
-def test_concurrency_is_capped_to_what_the_pool_holds():
-    run = jobs.plan(f"{LONG} --rollout-batch-size 64", "h100").runs[0]
-    request = 36 * 2 * 8 * 128 * 2 * (16384 + 512)
-    assert run.memory.max_running_requests == run.memory.engine["kv_pool"] // request < 64
-    assert f"--max-running-requests {run.memory.max_running_requests}" in " ".join(run.engine.args)
+def test_more_requests_may_run_than_fit_at_full_length():
+    plan = jobs.plan(f"{LONG} --rollout-batch-size 64", "h100")
+    run, request = plan.runs[0], 36 * 2 * 8 * 128 * 2 * (16384 + 512)
+    assert run.memory.requests_that_fit == run.memory.engine["kv_pool"] // request < 64
+    assert "--max-running-requests 257" in " ".join(run.engine.args) and run.memory.fits and not plan.warnings
+    assert any(note.endswith(f"{run.memory.requests_that_fit} fit at full length.") for note in plan.notes)
     assert "fewer than the 256" in jobs.plan(f"{LONG} --sglang-max-running-requests 256", "h100").warnings[0]
+
+
+@pytest.mark.parametrize(("model", "flags"), [(jobs.QWEN35, ""), (jobs.QWEN3_MOE, "--use-rollout-routing-replay")])
+def test_requests_that_cannot_be_put_back_must_fit_at_full_length(model, flags):
+    planned = memory(f"{LONG} --rollout-batch-size 64 {flags}", "h100", model)
+    assert planned.max_running_requests == planned.requests_that_fit < 256
 
 
 @pytest.mark.parametrize(
@@ -48,7 +55,7 @@ def test_concurrency_is_capped_to_what_the_pool_holds():
     [
         ("--over-sampling-batch-size 3 --sglang-max-running-requests 11", True),
         ("--over-sampling-batch-size 3 --sglang-server-concurrency 11", True),
-        ("--over-sampling-batch-size 64", True),  # the plan's own cap
+        ("--over-sampling-batch-size 64", False),
         ("--over-sampling-batch-size 3", False),
         ("--over-sampling-batch-size 64 --dynamic-sampling-filter-path check_reward_nonzero_std", False),
         ("--sglang-max-running-requests 4", False),
@@ -83,7 +90,7 @@ def test_on_rocm_72_colocated_roles_stay_resident_and_share_the_gpu():
     ("model", "target", "flags", "change"),
     [
         (jobs.QWEN3, "mi300x", "--colocate --sglang-mem-fraction-static 0.8", "--sglang-mem-fraction-static"),
-        (jobs.QWEN3, "h200", "--rollout-max-response-len 32000", "--recompute-granularity full"),
+        (jobs.QWEN3, "h200", "--rollout-max-response-len 32000 --micro-batch-size 1", "--recompute-granularity full"),
         (jobs.QWEN35, "h100:2", "", "--optimizer-cpu-offload"),
         (jobs.QWEN35, "h200", "", "--tensor-model-parallel-size 2"),
         (jobs.QWEN35, "mi300x", "--sglang-mem-fraction-static 0.97 --sglang-max-running-requests 2048", "--sglang-"),

@@ -49,7 +49,7 @@ def test_the_rocm_changes():
     assert (mimo.placement.trainer, mimo.placement.engines) == ([0, 1, 2, 3], [[4, 5], [6, 7]])
     assert mimo.settings.parallel.tensor_model_parallel_size == 1 and mimo.settings.optimizer.optimizer_cpu_offload
     assert mimo.settings.loop.async_ and mimo.settings.loop.update_weights_interval == 2
-    assert mimo.settings.layers.attention_backend == "auto" and "--disable-custom-all-reduce" in mimo.engine.args
+    assert mimo.settings.layers.attention_backend == "local" and "--disable-custom-all-reduce" in mimo.engine.args
     assert mimo.env["SGLANG_SET_CPU_AFFINITY"] == "0" and mimo.env["HIP_VISIBLE_DEVICES"] == "0,1,2,3,4,5,6,7"
     assert plan("mimo-7b-mtp", "h100").runs[0].settings.resources.colocate
 
