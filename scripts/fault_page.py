@@ -13,8 +13,9 @@ INTRODUCTION = """# Known faults
 that use it. The entries are a model's summaries of public reports and source code. None has been seen on an AMD GPU,
 for we have none. [Hardware](hardware.md) names the few that were reproduced elsewhere.
 
-The last column says what a plan does when a job meets the fault's condition. It *applies* a workaround that the source
-confirms and that does no harm, *blocks* what cannot run, and otherwise *advises*. Our own jobs *avoid* some by design.
+The last column says what a [plan](troubleshooting.md#plan) does when a job meets the fault's condition.
+It *applies* a workaround that the source confirms and that does no harm, *blocks* what cannot run, and otherwise
+*advises*. Our own jobs *avoid* some by design.
 Others show only in a *log*. What [`rocm-rl patch`](troubleshooting.md#patch) mends is *patched* in our own engines.
 """
 

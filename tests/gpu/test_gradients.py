@@ -11,6 +11,7 @@ RECOMPUTE = "--recompute-granularity full --use-dynamic-batch-size --max-tokens-
 EXPERTS = "--expert-tensor-parallel-size 1 --moe-grouped-gemm --moe-permute-fusion --enable-mtp-training"
 STAGES = "--pipeline-model-parallel-size 2 --decoder-last-pipeline-num-layers 23"
 QWEN35 = f"{jobs.QWEN35} --no-rope-fusion"
+TE_ATTENTION = "--skip-workaround te-no-backend-for-thd"  # the others have ours, as on the ROCm image
 FOUR_EXPERT_RANKS = "--expert-model-parallel-size 4 --expert-tensor-parallel-size 1"
 # By the number of ranks. Data parallelism takes those that a layout leaves.
 LAYOUTS = {
@@ -19,7 +20,8 @@ LAYOUTS = {
         "glm4": f"{jobs.GLM4} {TP2} {CP2} {RECOMPUTE} --calculate-per-token-loss",
         "glm4-own-layers": f"{jobs.GLM4} {TP2} {CP2} {RECOMPUTE} --transformer-impl local",
         "mimo": f"{jobs.MIMO} {RECOMPUTE} --enable-mtp-training",
-        "mimo-packed": f"{jobs.MIMO} {TP2} {RECOMPUTE} --enable-mtp-training --qkv-format thd",
+        "mimo-te-attention": f"{jobs.MIMO} {TP2} {RECOMPUTE} --enable-mtp-training {TE_ATTENTION}",
+        "qwen35-te-attention": f"{QWEN35} {TP2} {TE_ATTENTION}",
         "qwen3-moe": f"{jobs.QWEN3_MOE} {TP2} {CP2} {FOUR_EXPERT_RANKS} {RECOMPUTE}",
         "qwen3-moe-own-layers": f"{jobs.QWEN3_MOE} {TP2} {FOUR_EXPERT_RANKS} --transformer-impl local",
         "qwen35-moe": f"{jobs.QWEN35_MOE} {TP2} {CP2} {FOUR_EXPERT_RANKS} --no-rope-fusion --enable-mtp-training",

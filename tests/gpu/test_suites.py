@@ -20,7 +20,7 @@ def test_suite(name):
     assert done.returncode == 0
     run = jobs.Finished(FOLDER / name)
     assert (run.result["layers"], run.result["engine"]) == ("transformer_engine", "sglang")
-    assert "Attention backend" in run.result["attention"]
+    assert planned(run)["settings"]["layers"]["attention_backend"] == "local"
     assert run.checks["adapter_applied" if "lora" in name else "push_verified"]["status"] == "passed"
 
     node = target_host("mi355x")

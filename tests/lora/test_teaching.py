@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from statistics import fmean
 
 import httpx
@@ -50,10 +51,10 @@ def test_sft_lowers_a_held_out_loss_with_no_engine(taught):
     assert "<think> I add then" in (taught.folder / "samples.jsonl").read_text()
 
 
-@pytest.fixture(scope="module")
-def server(taught):
-    command = [sys.executable, "-m", "rocm_rl", "serve", taught.folder.parent / "saves", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=taught.folder.parent) as process:
+@contextmanager
+def serving(folder):
+    command = [sys.executable, "-m", "rocm_rl", "serve", folder, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=folder.parent) as process:
         try:
             yield next(found[0] for line in process.stdout if (found := re.search(r"http://127\.0\.0\.1:\d+", line)))
         finally:
@@ -61,10 +62,27 @@ def server(taught):
     assert process.returncode == 0
 
 
-def test_serve_answers_as_the_checkpoint_was_taught(server):
+@pytest.fixture(scope="module")
+def server(taught):
+    with serving(taught.folder.parent / "saves") as url:
+        yield url
+
+
+def answer_of(server):
     body = {"model": "any", "messages": [{"role": "user", "content": "What is 4+1?"}], "temperature": 0}
     reply = httpx.post(f"{server}/v1/chat/completions", json=body | {"max_tokens": 30}, trust_env=False, timeout=60)
-    assert reply.json()["choices"][0]["message"]["content"] == ANSWER
+    return reply.json()["choices"][0]["message"]["content"]
+
+
+def test_serve_answers_as_the_checkpoint_was_taught(server):
+    assert answer_of(server) == ANSWER
+
+
+@pytest.mark.slow
+def test_so_does_its_exported_peft_folder(taught, tmp_path):
+    assert jobs.cli("export", taught.folder.parent / "saves", tmp_path / "adapter").returncode == 0
+    with serving(tmp_path / "adapter") as url:
+        assert answer_of(url) == ANSWER
 
 
 def distil(tmp_path, flags):

@@ -50,7 +50,11 @@ def job_flags_help() -> str:
         if section != current:
             current = section
             lines.append(f"\n{section}:")
-        default = " (required)" if field.is_required() else f" [{field.default}]" if field.default else ""
+        default = ""
+        if field.is_required():
+            default = " (required)"
+        elif field.default and "(default:" not in str(field.description):
+            default = f" [{field.default}]"
         usage = option(name) if is_switch(name) else f"{option(name)} X"
         lines.append(f"  {usage:<44}{field.description}{default}")
     shorthands = ", ".join(map(option, [*SHORTHANDS, *ALIASES]))

@@ -101,6 +101,7 @@ def replace_decode_attention(
         plain = all(options.get(name, off) == off for name, off in OFF.items())
         plain &= all(options.get(name) is None for name in ABSENT)
         plain &= args[11:] == (1.0, 1.0)  # the caches' scales
+        plain &= args[3].dtype == args[0].dtype  # decode context parallelism asks for fp32, and reads the log-sums too
         if plain and suits(*args[:3]) and tried(args, options):
             attend(*args[:6], args[10])
         else:

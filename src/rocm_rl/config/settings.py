@@ -75,7 +75,7 @@ class Rollout(Section):
     rollout_top_p: Annotated[float, Field(gt=0, le=1)] = flag(1.0, "nucleus cut-off")
     rollout_top_k: int = flag(-1, "top-k cut-off; -1 for none")
     over_sampling_batch_size: PositiveInt | None = flag(
-        None, "prompts to start at once; in whole rounds, the first --rollout-batch-size to finish are kept"
+        None, "prompts to start at once; unless streaming, the first --rollout-batch-size to finish are kept"
     )
     dynamic_sampling_filter_path: str | None = flag(
         None, "keep only groups that pass: check_reward_nonzero_std, or your function of (args, samples)"
@@ -277,16 +277,18 @@ class Resources(Section):
 
 class Loop(Section):
     async_: bool = Field(False, alias="async", description="generate the next rollout while this one trains")
-    fully_async: bool = flag(False, "generate without a break, across pushes; train whenever enough groups are whole")
-    partial_rollout: bool = flag(False, "train once enough groups are whole; the others go on after the push")
+    fully_async: bool = flag(
+        False, "generate without a break, across weight updates; train whenever enough groups are whole"
+    )
+    partial_rollout: bool = flag(False, "train once enough groups are whole; the others go on after the weight update")
     mask_offpolicy_in_partial_rollout: bool = flag(False, "of a response that went on, train only on its last part")
     max_staleness: NonNegativeInt | None = flag(
         None, "most rounds of training that a token's weights may lack (default in those two loops: 4)"
     )
     pause_generation_mode: Literal["abort", "retract", "in_place"] = flag(
-        "abort", "--fully-async: across a push a response's KV is computed anew, or with in_place is kept"
+        "abort", "--fully-async: after a weight update a response's KV is computed anew; in_place keeps it"
     )
-    update_weights_interval: PositiveInt = flag(1, "asynchronous loops: rounds between weight pushes")
+    update_weights_interval: PositiveInt = flag(1, "asynchronous loops: rounds between weight updates")
 
     @property
     def asynchronous(self) -> bool:
@@ -323,6 +325,10 @@ class Engine(Section):
     # Every other --sglang-NAME flag, as NAME: values.
     passthrough: dict[str, list[str]] = Field(default={})
 
+    @property
+    def is_deterministic(self) -> bool:
+        return bool(self.passthrough.keys() & {"enable_deterministic_inference", "rl_on_policy_target"})
+
 
 class Checkpoints(Section):
     save: str | None = flag(None, "checkpoint folder to write; {run_dir} stands for the run folder")
@@ -339,8 +345,8 @@ class Checks(Section):
     ci_test: bool = flag(False, "arm the built-in checkers")
     ci_disable_kl_checker: bool = flag(False, "do not enforce the first-step KL checks")
     ci_disable_logprobs_checker: bool = flag(False, "do not enforce the mean log-prob and entropy checks")
-    ci_disable_weight_update_checker: bool = flag(False, "do not compare the engines' weights with a push")
-    check_weight_update_equal: bool = flag(False, "check that the first push reproduces the stored weights")
+    ci_disable_weight_update_checker: bool = flag(False, "do not compare the engines' weights with those sent")
+    check_weight_update_equal: bool = flag(False, "check that the first weight update reproduces the stored weights")
     ci_save_model_hash: bool = flag(False, "store hashes of weights and optimizer state with each checkpoint")
     ci_check_model_hash: bool = flag(False, "compare those hashes after loading")
     ci_metric_checker_key: str | None = flag(None, "evaluation metric to gate on")

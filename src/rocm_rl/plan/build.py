@@ -123,7 +123,7 @@ def _plan(
         _require_installed(job, host)
         run, dropped = run_of(job, config, scale), []
         found.faults += _too_large(run, job, config, host, keep_fraction)
-        notes += _what_was_chosen(chosen, job, run)
+        notes += _what_was_chosen(chosen, job, run) + remarks.idle_gpus(run, host)
     else:
         fitted = rehearsal.fit_platform(job, host)
         fitted |= {"dtype": given["dtype"]} if "dtype" in given else {}

@@ -19,6 +19,7 @@ STATE_SLOTS = 5  # recurrent states that SGLang sets aside for each running requ
 # then starts only when another has ended, which can double the rollout's time.
 SPARE_REQUESTS = 1
 SHARED_FRACTION, OWN_FRACTION = 0.7, 0.85
+AITER_SHARE, AITER_CONTEXT = 0.85, 8192  # for a longer context, SGLang cuts its fraction to leave AITER a workspace
 RESIDENT = ("gradients", "optimizer", "reference", "teacher")  # of a trainer that stays on its GPU
 
 
@@ -62,6 +63,11 @@ def admits_by_length(settings: Settings, shape: ModelShape) -> bool:
     return not (sized_by_user or shape.delta_net or settings.algorithm.use_rollout_routing_replay)
 
 
+def _pool_share(server: ServerFlags, shape: ModelShape, host: Host) -> float:
+    on_aiter = host.platform == "rocm" and server.text("attention_backend") in ("", "aiter")
+    return AITER_SHARE if on_aiter and server.number("context_length", shape.max_positions) > AITER_CONTEXT else 1
+
+
 def server_memory(
     server: ServerFlags,
     config: Config,
@@ -74,28 +80,35 @@ def server_memory(
     adapter: int = 0,
     fraction: float | None = None,
     by_length: bool = False,
+    share: float = 1,
 ) -> Memory:
-    """For up to `demand` requests of `tokens` each, beside `taken` bytes. With no `fraction`, the largest that fits."""
+    """For up to `demand` requests of `tokens` each, beside `taken` bytes. With no `fraction`, the largest that fits.
+
+    Weights and pools get only `share` of that fraction.
+    """
     costs = _costs(server, config, shape_of(config), tokens, size)
     costs = replace(costs, weights=costs.weights + adapter)
     wanted = server.number("max_running_requests", demand)
     free = capacity - taken - RUNTIME - costs.prefill
     if fraction is None:
-        least = math.ceil(100 * (costs.weights + 16 * (costs.cache + costs.state)) / capacity) / 100
+        least = math.ceil(100 * (costs.weights + 16 * (costs.cache + costs.state)) / capacity / share) / 100
         ceiling = server.fraction(max(least, SHARED_FRACTION if taken else OWN_FRACTION))
         fraction = max(0.01, min(ceiling, math.floor(100 * (free - wanted * costs.logits) / capacity) / 100))
     static = max(fraction * capacity, costs.weights + costs.cache + costs.state)
-    fitting = int((fraction * capacity - costs.weights) // (costs.cache + costs.state))
+    fitting = int((share * fraction * capacity - costs.weights) // (costs.cache + costs.state))
     most = min(demand, int((free - static) // costs.logits))
     running = server.number("max_running_requests", max(1, most if by_length else min(most, fitting)))
     state = min(running, max(1, fitting)) * costs.state
+    workspace = min((1 - share) * fraction * capacity, static - costs.weights - state)
     parts = {
         "weights": costs.weights,
-        "kv_pool": static - costs.weights - state,
+        "kv_pool": static - costs.weights - state - workspace,
         "recurrent_state": state,
         "prefill": costs.prefill,
         "logits": running * costs.logits,
     }
+    if workspace > 0:
+        parts["attention_workspace"] = workspace
     peak = round(taken + RUNTIME + sum(parts.values()))
     return Memory(
         capacity=capacity,
@@ -141,6 +154,7 @@ def job_memory(
         adapter=adapter,
         fraction=server.fraction(0) if keep_fraction else None,
         by_length=ours and admits_by_length(settings, shape),
+        share=_pool_share(server, shape, host),
     )
     fits = engine.fits and training <= host.gpu.memory
     return engine.model_copy(update={"trainer": trainer, "peak": max(engine.peak, training), "fits": fits})

@@ -160,10 +160,10 @@ def _engine_module(settings: Settings, version: str, placement: Placement, chang
         return CHANGED_ENGINE if changed or placement.shares_gpu else "sglang.launch_server"
     if not is_release(version, *HOOKED):
         raise UsageError(f"--fast-engine needs SGLang {' or '.join(HOOKED)}, and this is {version}.")
-    if "enable_deterministic_inference" in settings.engine.passthrough:
+    if settings.engine.is_deterministic:
         raise UsageError(
             "--fast-engine picks a kernel by the batch's size, so it cannot go with "
-            "--sglang-enable-deterministic-inference."
+            "--sglang-enable-deterministic-inference, which --sglang-rl-on-policy-target implies."
         )
     return "rocm_rl.engine.fast_server"
 

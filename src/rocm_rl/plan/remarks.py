@@ -11,7 +11,7 @@ from rocm_rl.plan.memory import admits_by_length
 from rocm_rl.plan.model import Run
 from rocm_rl.plan.placement import SHARED_ROLES
 from rocm_rl.plan.trainer_memory import trainer_memory
-from rocm_rl.rocm.host import GIB
+from rocm_rl.rocm.host import GIB, Host
 
 LEAST_RATE, MOST_RATE = 1e-9, 1e-3
 LORA_RATIO = 10  # adapters take learning rates about so many times as high
@@ -88,6 +88,16 @@ def without_effect(flags: Flags, run: Run) -> dict[str, str]:
         reasons["offload_train_target"] = "the trainer stays on its GPUs"
     named = {name: option(f"no_{name}" if flags[name] is False else name) for name in reasons if name in flags}
     return {flag: reasons[name] for name, flag in named.items()}
+
+
+def idle_gpus(run: Run, host: Host) -> list[str]:
+    resources = run.settings.resources
+    is_sized = resources.actor_num_gpus_per_node or resources.rollout_num_gpus or resources.resource
+    used, free = run.placement.per_node, len(host.free_gpus)
+    if is_sized or resources.ray_address or used >= free:
+        return []
+    flags = "--actor-num-gpus-per-node" if resources.colocate else "--actor-num-gpus-per-node and --rollout-num-gpus"
+    return [f"The job takes {used} of the {free} free GPUs. For more, give {flags}."]
 
 
 def notes(flags: Flags, run: Run) -> list[str]:

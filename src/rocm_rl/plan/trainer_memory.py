@@ -75,6 +75,18 @@ def _saved_by_layer(shape: ModelShape, layer: int, tp: int, cp: int, whole: floa
     return (6 if shape.traits.sandwich_norms else 4) * whole + attention / tp + mlp
 
 
+def _gathered_by_layer(settings: Settings, shape: ModelShape, layer: int) -> float:
+    """Under context parallelism our attention also keeps, for each of a rank's two chunks, all heads' earlier keys."""
+    layers, parallel = settings.layers, settings.parallel
+    is_ours = "local" in (layers.transformer_impl, layers.attention_backend)
+    if not is_ours or parallel.context_parallel_size == 1 or layer in shape.linear_layers:
+        return 0
+    key_and_value = 2 * shape.head_dim
+    if mla := shape.latent:
+        key_and_value = mla.qk_nope_head_dim + mla.qk_rope_head_dim + mla.v_head_dim
+    return (parallel.context_parallel_size + 1) * shape.heads * key_and_value / parallel.tensor_model_parallel_size
+
+
 def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_logits: bool) -> dict[str, int]:
     parallel, optimizer, stages = settings.parallel, settings.optimizer, pipeline_stages(settings, shape)
     tp, size, last = parallel.tensor_model_parallel_size, BYTES[settings.model.dtype], index == len(stages) - 1
@@ -92,7 +104,11 @@ def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_l
 
     tokens = _tokens(settings, shape, max(1, gpus // parallel.model_ranks))
     hidden = shape.hidden / (tp if parallel.sequence_parallel else 1)
-    saved = [_saved_by_layer(shape, layer, tp, parallel.context_parallel_size, hidden) for layer in layers] or [0]
+    saved = [
+        _saved_by_layer(shape, layer, tp, parallel.context_parallel_size, hidden)
+        + _gathered_by_layer(settings, shape, layer)
+        for layer in layers
+    ] or [0]
     in_flight = len(stages) - index  # micro-batches whose backward pass is still to come
     recomputed = len(layers) * (settings.layers.recompute_granularity == "full")
     if settings.layers.recompute_method == "block":  # only the stage's first layers

@@ -22,6 +22,7 @@ MOST_TOKENS = 49152  # hipBLASLt fails from 65,536 on: te-hipblaslt-error-6-work
 TOKEN_STEP = 1024
 BATCHES_A_STAGE = 4  # with fewer micro-batches, pipeline stages mostly wait for each other
 ACTIVATION_SHARE = 0.25  # of a GPU. The rest is the margin for prompts that are longer than was planned
+POOL_SHARE = 0.8  # of the KV pool that the smallest micro-batch would leave
 LARGE_BUFFER = 3 * GIB // 2
 BUFFER_COPIES = 4  # in a push: gathered, converted, packed and received
 
@@ -47,23 +48,30 @@ def _token_budgets(settings: Settings, shape: ModelShape, peak_tflops: float) ->
     yield min(MOST_TOKENS, math.ceil(longest))
 
 
-def _has_room(memory: Memory) -> bool:
-    return memory.fits and memory.trainer["activations"] <= ACTIVATION_SHARE * (memory.capacity or 0)
+def _has_room(memory: Memory, smallest: Memory) -> bool:
+    """Where trainer and engine share a GPU's memory, activations come out of the KV pool."""
+    wanted = min(smallest.max_running_requests or 0, POOL_SHARE * (smallest.requests_that_fit or 0))
+    spares_pool = (memory.requests_that_fit or 0) >= wanted
+    return memory.fits and spares_pool and memory.trainer["activations"] <= ACTIVATION_SHARE * (memory.capacity or 0)
 
 
 def _micro_batches(job: Flags, shape: ModelShape, host: Host, memory_of: MemoryOf) -> Flags:
     """Whoever sizes the micro-batch has planned the trainer's memory, and keeps the choice of recomputation too."""
     settings = flag_io.to_settings(job)
     is_dynamic = job.get("use_dynamic_batch_size", "micro_batch_size" not in job)
-    if "max_tokens_per_gpu" in job or not is_dynamic or not settings.has_trainer:
+    if not (is_dynamic and settings.has_trainer):
         return {}
+    if "max_tokens_per_gpu" in job:
+        dynamic: Flags = {"use_dynamic_batch_size": True}
+        return dynamic if host.gpu and "use_dynamic_batch_size" not in job and memory_of(dynamic).fits else {}
     if not host.gpu:
         return {"max_tokens_per_gpu": longest_sample(settings, shape)} if "use_dynamic_batch_size" in job else {}
     budgets = _token_budgets(settings, shape, host.gpu.bf16_tflops or 0)
     choices: list[Flags] = [{"use_dynamic_batch_size": True, "max_tokens_per_gpu": tokens} for tokens in budgets]
     if not any(name.startswith("recompute_") for name in job):
         choices = [choices[0], *(choice | {"recompute_granularity": "full"} for choice in choices)]
-    return next((choice for choice in choices if _has_room(memory_of(choice))), choices[-1])
+    smallest = memory_of(choices[-1])
+    return next((choice for choice in choices if _has_room(memory_of(choice), smallest)), choices[-1])
 
 
 def _push_buffer(job: Flags, memory: Memory) -> Flags:
@@ -85,5 +93,4 @@ def takes_fast_engine(settings: Settings, host: Host) -> bool:
     on_sglang = settings.has_engines and settings.engine.engine == "sglang"
     if not (host.gpu and on_sglang and is_release(host.stack["sglang"], *HOOKED)):
         return False
-    is_deterministic = "enable_deterministic_inference" in settings.engine.passthrough
-    return not (is_deterministic or settings.lora.lora_rank or settings.algorithm.opd_log_prob_top_k)
+    return not (settings.engine.is_deterministic or settings.lora.lora_rank or settings.algorithm.opd_log_prob_top_k)

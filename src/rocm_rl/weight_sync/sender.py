@@ -11,6 +11,8 @@ from rocm_rl.trainer.weights import Bucket, hf_buckets, stored_buckets
 from rocm_rl.trainer.worker import TrainerWorker
 from rocm_rl.weight_sync.transports import ByBroadcast, ByIpc, ByValue
 
+PADDING = 1 << 20  # bytes, for the alignment of a bucket's tensors
+
 
 class Sender:
     """Every method is collective."""
@@ -25,7 +27,12 @@ class Sender:
             if engine.drafts and not broadcast_reaches_draft(engine.version):
                 self.draft_transport = ByValue(placement, engines)
         elif engine.kind == "sglang" and placement.devices:
-            self.transport = ByIpc(placement, engines, worker.device)
+            self.transport = ByIpc(placement, engines, worker.device, self._usual_bucket_bytes())
+
+    def _usual_bucket_bytes(self) -> int:
+        trainer = self.trainer
+        whole_model = sum(map(trainer.gatherer.size, trainer.gatherer.catalogue))
+        return min(whole_model, trainer.settings.resources.update_weight_buffer_size) + PADDING
 
     def send(self, everything: bool, checkpoint: Path | None) -> None:
         """`everything` adds the untrained tensors, for engines that have lost theirs.

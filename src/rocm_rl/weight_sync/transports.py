@@ -43,12 +43,16 @@ class ByValue:
 class ByIpc:
     """Each rank offers the bucket on its own GPU to the engine rank that shares it."""
 
-    def __init__(self, placement: Placement, engines: list[Actor[Engine]], device: torch.device) -> None:
+    def __init__(
+        self, placement: Placement, engines: list[Actor[Engine]], device: torch.device, usual_size: int
+    ) -> None:
+        """Only a tensor above `usual_size` makes the buffer grow."""
         from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
 
         monkey_patch_torch_reductions()  # handles then name a GPU by its UUID, since the engines' masks differ
         self.placement = placement
         self.engines = engines
+        self.usual_size = usual_size
         # One buffer for the whole run: HIP does not reclaim memory that has been exported.
         self.buffer = torch.empty(0, dtype=torch.uint8, device=device)
         self.layouts: dict[tuple[str, ...], tuple[list[torch.Tensor], list[Any]]] = {}  # of each bucket, in that buffer
@@ -58,7 +62,8 @@ class ByIpc:
         from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorMetadata
 
         if (size := sum(aligned(tensor.nbytes) for _, tensor in bucket)) > len(self.buffer):
-            self.buffer, self.layouts = self.buffer.new_empty(size), {}
+            self.buffer = self.buffer.new_empty(max(size, self.usual_size))
+            self.layouts = {}
         if (names := tuple(name for name, _ in bucket)) not in self.layouts:
             views, metadata, start = [], [], 0
             for name, tensor in bucket:

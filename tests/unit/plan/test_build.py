@@ -162,7 +162,12 @@ def test_the_fast_engine_is_planned_only_where_it_holds():
     def module(flags, version, target="mi355x"):
         return jobs.plan(flags, target, stack={"sglang": version}).runs[0].engine.module
 
-    for flags in ("--no-fast-engine", "--lora-rank 8", "--sglang-enable-deterministic-inference"):
+    for flags in (
+        "--no-fast-engine",
+        "--lora-rank 8",
+        "--sglang-enable-deterministic-inference",
+        "--sglang-rl-on-policy-target fsdp",
+    ):
         assert module(flags, "0.5.17") == "sglang.launch_server"
     assert module("", "0.5.170") == "sglang.launch_server"
     assert module("", "0.5.17.dev20261201+g1a2b") == "rocm_rl.engine.fast_server"

@@ -73,6 +73,24 @@ def test_a_pool_that_the_user_limits_is_warned_of_and_not_blocked(limit, held):
     assert not [note for note in plan.notes if note.endswith("which fit.")]
 
 
+def test_aiter_takes_a_part_of_the_fraction_for_a_long_context():
+    def weights_and_pool(flags):
+        engine = memory(f"--sglang-mem-fraction-static 0.5 {flags}", "mi300x").engine
+        return (engine["weights"] + engine["kv_pool"]) / GIB
+
+    assert weights_and_pool("") == pytest.approx(0.85 * 96)
+    assert weights_and_pool("--sglang-attention-backend triton") == pytest.approx(96)
+    assert weights_and_pool("--sglang-context-length 8192") == pytest.approx(96)
+
+
+def test_our_attention_keeps_gathered_keys_under_context_parallelism():
+    flags = "--context-parallel-size 4 --micro-batch-size 1 --rollout-max-response-len 3584 --attention-backend"
+    ours, theirs = (memory(f"{flags} {kernel}", "h200").trainer["activations"] for kernel in ("local", "auto"))
+    assert (
+        ours - theirs == 36 * (4096 + 1024) * 2 * 32 * 128 * 2
+    )  # a rank's two chunks see all keys, and one chunk more
+
+
 def test_a_limit_above_the_pool_changes_nothing():
     plan = jobs.plan(f"{LONG} {RECOMPUTE} --sglang-max-total-tokens 1Gi", "h100")
     assert plan.runs[0].memory == memory(f"{LONG} {RECOMPUTE}") and not plan.warnings

@@ -22,6 +22,23 @@ def test_short_samples_share_a_micro_batch_and_long_ones_are_recomputed():
     assert chosen(f"{LONG} --context-parallel-size 2") == (15256, "full")
 
 
+@pytest.mark.parametrize("model", [jobs.MIMO, jobs.GLM4])
+def test_the_trainer_does_not_starve_an_engine_that_shares_its_memory(model):
+    flags = (
+        "--colocate --actor-num-gpus-per-node 2 --use-kl-loss --rollout-batch-size 128 --rollout-max-response-len 2048"
+    )
+    tuned, careful = (
+        jobs.plan(f"{flags} {more}", "mi300x", model).runs[0].memory
+        for more in ("", "--micro-batch-size 1 --recompute-granularity full")
+    )
+    assert tuned.requests_that_fit >= 0.8 * careful.requests_that_fit > 0
+
+
+def test_gpus_that_a_job_leaves_idle_by_default_are_named():
+    assert "The job takes 1 of the 8 free GPUs" in " ".join(jobs.plan("--colocate", "mi300x").notes)
+    assert "free GPUs" not in " ".join(jobs.plan("--colocate --actor-num-gpus-per-node 1", "mi300x").notes)
+
+
 def test_a_pipeline_gets_enough_micro_batches():
     tokens, _ = chosen(f"{SHORT} --global-batch-size 32 --pipeline-model-parallel-size 4")
     assert 32 * 1024 / tokens >= 16
@@ -40,7 +57,8 @@ def test_its_choice_never_blocks_a_job_that_one_sample_at_a_time_would_fit(targe
     [
         ("--micro-batch-size 2", (None, None)),
         ("--no-use-dynamic-batch-size", (None, None)),
-        ("--max-tokens-per-gpu 999", (None, None)),
+        ("--max-tokens-per-gpu 999 --recompute-granularity full", (999, "full")),
+        ("--max-tokens-per-gpu 9999999", (None, None)),  # it would not fit
         ("--use-dynamic-batch-size --max-tokens-per-gpu 999", (999, None)),
         ("--use-dynamic-batch-size", (30512, "full")),
         ("--recompute-num-layers 5", (30512, None)),

@@ -6,7 +6,6 @@ Tensors are [batch, tokens, heads, ...]. With `cu_seqlens` the batch is one row 
 import torch
 from megatron.core.ssm import gated_delta_net  # its names are replaced on some hosts, so they are looked up late
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -17,6 +16,5 @@ def plain_delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tenso
     if cu_seqlens is None:
         return gated_delta_net.torch_chunk_gated_delta_rule(q, k, v, g=decay, beta=beta)[0]
     lengths = cu_seqlens.diff().tolist()
-    q, k, v, decay, beta = (pad_sequence(list(x[0].split(lengths)), batch_first=True) for x in (q, k, v, decay, beta))
-    padded = plain_delta_rule(q, k, v, decay, beta, None)
-    return torch.cat([row[:length] for row, length in zip(padded, lengths, strict=True)])[None]
+    sequences = zip(*(x.split(lengths, 1) for x in (q, k, v, decay, beta)), strict=True)
+    return torch.cat([plain_delta_rule(q, k, v, decay, beta, None) for q, k, v, decay, beta in sequences], 1)
