@@ -1,7 +1,6 @@
 """Flags, a host and the catalogue -> a `Plan`."""
 
 import os
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -123,7 +122,7 @@ def _plan(
         _require_installed(job, host)
         run, dropped = run_of(job, config, scale), []
         found.faults += _too_large(run, job, config, host, keep_fraction)
-        notes += _what_was_chosen(chosen, job, run) + remarks.idle_gpus(run, host)
+        notes += remarks.what_was_chosen(chosen, job, run) + remarks.idle_gpus(run, host)
     else:
         fitted = rehearsal.fit_platform(job, host)
         fitted |= {"dtype": given["dtype"]} if "dtype" in given else {}
@@ -183,15 +182,6 @@ def _tuned(job: Flags, config: Config, host: Host, keep_fraction: bool) -> Flags
         return job_memory(settings, config, host, place(settings, host), keep_fraction)
 
     return tuning.tuned_flags(job, shape_of(config), host, memory_of)
-
-
-def _what_was_chosen(tuned: Flags, job: Flags, run: Run) -> list[str]:
-    chosen = dict(tuned)
-    if run.memory.mem_fraction_static and "sglang_mem_fraction_static" not in job:
-        chosen["sglang_mem_fraction_static"] = [str(run.memory.mem_fraction_static)]
-    if run.settings.engine.fast_engine and "fast_engine" not in job:
-        chosen["fast_engine"] = True
-    return [f"The plan chose {shlex.join(flag_io.render(chosen))}. A flag of your own wins."] if chosen else []
 
 
 def _too_large(run: Run, job: Flags, config: Config, host: Host, keep_fraction: bool) -> list[FoundFault]:

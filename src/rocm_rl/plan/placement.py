@@ -43,6 +43,11 @@ def gpu_counts(settings: Settings) -> tuple[int, int]:
     return trainer, rollout
 
 
+def data_parallel_size(settings: Settings, trainer_gpus: int) -> int:
+    """At least 1, since a job with too few GPUs is still planned, so that all its problems can be named."""
+    return max(1, trainer_gpus // settings.parallel.model_ranks)
+
+
 def pipeline_stages(settings: Settings, shape: ModelShape) -> list[range]:
     """The layers of each."""
     count = settings.parallel.pipeline_model_parallel_size

@@ -20,7 +20,7 @@ from rocm_rl.miniature.episodes import for_episodes
 from rocm_rl.miniature.shrink import VOCAB, miniature_folder, shrink_config, teacher_of
 from rocm_rl.miniature.task import EVAL_FILE, TRAIN_FILE
 from rocm_rl.plan.needs import GPU_RANK_BYTES
-from rocm_rl.plan.placement import gpu_counts, slots_needed
+from rocm_rl.plan.placement import data_parallel_size, gpu_counts, slots_needed
 from rocm_rl.plan.remarks import LORA_RATIO
 from rocm_rl.rocm import shared_gpu
 from rocm_rl.rocm.host import GIB, Host
@@ -191,7 +191,7 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
     miniature = _saved_miniature(settings.checkpoints.load, miniature) or miniature
     folder = miniature_folder(miniature)
 
-    ranks = max(1, gpu_counts(settings)[0] // parallel.model_ranks)  # a blocked job may have too few
+    ranks = data_parallel_size(settings, gpu_counts(settings)[0])
     step = lcm(2 * GROUP, ranks)
     unrewarded = settings.trains_mtp_only and settings.reward.rm_type == "deepscaler"  # that rule wants a `</think>`
     limit = BEFORE_END_OF_THINKING if unrewarded else RESPONSE_LEN

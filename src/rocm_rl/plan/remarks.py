@@ -1,7 +1,9 @@
 """What a user should know about how their flags were taken."""
 
+import shlex
+
 from rocm_rl.algorithms.choice import needs_reference
-from rocm_rl.config.flags import Flags, is_passthrough, option
+from rocm_rl.config.flags import Flags, is_passthrough, option, render
 from rocm_rl.config.foreign import MODEL_SWITCHES, WITHOUT_EFFECT
 from rocm_rl.config.lora_settings import Lora
 from rocm_rl.config.lora_targets import adapter_parameters, patterns
@@ -88,6 +90,15 @@ def without_effect(flags: Flags, run: Run) -> dict[str, str]:
         reasons["offload_train_target"] = "the trainer stays on its GPUs"
     named = {name: option(f"no_{name}" if flags[name] is False else name) for name in reasons if name in flags}
     return {flag: reasons[name] for name, flag in named.items()}
+
+
+def what_was_chosen(tuned: Flags, job: Flags, run: Run) -> list[str]:
+    chosen = dict(tuned)
+    if run.memory.mem_fraction_static and "sglang_mem_fraction_static" not in job:
+        chosen["sglang_mem_fraction_static"] = [str(run.memory.mem_fraction_static)]
+    if run.settings.engine.fast_engine and "fast_engine" not in job:
+        chosen["fast_engine"] = True
+    return [f"The plan chose {shlex.join(render(chosen))}. A flag of your own wins."] if chosen else []
 
 
 def idle_gpus(run: Run, host: Host) -> list[str]:

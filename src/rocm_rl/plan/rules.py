@@ -9,7 +9,7 @@ from rocm_rl.models.families import FAMILIES
 from rocm_rl.plan.algorithm_rules import check_algorithm, check_lora
 from rocm_rl.plan.episode_rules import check_debugging, check_episodes, check_rewards
 from rocm_rl.plan.named_files import teacher_shape
-from rocm_rl.plan.placement import gpu_counts, pipeline_stages
+from rocm_rl.plan.placement import data_parallel_size, gpu_counts, pipeline_stages
 
 
 def _choices(values: list[int]) -> str:
@@ -217,7 +217,7 @@ def _check_batch(settings: Settings, require: Require) -> None:
         f"{settings.step_samples:,}. Lower --rollout-batch-size, --n-samples-per-prompt or --global-batch-size.",
     )
     prompts, group, step = rollout.rollout_batch_size, rollout.n_samples_per_prompt, settings.step_samples
-    ranks = max(1, gpu_counts(settings)[0] // settings.parallel.model_ranks)  # too few GPUs are named elsewhere
+    ranks = data_parallel_size(settings, gpu_counts(settings)[0])
     unit = ranks * (1 if batching.use_dynamic_batch_size else batching.micro_batch_size)
     steps = batching.num_steps_per_rollout
     require(

@@ -6,7 +6,7 @@ from rocm_rl.config.parameters import expert_parameters, layer_parameters
 from rocm_rl.config.settings import Optimizer, Settings
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.plan.named_files import teacher_shape
-from rocm_rl.plan.placement import pipeline_stages
+from rocm_rl.plan.placement import data_parallel_size, pipeline_stages
 
 PROMPT_TOKENS = 512  # taken where --rollout-max-prompt-len does not say
 CHUNK_LOGITS = 1 << 28  # the head holds this many logits at once
@@ -102,7 +102,7 @@ def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_l
         of_stage = dense * tp + experts * parallel.expert_split
         held += trained
 
-    tokens = _tokens(settings, shape, max(1, gpus // parallel.model_ranks))
+    tokens = _tokens(settings, shape, data_parallel_size(settings, gpus))
     hidden = shape.hidden / (tp if parallel.sequence_parallel else 1)
     saved = [
         _saved_by_layer(shape, layer, tp, parallel.context_parallel_size, hidden)

@@ -10,7 +10,7 @@ from rocm_rl.config.settings import Settings
 from rocm_rl.config.sglang_versions import HOOKED, is_release
 from rocm_rl.config.shape import ModelShape
 from rocm_rl.plan.model import Memory
-from rocm_rl.plan.placement import gpu_counts
+from rocm_rl.plan.placement import data_parallel_size, gpu_counts
 from rocm_rl.plan.trainer_memory import longest_sample
 from rocm_rl.rocm.host import GIB, Host
 
@@ -37,7 +37,7 @@ def _token_budgets(settings: Settings, shape: ModelShape, peak_tflops: float) ->
     """From the fastest down to one sample of full length."""
     parallel = settings.parallel
     longest = longest_sample(settings, shape) / parallel.context_parallel_size
-    replicas = max(1, gpu_counts(settings)[0] // parallel.model_ranks)
+    replicas = data_parallel_size(settings, gpu_counts(settings)[0])
     of_a_step = longest * settings.step_samples / replicas
     if parallel.pipeline_model_parallel_size > 1:
         of_a_step /= BATCHES_A_STAGE * parallel.pipeline_model_parallel_size
