@@ -38,26 +38,25 @@ class Sequences:
     cu_seqlens: Tensor
     spaced: Tensor  # each token's place when the sequences lie too far apart for the convolution to join them
     spaced_length: int
-    of_rank: Tensor  # [context-parallel ranks, tokens]: what each holds
-    from_ranks: Tensor  # each token's place when the ranks' parts are laid end to end
 
 
 @lru_cache(maxsize=16)  # all layers of a micro-batch share it, and FLA's own caches go by identity
-def _sequences(lengths: tuple[int, ...], gap: int, ranks: int, device: torch.device) -> Sequences:
+def _sequences(lengths: tuple[int, ...], gap: int, device: torch.device) -> Sequences:
     sizes = torch.tensor(lengths)
-    places = torch.arange(sum(lengths))
-    spaced = places + gap * torch.arange(len(lengths)).repeat_interleave(sizes)
-    of_rank = places[None]
-    if ranks > 1:  # rank r holds chunks r and 2 x ranks - 1 - r of a sequence
-        halves = [sequence.view(2, ranks, -1) for sequence in places.split(lengths)]
-        of_rank = torch.cat([part for early, late in halves for part in (early, late.flip(0))], 1)
-    return Sequences(
-        cu_seqlens=F.pad(sizes.cumsum(0), (1, 0)).to(device),
-        spaced=spaced.to(device),
-        spaced_length=int(spaced[-1]) + 1,
-        of_rank=of_rank.to(device),
-        from_ranks=of_rank.flatten().argsort().to(device),
-    )
+    cu_seqlens = F.pad(sizes.cumsum(0), (1, 0))
+    spaced = torch.arange(sum(lengths)) + gap * torch.arange(len(lengths)).repeat_interleave(sizes)
+    return Sequences(cu_seqlens.to(device), spaced.to(device), int(spaced[-1]) + 1)
+
+
+@lru_cache(maxsize=16)
+def _context_parallel_places(lengths: tuple[int, ...], ranks: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The tokens that each rank holds, and each token's place when the ranks' parts are laid end to end.
+
+    Rank r holds chunks r and 2 x ranks - 1 - r of a sequence.
+    """
+    halves = [sequence.view(2, ranks, -1) for sequence in torch.arange(sum(lengths)).split(lengths)]
+    of_rank = torch.cat([part for early, late in halves for part in (early, late.flip(0))], 1)
+    return of_rank.to(device), of_rank.flatten().argsort().to(device)
 
 
 class DeltaNet(GatedDeltaNet):
@@ -77,14 +76,15 @@ class DeltaNet(GatedDeltaNet):
         """[tokens, batch, hidden] in and out."""
         projected, _ = self.in_proj(hidden_states)
         ranks = self.cp.size()
-        lengths = packed_seq_params.lengths if packed_seq_params else [len(projected) * ranks]
-        sequences = _sequences(tuple(lengths), self.conv_kernel_dim - 1, ranks, projected.device)
+        lengths = tuple(packed_seq_params.lengths) if packed_seq_params else (len(projected) * ranks,)
+        packed = _sequences(lengths, self.conv_kernel_dim - 1, projected.device) if packed_seq_params else None
         if ranks > 1:
+            of_rank, from_ranks = _context_parallel_places(lengths, ranks, projected.device)
             gathered = tensor_parallel.gather_from_sequence_parallel_region(projected.contiguous(), group=self.cp)
-            projected = gathered.index_select(0, sequences.from_ranks)
-        out = self._mix(projected.transpose(0, 1), sequences if packed_seq_params else None).transpose(0, 1)
+            projected = gathered.index_select(0, from_ranks)
+        out = self._mix(projected.transpose(0, 1), packed).transpose(0, 1)
         if ranks > 1:
-            out = out.index_select(0, sequences.of_rank[self.cp.rank()])
+            out = out.index_select(0, of_rank[self.cp.rank()])
         return self.out_proj(out.contiguous())
 
     def _convolve(self, x: Tensor, packed: Sequences | None) -> Tensor:
@@ -102,7 +102,8 @@ class DeltaNet(GatedDeltaNet):
         values = self.v_dim // self.tp_size
         heads = self.num_v_heads_local_tp
         qkv, gate, beta, alpha = projected.split([2 * keys + values, values, heads, heads], -1)
-        q, k, v = self._convolve(qkv, packed).split([keys, keys, values], -1)
+        qkv = self._convolve(qkv, packed)
+        q, k, v = qkv.split([keys, keys, values], -1)
         q, k = (gated_delta_net.l2norm(x.unflatten(2, (-1, self.key_head_dim)).contiguous()) for x in (q, k))
         if (repeats := self.num_value_heads // self.num_key_heads) > 1:
             q, k = (x.repeat_interleave(repeats, 2) for x in (q, k))
