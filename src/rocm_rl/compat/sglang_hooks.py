@@ -46,7 +46,10 @@ def replace_sampler(sample: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], t
     """
     from sglang.srt.layers import sampler
 
+    verdict: bool | None = None
+
     def tried(self: Any, output: Any, info: Any, rest: tuple[Any, ...]) -> bool:
+        nonlocal verdict
         logits = output.next_token_logits
 
         def theirs(own_logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,9 +58,10 @@ def replace_sampler(sample: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], t
             tokens = original(self, own, info, True, [0] * len(logits), [None] * len(logits), *rest)
             return tokens, own.next_token_logprobs
 
-        if not verdicts and not _is_capturing(logits):  # ranks that sampled differently would draw other tokens
-            verdicts.append(_on_all_ranks(trial(logits, info.temperatures, theirs), self.tp_sync_group, logits.device))
-        return any(verdicts)
+        if verdict is None and not _is_capturing(logits):
+            passed = trial(logits, info.temperatures, theirs)
+            verdict = _on_all_ranks(passed, self.tp_sync_group, logits.device)  # else they would draw other tokens
+        return bool(verdict)
 
     def forward(self: Any, output: Any, info: Any, scored: bool, tops: Any, named: Any, *rest: Any, **more: Any) -> Any:
         more_log_probs = scored and (any(tops) or any(named) or sampler.SGLANG_RETURN_ORIGINAL_LOGPROB)
@@ -71,7 +75,6 @@ def replace_sampler(sample: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], t
         self._sync_token_ids_across_tp(tokens, info)
         return tokens
 
-    verdicts: list[bool] = []
     original, sampler.Sampler.forward = sampler.Sampler.forward, forward
 
 

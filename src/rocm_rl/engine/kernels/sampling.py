@@ -19,10 +19,8 @@ def noise_for(logits: Tensor) -> Tensor:
 
 
 def plain_sample(logits: Tensor, temperatures: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    every, rows = (
-        (logits.float() / temperatures.view(-1, 1)).log_softmax(-1),
-        torch.arange(len(logits), device=logits.device),
-    )
+    every = (logits.float() / temperatures.view(-1, 1)).log_softmax(-1)
+    rows = torch.arange(len(logits), device=logits.device)
     blocks = F.pad(every, (0, -every.shape[1] % BLOCK), value=-torch.inf).unflatten(1, (-1, BLOCK))
     block = (blocks.logsumexp(-1) - noise[:, BLOCK:].log()).argmax(-1)
     tokens = block * BLOCK + (blocks[rows, block] - noise[:, :BLOCK].log()).argmax(-1)
