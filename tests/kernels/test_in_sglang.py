@@ -3,7 +3,8 @@
 import base64
 import os
 import pickle
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -19,6 +20,7 @@ from rocm_rl.config.shape import read_config
 from rocm_rl.engine import trials
 from rocm_rl.engine.server import Server
 from rocm_rl.engine.sglang import _completion
+from rocm_rl.errors import RunError
 from rocm_rl.miniature.cache import ensure_miniature
 from rocm_rl.miniature.shrink import shrink_config
 from rocm_rl.plan.processes import small_server
@@ -61,6 +63,15 @@ def assert_right_log_probs(server, referee):
     for lengths in ((4, 7), (7, 4)):
         for length, (tokens, log_probs, logits) in zip(lengths, generate(server, referee, lengths), strict=True):
             assert log_probs == pytest.approx((logits / 3).log_softmax(-1)[range(length), tokens].tolist(), abs=1e-3)
+
+
+def flush_when_idle(server):
+    """The scheduler may still be busy just after a reply. An update's own flush would then kill it."""
+    for _ in range(50):
+        with suppress(RunError):
+            return server.request("/flush_cache", {})
+        time.sleep(0.1)
+    pytest.fail("the scheduler never fell idle")
 
 
 def test_a_wrong_kernel_fails_its_trial_and_sglangs_own_serves(tmp_path):
@@ -111,8 +122,12 @@ def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_p
                 "flattened_tensor": norm.clone().view(torch.uint8),
                 "metadata": [_entry("model.norm.weight", norm)],
             }
-            update = {"serialized_named_tensors": [base64.b64encode(pickle.dumps(bucket)).decode()]}
+            update = {
+                "serialized_named_tensors": [base64.b64encode(pickle.dumps(bucket)).decode()],
+                "flush_cache": False,
+            }
             for path in ("/begin_weight_update", "/update_weights_from_tensor", "/end_weight_update"):
                 if "tensor" in path or has_update_sessions(version):
                     server.request(path, update | {"load_format": "flattened_bucket"} if "tensor" in path else {})
+            flush_when_idle(server)
             assert_right_log_probs(server, referee)
