@@ -7,6 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from rocm_rl.compat import fla_0_6, fla_tuning
 from rocm_rl.compat.torch_groups import TIMEOUT
 from rocm_rl.config.settings import Parallel
 from rocm_rl.plan.model import Run
@@ -22,7 +23,7 @@ def join(run: Run, rank: int, store: dist.Store) -> torch.device:
             importlib.import_module(shim).install()
     from megatron.core import jit
 
-    from rocm_rl.compat import fla_0_6, megatron_grad_norm, megatron_unpermute, megatron_without_te, mkl_first_call
+    from rocm_rl.compat import megatron_grad_norm, megatron_unpermute, megatron_without_te, mkl_first_call
 
     megatron_without_te.install()
     megatron_grad_norm.install()
@@ -39,6 +40,7 @@ def join(run: Run, rank: int, store: dist.Store) -> torch.device:
         torch.cuda.set_device(device)
         if run.shape.delta_net:
             fla_0_6.install()
+            fla_tuning.install(for_miniature=run.miniature is not None)
     if run.settings.layers.deterministic_mode:
         torch.use_deterministic_algorithms(True)
     if run.settings.layers.disable_jit_fuser:
