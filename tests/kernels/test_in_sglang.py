@@ -84,16 +84,18 @@ def test_a_wrong_kernel_fails_its_trial_and_sglangs_own_serves(tmp_path):
 
 
 def test_a_kernel_that_is_slower_or_raises_fails_its_trial(monkeypatch, capsys):
-    logits, temperatures, cpu = torch.randn(2, 50), torch.ones(2, 1), torch.device("cpu")
+    temperatures, cpu = torch.ones(2, 1), torch.device("cpu")
     monkeypatch.setattr(trials.sampling, "sample", trials.sampling.plain_sample)
 
-    def passes(their_time, our_time):
+    def passes(their_time, our_time, vocab=trials.TIMED_VOCAB):
+        logits = torch.linspace(0, 1, 2 * vocab).view(2, vocab)
         monkeypatch.setattr(trials, "seconds", Mock(side_effect=[their_time, our_time]))
         theirs = partial(trials.sampling.draw, temperatures=temperatures)
         return trials.passes("sampler", partial(trials.sampler, logits, temperatures, theirs), cpu)
 
     state = torch.get_rng_state()
     assert passes(1, 1.05) and not passes(1, 2) and not passes(1, RuntimeError("out of\nregisters"))
+    assert passes(1, 2, vocab=50)
     assert torch.get_rng_state().equal(state)
     slower, raised = capsys.readouterr().out.splitlines()
     assert "2.0 times as long" in slower and "RuntimeError: out of registers" in raised
