@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import os
 import runpy
+import sys
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,8 @@ def _all_ranks_on_device_zero(engine: Any) -> None:
 
 def install() -> None:
     """Call it in each of the server's processes, before SGLang is imported."""
+    # Its tensor dumper would import Megatron, and with it Transformer Engine and FLA, which takes seconds.
+    sys.modules.setdefault("megatron", None)  # type: ignore[arg-type]
     patches = list(filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")))
     for patch in patches:
         for file in sglang_patches.files_of(patch):

@@ -18,6 +18,8 @@ from rocm_rl.errors import RunError
 from rocm_rl.plan.model import Run
 from rocm_rl.rollout.completion import Completion, Request, Sampling
 
+PLAIN_HEALTH = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}  # else /health samples too, and sleeps for a second
+
 
 def _version(label: str) -> int:
     return int(label) if label.isdecimal() else -1
@@ -67,9 +69,12 @@ class SglangEngine:
         self.sessions = has_update_sessions(plan.version)
         self.wanted = {"return_logprob": True, "return_routed_experts": "--enable-return-routed-experts" in plan.args}
         self._has_prefixes, self._forgetting = True, threading.Lock()
-        self.server = Server(plan.module, model, ["--random-seed", str(seed), *args], scratch)
+        tries_sampler = run.settings.engine.fast_engine and bool(run.placement.devices)
+        if tries_sampler:
+            args.append("--skip-server-warmup")
+        self.server = Server(plan.module, model, ["--random-seed", str(seed), *args], scratch, PLAIN_HEALTH)
         self.server.wait_until_ready(math.inf)  # the driver's watchdog keeps the deadline
-        if run.settings.engine.fast_engine and run.placement.devices:  # the first token that is drawn tries our sampler
+        if tries_sampler:  # on the first token that is drawn
             body = {"input_ids": [0], "sampling_params": {"max_new_tokens": 2}, "return_logprob": True}
             self.server.request("/generate", body)
         self.server.request("/freeze_gc", {})  # a full collection over all that it imported stalls decoding

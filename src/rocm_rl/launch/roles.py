@@ -53,11 +53,14 @@ class Roles:
         yield
         self.site.watchdog.seconds = self.run.settings.resources.phase_timeout
 
-    def start(self, scratch: Path) -> None:
-        """Engines and trainer come up side by side."""
-        sources = self.sources
+    def begin_start(self, scratch: Path) -> list[Call[None]]:
+        """The engines take the longest, so they begin at once."""
         self._scratch = scratch
-        starts = self._start_engines(range(len(self.engines.actors)))
+        return self._start_engines(range(len(self.engines.actors)))
+
+    def finish_start(self, starts: list[Call[None]]) -> None:
+        """The trainer comes up beside the engines."""
+        sources = self.sources
         self.trainers.join()
         if not self.trainers.actors:
             return self._announce(starts)

@@ -75,17 +75,13 @@ def services(run: Run, folder: RunFolder, screen: Screen, outcome: Outcome) -> I
         schemas = [tool.schema for tool in parts.tools]
 
         with screen.progress("starting"):
-            data = inputs.read_inputs(run, sources, schemas, screen)
-            run = inputs.with_rounds(run, len(data.prompts))
-            settings = run.settings
-            converter = Converter(
-                settings.plugins.generates, data.template if settings.data.apply_chat_template else None
-            )
-            args = user_parts.flat_args(settings)
-            timeout = settings.resources.phase_timeout
-            grader = stack.enter_context(Grader(settings.reward, args, timeout, screen.warn, converter.views))
-            parser = stack.enter_context(user_parts.tool_call_parser(settings, data.template))
-            parser_ready = parser.start(schemas) if schemas or settings.episodes.tool_call_parser else None
+            # The data is read while the engines start, unless it sets the run's length, or nodes must be waited for.
+            data = None
+            if address or not settings.rollout.num_rollout:
+                data = inputs.read_inputs(run, sources, schemas, screen)
+                run = inputs.with_rounds(run, len(data.prompts))
+                settings = run.settings
+            closed_after_ray = stack.enter_context(ExitStack())
             group = stack.enter_context(ray_cluster(run, scratch, folder.logs))
             stack.enter_context(stops_interrupt())  # again: Ray has installed its own handler
             screen.service("ray", f"{run.placement.nodes} nodes of {address}" if address else "a private cluster")
@@ -96,8 +92,19 @@ def services(run: Run, folder: RunFolder, screen: Screen, outcome: Outcome) -> I
             roles = Roles(run, sources, group, folder.logs, outcome.checks, screen, loop)
             stack.callback(lambda: outcome.facts.update(roles.stop()))
             stack.callback(loop.close)  # first, so that no request takes the engines' end for a death
+            starts = roles.begin_start(scratch)
+
+            data = data or inputs.read_inputs(run, sources, schemas, screen)
+            converter = Converter(
+                settings.plugins.generates, data.template if settings.data.apply_chat_template else None
+            )
+            timeout = settings.resources.phase_timeout
+            grader = Grader(settings.reward, user_parts.flat_args(settings), timeout, screen.warn, converter.views)
+            closed_after_ray.enter_context(grader)
+            parser = closed_after_ray.enter_context(user_parts.tool_call_parser(settings, data.template))
+            parser_ready = parser.start(schemas) if schemas or settings.episodes.tool_call_parser else None
             with roles.starting():
-                roles.start(scratch)
+                roles.finish_start(starts)
             if parser_ready:
                 parser_ready.result()
             gc.freeze()

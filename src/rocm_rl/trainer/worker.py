@@ -1,6 +1,7 @@
 """One trainer rank, as the driver calls it. Heavy imports wait until the actor's environment is set."""
 
 import gc
+import importlib
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,8 @@ class TrainerWorker:
         from rocm_rl.trainer.distributed import join
 
         self.device = join(self.run, self.rank, self._store or TCPStore(address, port))
+        for module in ("trainer", "checkpoint", "inspector"):  # while the engines start, which `build` may wait for
+            importlib.import_module(f"rocm_rl.trainer.{module}")
 
     def build(self, weights: Path, teacher: Path | None) -> None:
         from rocm_rl.trainer.checkpoint import Checkpointer
