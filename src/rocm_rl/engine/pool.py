@@ -15,6 +15,7 @@ from rocm_rl.rollout.event_loop import EventLoop
 
 NOT_SENT = Completion([], [], truncated=False, weight_version=-1, aborted="before it was sent")
 ABORT_AGAIN_SECONDS = 0.05
+IDLE_POLL_SECONDS = 0.002
 OTHER_CALLS = 8  # that an engine's actor takes beside its requests
 
 
@@ -147,4 +148,9 @@ class EnginePool(Actors[Engine]):
             for call in [actor.call(Engine.abort) for actor in busy]:
                 with contextlib.suppress(EngineDied):  # its requests report that
                     await call.awaited()
-            await asyncio.sleep(ABORT_AGAIN_SECONDS)
+            await self._until_idle(ABORT_AGAIN_SECONDS)
+
+    async def _until_idle(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while any(self._load) and time.monotonic() < deadline:
+            await asyncio.sleep(IDLE_POLL_SECONDS)
