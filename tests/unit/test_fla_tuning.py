@@ -1,5 +1,7 @@
 """Triton's own tuner, around a kernel that only notes its launches."""
 
+import os
+
 import pytest
 import triton
 from triton.runtime.autotuner import Autotuner
@@ -29,6 +31,7 @@ class Kernel:
 
 @pytest.fixture
 def tuned(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
     for name in ("run", "prune_configs"):  # so that they are put back
         monkeypatch.setattr(Autotuner, name, getattr(Autotuner, name))
 
@@ -59,3 +62,9 @@ def test_other_kernels_are_tuned_as_before(tuned):
     launched.clear()
     tuner.run(128, NB=7)
     assert launched == [(64, 1), (64, 4), FASTEST, FASTEST]
+
+
+def test_the_cache_is_named_so_that_dynamo_leaves_it_in_place(tuned):
+    os.environ.pop("TRITON_CACHE_DIR", None)
+    tuned("other", for_miniature=False)
+    assert os.environ["TRITON_CACHE_DIR"].endswith(".triton/cache")

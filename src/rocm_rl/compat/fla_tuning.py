@@ -5,6 +5,7 @@ for every further 2,048 rows, so that micro-batches of uneven sizes would tune a
 """
 
 import math
+import os
 from typing import Any
 
 LENGTH_KEY = "NB"
@@ -22,7 +23,11 @@ def _first_that_runs(tuner: Any, configs: list[Any], options: dict[str, Any]) ->
 
 def install(for_miniature: bool) -> None:
     """Triton files a result under its list of candidates, so a miniature's choice never serves a real model."""
+    from triton import knobs
     from triton.runtime.autotuner import Autotuner
+
+    # The first function that Dynamo compiles would move Triton's cache, and so the tuning's results, under /tmp.
+    os.environ.setdefault("TRITON_CACHE_DIR", knobs.cache.dir)
 
     def is_of_fla(tuner: Any) -> bool:
         return tuner.base_fn.__module__.startswith("fla.")
