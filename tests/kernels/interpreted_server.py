@@ -4,6 +4,7 @@ import importlib
 import os
 
 from rocm_rl.compat import sglang_cpu
+from rocm_rl.compat.sglang_expert_copies import KeptBucket
 from rocm_rl.engine import fast_server, trials
 from rocm_rl.engine.kernels import decode, sampling
 
@@ -16,6 +17,17 @@ def _announced(kernel):
     return call
 
 
+def _wiped_and_loaded_again(bucket, model, expert_map):
+    """A bucket that comes by value has a new buffer each time, so only this makes SGLang's copies be repeated."""
+    load_into(bucket, model, expert_map)
+    if bucket._copies:
+        print("repeated", len(bucket._copies.targets), "copies", flush=True)
+        for target in bucket._copies.targets:
+            target.zero_()
+        load_into(bucket, model, expert_map)
+
+
+load_into, KeptBucket.load_into = KeptBucket.load_into, _wiped_and_loaded_again
 sglang_cpu.allow_imports()
 # An older SGLang registers models that transformers now has.
 importlib.import_module("transformers").AutoConfig.register = lambda *args, **kwargs: None

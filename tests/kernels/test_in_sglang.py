@@ -6,6 +6,7 @@ import pickle
 import time
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import accumulate, pairwise
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -30,14 +31,10 @@ from tests import jobs
 PROMPTS = [[20, 21, 22], [30, 31, 32, 33, 34]]
 
 
-def _entry(name, tensor):
-    return SimpleNamespace(name=name, shape=tensor.shape, dtype=tensor.dtype, start_idx=0, end_idx=tensor.nbytes)
-
-
 @contextmanager
-def serving(version, log, **more_env):
+def serving(version, log, name=jobs.QWEN3, **more_env):
     """The server, and its referee."""
-    model = ensure_miniature(shrink_config(read_config("Qwen/Qwen3-4B")))
+    model = ensure_miniature(shrink_config(read_config(name)))
     _, flags, env = small_server(target_host("cpu"))
     flags = ServerFlags(flags | {"attention_backend": ["triton"], "skip_tokenizer_init": []}).argv()
     env |= {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(map(str, [jobs.sglang_source(version), jobs.ROOT]))}
@@ -72,6 +69,24 @@ def flush_when_idle(server):
             return server.request("/flush_cache", {})
         time.sleep(0.1)
     pytest.fail("the scheduler never fell idle")
+
+
+def push(server, version, tensors):
+    """As one bucket."""
+    edges = pairwise(accumulate((tensor.nbytes for tensor in tensors.values()), initial=0))
+    metadata = [
+        SimpleNamespace(name=name, shape=tensor.shape, dtype=tensor.dtype, start_idx=start, end_idx=end)
+        for (name, tensor), (start, end) in zip(tensors.items(), edges, strict=True)
+    ]
+    buffer = torch.cat([tensor.flatten() for tensor in tensors.values()]).view(torch.uint8)
+    payload = base64.b64encode(pickle.dumps({"flattened_tensor": buffer, "metadata": metadata})).decode()
+    update = {"serialized_named_tensors": [payload], "flush_cache": False, "load_format": "flattened_bucket"}
+    if has_update_sessions(version):
+        server.request("/begin_weight_update", {})
+    server.request("/update_weights_from_tensor", update)
+    if has_update_sessions(version):
+        server.request("/end_weight_update", {})
+    flush_when_idle(server)
 
 
 def test_a_wrong_kernel_fails_its_trial_and_sglangs_own_serves(tmp_path):
@@ -119,17 +134,21 @@ def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_p
         assert [token for _, token, _ in scored] == PROMPTS[1]
 
         for _ in range(2):  # the same names in another buffer
-            norm = referee.model.norm.weight.data.uniform_(0.5, 2)
-            bucket = {
-                "flattened_tensor": norm.clone().view(torch.uint8),
-                "metadata": [_entry("model.norm.weight", norm)],
-            }
-            update = {
-                "serialized_named_tensors": [base64.b64encode(pickle.dumps(bucket)).decode()],
-                "flush_cache": False,
-            }
-            for path in ("/begin_weight_update", "/update_weights_from_tensor", "/end_weight_update"):
-                if "tensor" in path or has_update_sessions(version):
-                    server.request(path, update | {"load_format": "flattened_bucket"} if "tensor" in path else {})
-            flush_when_idle(server)
+            push(server, version, {"model.norm.weight": referee.model.norm.weight.data.uniform_(0.5, 2)})
             assert_right_log_probs(server, referee)
+
+
+def test_the_copies_that_sglang_makes_of_experts_can_be_repeated(tmp_path):
+    log = tmp_path / "log"
+    with serving(HOOKED[0], log, jobs.QWEN3_MOE) as (server, referee):
+        down = referee.model.layers[0].mlp.experts.down_proj.data.mul_(-3)
+        gates, ups = referee.model.layers[0].mlp.experts.gate_up_proj.data.mul_(2).chunk(2, 1)
+        by_name = {"gate": gates, "up": ups, "down": down}
+        tensors = {
+            f"model.layers.0.mlp.experts.{expert}.{name}_proj.weight": weight
+            for name, weights in by_name.items()
+            for expert, weight in enumerate(weights)
+        }
+        push(server, HOOKED[0], tensors)
+        assert f"repeated {len(tensors)} copies" in log.read_text()
+        assert_right_log_probs(server, referee)

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rocm_rl.compat.sglang_expert_copies import KeptBucket
+
 # The options of SGLang's decode attention that change its result, each with the value that turns it off.
 OFF = {"logit_cap": 0, "xai_temperature_len": -1, "has_mla": False}
 ABSENT = ("sinks", "score_mod", "lse_out", "gate_sink")
@@ -129,6 +131,7 @@ def reply_in_columns() -> None:
 
 def keep_bucket_views() -> None:
     """The trainer offers every bucket of every push in one buffer. SGLang would map it and cut it up anew each time."""
+    from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
     from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
     from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
 
@@ -137,12 +140,15 @@ def keep_bucket_views() -> None:
         if buffer.data_ptr() not in kept:  # kept views hold their buffer, so no other can take its address
             kept.clear()
         layouts = kept.setdefault(buffer.data_ptr(), {})
-        if (names := tuple(entry.name for entry in metadata)) not in layouts:
-            layouts[names] = FlattenedTensorBucket(flattened_tensor=buffer, metadata=metadata).reconstruct_tensors()
-        self.get_model().load_weights(list(layouts[names]))
+        model = self.get_model()  # the policy, or a draft
+        if (key := (id(model), *(entry.name for entry in metadata))) not in layouts:
+            bucket = FlattenedTensorBucket(flattened_tensor=buffer, metadata=metadata)
+            layouts[key] = KeptBucket(bucket.reconstruct_tensors())
+        experts = get_global_expert_location_metadata()
+        layouts[key].load_into(model, experts.physical_to_logical_map_cpu.numpy().tobytes() if experts else b"")
         if buffer.is_cuda:
             torch.cuda.synchronize()  # the reply frees the trainer to refill the buffer
         return True, "Success"
 
-    kept: dict[int, dict[tuple[str, ...], list[tuple[str, Tensor]]]] = {}
+    kept: dict[int, dict[tuple[Any, ...], KeptBucket]] = {}
     WeightUpdater._update_weights_from_flattened_bucket = load
