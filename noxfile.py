@@ -13,7 +13,17 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "unit"]
 GPU_PARTS = {
     name: f"tests/gpu/test_{name.replace('-', '_')}.py"
-    for name in ("kernels", "probes", "gradients", "broadcast", "parity", "streaming", "self-test", "suites")
+    for name in (
+        "kernels",
+        "optimizer",
+        "probes",
+        "gradients",
+        "broadcast",
+        "parity",
+        "streaming",
+        "self-test",
+        "suites",
+    )
 }
 
 

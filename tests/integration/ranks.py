@@ -39,9 +39,10 @@ class Case:
     masked: bool = False
     drifted: bool = False  # the old log-probs are not the policy's
     rerouted: bool = False  # after the scoring pass, each router would choose other experts
+    grouped: bool = False  # most samples have one of two prompts
 
 
-def recorded_rollout(step, tokenizer=None, masked=False):
+def recorded_rollout(step, tokenizer=None, masked=False, grouped=False):
     """Eight samples of uneven lengths, the same in every process. Token 0 pads, and transformers never trains it."""
     rng, samples = random.Random(step), []
     for number in range(8):
@@ -50,6 +51,8 @@ def recorded_rollout(step, tokenizer=None, masked=False):
             question, answer = example(number, rng)
             prompt = tokenizer.encode(f"{USER}{question}{ASSISTANT}").ids
             response = tokenizer.encode(answer + END).ids[: len(response)]
+        if grouped and number > 1:
+            prompt = list(samples[number // 5].prompt_tokens)
         sample = Sample(tokens=prompt)
         sample.append(response, [-rng.random() for _ in response], step)
         sample.advantage = rng.gauss(0, 1)
@@ -91,13 +94,12 @@ def _everyones(value):
     return [one for one in values if one]
 
 
-def _step(trainer, run, step, noise=False, masked=False, rerouted=False, drifted=False):
+def _step(trainer, run, step, noise=False, masked=False, rerouted=False, drifted=False, grouped=False):
     from megatron.core import parallel_state
 
     settings = run.settings
-    samples = recorded_rollout(
-        step, None if noise else Tokenizer.from_file(f"{settings.model.hf_checkpoint}/tokenizer.json"), masked
-    )
+    tokenizer = None if noise else Tokenizer.from_file(f"{settings.model.hf_checkpoint}/tokenizer.json")
+    samples = recorded_rollout(step, tokenizer, masked, grouped)
     for number, sample in enumerate(samples if settings.algorithm.use_rollout_routing_replay else ()):
         experts = run.shape.experts
         draws = np.random.default_rng(number).random(
@@ -142,9 +144,10 @@ def _run(case, run):
 
     if case.load:
         checkpointer.load(case.load)
-    seen = {"start": weights(), "start_hashes": checkpointer.hashes(), "samples": [], "metrics": []}
+    seen = {"start": weights(), "start_hashes": checkpointer.hashes(), "samples": [], "metrics": [], "tokens": []}
+    trainer.policy.register_forward_pre_hook(lambda _, inputs: seen["tokens"].append(inputs[0].numel()))
     for step in case.steps:
-        samples, metrics = _step(trainer, run, step, case.noise, case.masked, case.rerouted, case.drifted)
+        samples, metrics = _step(trainer, run, step, case.noise, case.masked, case.rerouted, case.drifted, case.grouped)
         seen["samples"].append(samples)
         seen["metrics"].append(metrics)
         if case.sleep:

@@ -50,11 +50,21 @@ MORE_MODES = {
     "qwen3_5_moe": (f"{SP} {EXPERTS}", f"{CP} 2", UNEVEN),
     "glm4_moe": (f"{SP} {EXPERTS}", f"{CP} 2"),
 }
+UNSHARED = "--no-share-prompts"
+SHARING = {
+    1: [(family, flags) for family in ("qwen3", "mimo", "qwen3_moe") for flags in ("", UNSHARED)],
+    2: [("qwen3", f"{PP} 2"), ("mimo", f"{SP} {RECOMPUTE}")],
+}
 GLM47_LAYOUT = f"{SP} {UNEVEN} {CP} 2 {EP} 4 --expert-tensor-parallel-size 1 {RECOMPUTE} {OFFLOAD} {DYNAMIC}"
 
 
 def cases(modes):
     return {mode: Case(mode[0], f"{BASE[mode[0]]} {mode[1]}") for mode in modes}
+
+
+def grouped_cases(modes):
+    one_batch = "--use-dynamic-batch-size --max-tokens-per-gpu 512 --adam-eps 1e-6"
+    return {("grouped", *mode): Case(mode[0], f"{BASE[mode[0]]} {one_batch} {mode[1]}", grouped=True) for mode in modes}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +74,8 @@ def results(tmp_path_factory):
     def on(ranks):
         if ranks not in done:
             modes = MODES[ranks] + [(family, "") for family in BASE] * (ranks == 1)
-            done[ranks] = run_cases(tmp_path_factory.mktemp("ranks"), ranks, cases(modes))
+            every = cases(modes) | grouped_cases(SHARING.get(ranks, []))
+            done[ranks] = run_cases(tmp_path_factory.mktemp("ranks"), ranks, every)
         return done[ranks]
 
     return on
@@ -83,6 +94,15 @@ def assert_same_training(ours, one_process):
 @pytest.mark.parametrize(("ranks", "family", "flags"), [(n, *mode) for n, modes in MODES.items() for mode in modes])
 def test_matches_one_process(results, ranks, family, flags):
     assert_same_training(results(ranks)[family, flags], results(1)[family, ""])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "family", "flags"), [(n, *mode) for n, modes in SHARING.items() for mode in modes if mode[1] != UNSHARED]
+)
+def test_a_shared_prompt_trains_as_its_copies_would(results, ranks, family, flags):
+    shared, copied = results(ranks)["grouped", family, flags], results(1)["grouped", family, UNSHARED]
+    assert sum(shared["tokens"]) < 0.9 * sum(copied["tokens"])
+    assert_same_training(shared, copied)
 
 
 @pytest.mark.slow

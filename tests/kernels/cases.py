@@ -1,9 +1,12 @@
 """Each Triton kernel with its plain version, as functions of (device, type, size) that return both results."""
 
+from itertools import accumulate
+
 import torch
 
 from rocm_rl.engine.kernels import decode, sampling
-from rocm_rl.trainer.kernels import flash, grouped, logits, packed_attention, plain, qkv, swiglu
+from rocm_rl.trainer.kernels import conv, flash, grouped, logits, packed_attention, plain, qkv, swiglu
+from rocm_rl.trainer.segments import link_table
 
 
 def _with_gradients(function, inputs):
@@ -28,12 +31,32 @@ def _both(fused, unfused, inputs, dtype):
 
 def swiglu_case(device, dtype, width):
     x = torch.randn(3, 2, 2 * width, device=device, requires_grad=True)
-    return _both(swiglu.SwiGlu.apply, plain.plain_swiglu, [x], dtype)
+    return _both(swiglu.SwiGlu.apply, plain.plain_swiglu, [x, None], dtype)
+
+
+def weighted_swiglu_case(device, dtype, width):
+    x = torch.randn(5, 2 * width, device=device, requires_grad=True)
+    weights = torch.rand(5, device=device, requires_grad=True)
+    return _both(swiglu.SwiGlu.apply, plain.plain_swiglu, [x, weights], dtype)
+
+
+def conv_case(device, dtype, sizes):
+    """Two sequences are shorter than the window, and one spans several blocks. The input is a slice."""
+    width, is_trained = sizes
+    x = torch.randn(80, width + 16, device=device, requires_grad=True)
+    weight = torch.randn(width, 4, device=device).to(dtype).requires_grad_(is_trained)
+    positions = torch.cat([torch.arange(length, device=device) for length in (1, 31, 2, 46)])
+    return _both(
+        lambda x, weight: conv.ShortConv.apply(x[:, :width], weight, positions),
+        lambda x, weight: plain.plain_short_conv(x[:, :width], weight, positions),
+        [x, weight],
+        dtype,
+    )
 
 
 def grouped_case(device, dtype, sizes):
     """One group is empty, one has a single row, and one spans several blocks."""
-    counts = [70, 0, 1, 64, 9]
+    counts = [140, 0, 1, 128, 9]
     x = torch.randn(sum(counts), sizes[1], device=device, requires_grad=True)
     weights = torch.randn(len(counts), *sizes, device=device, requires_grad=True)
     return _both(grouped.GroupedProduct.apply, plain.plain_grouped_linear, [x, weights, counts], dtype)
@@ -52,16 +75,20 @@ def qkv_case(device, dtype, sizes):
 
 def flash_case(device, dtype, sizes):
     """One sequence is a single token, one ends with a block, and one spans several. Values are a slice."""
-    groups, per_group, size = sizes
-    mixed = torch.randn(279, groups, per_group + 2, size, device=device, requires_grad=True)
-    edges = torch.tensor([0, 1, 129, 279], dtype=torch.int32, device=device)
+    groups, per_group, size, shared = sizes
+    lengths, prompts = [1, 128, 150], [None] * 3
+    if shared:
+        lengths, prompts = [5, 70, 1, 64, 3, 30, 80], [None, None, 1, 1, None, 4, 4]
+    mixed = torch.randn(sum(lengths), groups, per_group + 2, size, device=device, requires_grad=True)
+    edges = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+    links = torch.tensor(link_table(lengths, prompts), dtype=torch.int32, device=device) if shared else None
 
     def split(mixed):
-        return mixed[:, :, :-2].flatten(1, 2), mixed[:, :, -2], mixed[:, :, -1], edges
+        return mixed[:, :, :-2].flatten(1, 2), mixed[:, :, -2], mixed[:, :, -1]
 
     return _both(
-        lambda mixed: flash.Flash.apply(*split(mixed), 150, None),
-        lambda mixed: packed_attention.plain_packed_attention(*split(mixed)),
+        lambda mixed: flash.Flash.apply(*split(mixed), edges, max(lengths), None, links),
+        lambda mixed: packed_attention.plain_packed_attention(*split(mixed), lengths, prompts),
         [mixed],
         dtype,
     )
@@ -100,9 +127,12 @@ def decode_case(device, dtype, sizes):
 # The real models' sizes, and some that fill no block.
 CASES = [
     *((swiglu_case, width) for width in (3072, 1100)),
+    *((weighted_swiglu_case, width) for width in (768, 1100)),
+    *((conv_case, sizes) for sizes in [(512, True), (512, False), (150, True)]),
     *((grouped_case, sizes) for sizes in [(256, 128), (150, 70), (8, 192), (192, 8)]),
     *((qkv_case, sizes) for sizes in [(8, 2, 128, True), (8, 4, 128, True), (8, 4, 128, False), (3, 3, 80, True)]),
-    *((flash_case, sizes) for sizes in [(8, 2, 128), (1, 7, 128), (3, 3, 64)]),
+    *((flash_case, sizes) for sizes in [(8, 2, 128, False), (1, 7, 128, False), (3, 3, 64, False)]),
+    *((flash_case, sizes) for sizes in [(2, 2, 128, True), (1, 7, 128, True), (1, 3, 64, True)]),
     *((logits_case, width) for width in (151936, 389)),
     *((sampling_case, width) for width in (151936, 248320, 389)),
     *((decode_case, sizes) for sizes in [(8, 2, 128), (2, 16, 128), (4, 4, 256), (3, 3, 64)]),

@@ -96,7 +96,6 @@ def _delta_net() -> None:
 
     _patch(gated_delta_net, HAVE_FLA=True)
     _patch(gated_delta_net, l2norm=lambda x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6))
-    _patch(gated_delta_net, causal_conv1d_fn=None)
 
 
 def install() -> None:

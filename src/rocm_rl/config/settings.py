@@ -164,6 +164,7 @@ class Batching(Section):
     )
     balance_data: bool = flag(False, "even out tokens across data-parallel ranks")
     qkv_format: Literal["thd", "bshd"] = flag("thd", "packed sequences, or a padded batch")
+    share_prompts: bool = flag(True, "compute a prompt once for all the samples of a micro-batch that have it")
     ref_actor_config: dict[str, Any] = flag({}, "JSON; its max_tokens_per_gpu is the reference pass's budget")
     log_probs_chunk_size: PositiveInt | None = flag(None, "the head holds at most so many tokens' worth of logits")
     num_iters_per_train_update: PositiveInt = flag(1, "chunks of a global batch; each must hold whole groups")
@@ -181,8 +182,8 @@ class Optimizer(Section):
     adam_beta2: Share = flag(0.999, "decay of the second moment")
     adam_eps: PositiveFloat = flag(1e-8, "added to the denominator")
     clip_grad: NonNegativeFloat = flag(1.0, "limit on the gradient norm; 0 for none")
-    optimizer_cpu_offload: bool = flag(False, "keep master weights and moments on the host, and step there")
-    overlap_cpu_optimizer_d2h_h2d: bool = flag(False, "overlap those host copies with the step")
+    optimizer_cpu_offload: bool = flag(False, "keep master weights and moments on the host, between steps")
+    overlap_cpu_optimizer_d2h_h2d: bool = flag(False, "overlap their copies to and from the GPU with the step")
     use_precision_aware_optimizer: bool = flag(False, "allow 16-bit moments and master weights")
     stream_optimizer_state_to_disk: bool = flag(False, "keep them in files under --offload-train-disk-dir instead")
     main_params_dtype: Literal["fp32", "fp16"] = flag("fp32", "storage type of the master weights")
@@ -190,7 +191,7 @@ class Optimizer(Section):
     exp_avg_sq_dtype: MomentType = flag("fp32", "storage type of the second moment")
 
     @property
-    def steps_on_host(self) -> bool:
+    def state_on_host(self) -> bool:
         return self.optimizer_cpu_offload or self.stream_optimizer_state_to_disk
 
     @property

@@ -122,7 +122,7 @@ def _stage(settings: Settings, shape: ModelShape, gpus: int, index: int, whole_l
     parts = {
         "weights": held * size,
         "gradients": trained * (4 if settings.layers.accumulate_allreduce_grads_in_fp32 else size),
-        "optimizer": 0 if optimizer.steps_on_host else of_stage * optimizer_bytes(optimizer) * len(stages) / gpus,
+        "optimizer": 0 if optimizer.state_on_host else of_stage * optimizer_bytes(optimizer) * len(stages) / gpus,
         "reference": held * size if needs_reference(settings) and not is_lora else 0,
         "activations": kept,
     }

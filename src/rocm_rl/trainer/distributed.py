@@ -23,11 +23,11 @@ def join(run: Run, rank: int, store: dist.Store) -> torch.device:
             importlib.import_module(shim).install()
     from megatron.core import jit
 
-    from rocm_rl.compat import megatron_grad_norm, megatron_unpermute, megatron_without_te, mkl_first_call
+    from rocm_rl.compat import megatron_grad_norm, megatron_permute, megatron_without_te, mkl_first_call
 
     megatron_without_te.install()
     megatron_grad_norm.install()
-    megatron_unpermute.install()
+    megatron_permute.install()
     mkl_first_call.install()
     device, backend = torch.device("cpu"), "gloo"
     if run.placement.devices:

@@ -23,7 +23,7 @@ from rocm_rl.trainer.kernels.causal import attend_at_the_end
 from rocm_rl.trainer.kernels.plain import plain_qkv, plain_swiglu
 
 if HAS_TRITON:
-    from rocm_rl.trainer.kernels.packed_attention import kernel_for
+    from rocm_rl.trainer.kernels.packed_attention import can_share_prompts, kernel_for
     from rocm_rl.trainer.kernels.qkv import Qkv
     from rocm_rl.trainer.kernels.swiglu import SwiGlu
 
@@ -32,6 +32,8 @@ if HAS_TRITON:
 class Packing(PackedSeqParams):
     lengths: list[int] = field(default_factory=list)  # cu_seqlens on the host, so that no layer waits for the GPU
     positions: Tensor | None = None  # of this rank's tokens
+    prompts: list[int | None] = field(default_factory=list)  # if any are shared: the one that each sequence continues
+    links: Tensor | None = None  # the same, as the kernel reads it
 
 
 class Norm(nn.Module):
@@ -47,6 +49,17 @@ class Norm(nn.Module):
         return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
 
 
+def _after_prompts(
+    q: Tensor, k: Tensor, v: Tensor, lengths: list[int], prompts: list[int | None]
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each sequence's queries, with the keys and values of its prompt and of itself."""
+    keys = k.split(lengths)
+    values = v.split(lengths)
+    for own, (queries, prompt) in enumerate(zip(q.split(lengths), prompts, strict=True)):
+        seen = [own] if prompt is None else [prompt, own]
+        yield queries, torch.cat([keys[one] for one in seen]), torch.cat([values[one] for one in seen])
+
+
 class Attention(nn.Module):
     """Causal attention on fused kernels. Under context parallelism each rank gathers all keys and values."""
 
@@ -59,10 +72,11 @@ class Attention(nn.Module):
     ) -> Tensor:
         """[tokens, batch, heads, size] in, [tokens, batch, heads x size] out. Packed input has no batch axis."""
         packed = packed_seq_params is not None
+        prompts = packed_seq_params.prompts if packed else []
         if packed and fused(q) and not self.dropout and self.cp.size() == 1 and k.shape == v.shape:
             edges, longest = packed_seq_params.cu_seqlens_q, packed_seq_params.max_seqlen_q
-            if kernel := kernel_for(q, k, longest):
-                return kernel(q, k, v, edges, longest, self.scale)
+            if kernel := kernel_for(q, k, longest, shared=bool(prompts)):
+                return kernel(q, k, v, edges, longest, self.scale, packed_seq_params.links)
         if packed:
             q, k, v = q[:, None], k[:, None], v[:, None]
         lengths = [length // self.cp.size() for length in packed_seq_params.lengths] if packed else [len(q)]
@@ -70,7 +84,8 @@ class Attention(nn.Module):
             sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]) if q.is_cuda else nullcontext()
         )
         with linear_memory, tensor_parallel.get_cuda_rng_tracker().fork() if self.dropout else nullcontext():
-            out = torch.cat([self._attend(*block) for block in self._blocks(q, k, v, lengths)])
+            blocks = _after_prompts(q, k, v, lengths, prompts) if prompts else self._blocks(q, k, v, lengths)
+            out = torch.cat([self._attend(*block) for block in blocks])
         return out[:, 0] if packed else out.flatten(2)
 
     def _blocks(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -115,13 +130,21 @@ class FusedSelfAttention(SelfAttention):
         out = self.core_attention(*heads, None, packed_seq_params=packed_seq_params)
         return self.linear_proj(out.reshape(length, batch, -1))
 
+    def can_share_prompts(self) -> bool:
+        """On a GPU it takes our kernel. One call for each sequence would cost more than is saved."""
+        weight = self.linear_proj.weight
+        heads = self.num_attention_heads_per_partition, self.num_query_groups_per_partition
+        if not weight.is_cuda:
+            return True
+        return fused(weight) and can_share_prompts(*heads, self.hidden_size_per_attention_head, weight.dtype)
+
 
 class FusedMlp(MLP):
     """On our linear layers or Transformer Engine's. Megatron's own fusion of SwiGLU needs Dynamo."""
 
     def forward(self, hidden_states: Tensor, **unused: Any) -> tuple[Tensor, None]:
         x, _ = self.linear_fc1(hidden_states)
-        return self.linear_fc2(SwiGlu.apply(x) if fused(x) else plain_swiglu(x))
+        return self.linear_fc2(SwiGlu.apply(x, None) if fused(x) else plain_swiglu(x))
 
 
 class OwnLayers(LocalSpecProvider):

@@ -14,6 +14,7 @@ from torch import Tensor
 from rocm_rl.algorithms.base import Responses
 from rocm_rl.trainer.layers import Packing
 from rocm_rl.trainer.record import Record
+from rocm_rl.trainer.segments import link_table, shared_segments, whole_segments
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Layout:
     cp: int
     cp_rank: int
     device: torch.device
+    shares_prompts: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,24 @@ class MicroBatch:
         unit = layout.tp * (2 * layout.cp if layout.cp > 1 else 1)
         lengths = [math.ceil((len(record.tokens) - 1) / unit) * unit for record in records]
         self._lengths = lengths if layout.packed else [max(lengths)] * len(lengths)
+        self._segments = whole_segments(self._lengths)
+        if layout.shares_prompts:
+            self._segments = shared_segments(records, lengths, unit)
         self._tokens = [record.tokens for record in records]
         self.input_ids = self.tokens_ahead(0)
         self.positions = self._sent(self._arrange([np.arange(length) for length in self._lengths], 0, 0))
-        self.packing = None
-        if layout.packed:
-            edges = self._sent(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
-            longest = max(lengths)
-            self.packing = Packing("thd", edges, edges, max_seqlen_q=longest, max_seqlen_kv=longest)
-            self.packing.lengths, self.packing.positions = lengths, self.positions[0]
+        self.packing = self._packing() if layout.packed else None
+
+    def _packing(self) -> Packing:
+        lengths = list(map(len, self._segments))
+        edges = self._sent(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
+        packing = Packing("thd", edges, edges, max_seqlen_q=max(lengths), max_seqlen_kv=max(self._lengths))
+        packing.lengths = lengths
+        packing.positions = self.positions[0]
+        if len(self._segments) > len(self.records):
+            packing.prompts = [segment.prompt for segment in self._segments]
+            packing.links = self._sent(torch.tensor(link_table(lengths, packing.prompts), dtype=torch.int32))
+        return packing
 
     def _sent(self, tensor: Tensor) -> Tensor:
         """A blocking copy would keep the host from running ahead of the GPU."""
@@ -67,9 +78,9 @@ class MicroBatch:
     def _arrange(self, sequences: list[np.ndarray], ahead: int, fill: int) -> Tensor:
         """[batch, tokens]. Each sequence is shifted, padded, and cut to this rank's two chunks of it."""
         rank, ranks, rows = self.layout.cp_rank, self.layout.cp, []
-        for values, length in zip(sequences, self._lengths, strict=True):
-            row = np.full(length, fill, dtype=np.int64)
-            kept = values[ahead : ahead + length]
+        for segment in self._segments:
+            row = np.full(len(segment), fill, dtype=np.int64)
+            kept = sequences[segment.record][ahead + segment.start : ahead + segment.end]
             row[: len(kept)] = kept
             rows.append(row if ranks == 1 else row.reshape(2 * ranks, -1)[[rank, 2 * ranks - 1 - rank]].ravel())
         return torch.from_numpy(np.concatenate(rows)[None] if self.layout.packed else np.stack(rows))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rocm_rl.config.settings import Optimizer
 from rocm_rl.errors import StepRefused
-from rocm_rl.trainer.adam import STATES, Adam, convert, decode, upload
+from rocm_rl.trainer.adam import STATES, Adam, convert
 
 # For each parameter's entry: its master weight and moments, by name, on the host.
 HostState = list[tuple[Any, dict[str, Tensor]]]
@@ -62,12 +62,8 @@ class ShardedOptimizer:
 
     def restore_weights(self) -> None:
         """Rebuild the model's weights from the masters."""
-        for shard, state in (item for part in self.parts for item in part.optimizer.state.items()):
-            master = decode("param", state["param"])
-            if self.settings.steps_on_host:
-                upload(master, shard.data)
-            else:
-                shard.data.copy_(master)
+        for part in self.parts:
+            part.optimizer.restore_weights()
         self.ddp.start_param_sync()
 
     def _pieces(self, entries: list[Any]) -> Iterator[tuple[Any, Any, slice, dict[str, Tensor]]]:

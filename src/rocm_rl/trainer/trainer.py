@@ -24,6 +24,7 @@ from rocm_rl.trainer import kernels, permute_fusion
 from rocm_rl.trainer.attention_log import AttentionLog
 from rocm_rl.trainer.family import Family
 from rocm_rl.trainer.hf_folder import HfFolder
+from rocm_rl.trainer.layers import FusedSelfAttention
 from rocm_rl.trainer.lora.adapters import Adapters
 from rocm_rl.trainer.lora.names import random_adapter, read_adapter
 from rocm_rl.trainer.microbatch import Layout, MicroBatch
@@ -81,7 +82,9 @@ class Trainer:
             self.frozen["teacher"] = frozen_model(settings, Family(shape_of(read_config(str(teacher))), stored), stored)
         groups = self.policy.pg_collection
         packed = settings.batching.qkv_format == "thd"
-        self.layout = Layout(packed, groups.tp.size(), groups.cp.size(), groups.cp.rank(), device)
+        self.layout = Layout(
+            packed, groups.tp.size(), groups.cp.size(), groups.cp.rank(), device, self._can_share_prompts()
+        )
         self.reports = self.policy.post_process and groups.tp.rank() == 0
         self.micro_batches = 0  # so far, for the watchdog
         self.replay = Replay(self.policy, shape)
@@ -107,6 +110,23 @@ class Trainer:
             return settings
         self.notes.append(f"--moe-permute-fusion failed its trial, so tokens are reordered by plain torch. {reason}")
         return settings.model_copy(update={"layers": layers.model_copy(update={"moe_permute_fusion": False})})
+
+    def _can_share_prompts(self) -> bool:
+        """With dropout, each copy of a prompt would have other hidden states. All ranks must agree."""
+        settings, layers = self.settings, self.settings.layers
+        is_packed_whole = settings.batching.qkv_format == "thd" and settings.parallel.context_parallel_size == 1
+        drops_out = layers.attention_dropout or layers.hidden_dropout or settings.lora.lora_dropout
+        if not (settings.batching.share_prompts and is_packed_whole) or drops_out:
+            return False
+        attentions = [
+            layer.self_attention for model in (self.policy, *self.frozen.values()) for layer in model.decoder.layers
+        ]
+        can = all(
+            isinstance(attention, FusedSelfAttention) and attention.can_share_prompts() for attention in attentions
+        )
+        agreed = torch.tensor(int(can))
+        dist.all_reduce(agreed, dist.ReduceOp.MIN)
+        return bool(agreed)
 
     def _adapters(self) -> Adapters:
         lora = self.settings.lora
@@ -263,7 +283,7 @@ class Trainer:
     def offload_optimizer(self) -> None:
         """Take all but the policy's weights off the GPU. Those go last, after they have been pushed."""
         self.offloader.offload((buffer.grad_data for buffer in self._buffers()), keep=False)
-        if not self.settings.optimizer.steps_on_host:
+        if not self.settings.optimizer.state_on_host:
             self.offloader.offload(self.optimizer.tensors())
         constant = [parameter for model in self.frozen.values() for parameter in model.parameters()]
         self.offloader.offload(constant + (self.adapters.frozen if self.adapters else []))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from megatron.core.transformer.moe import moe_utils
 
 from rocm_rl.compat.megatron_grad_norm import l2_norm
-from rocm_rl.compat.megatron_unpermute import unpermute
+from rocm_rl.compat.megatron_permute import permute, sort_chunks, unpermute
 from rocm_rl.trainer import permute_fusion
 from rocm_rl.trainer.kernels import causal
 
@@ -26,6 +26,22 @@ def test_a_tokens_experts_are_summed_with_one_rounding():
     exact = torch.zeros(50, 16, dtype=torch.float64).index_add(0, tokens, rows.double())
     assert unpermute(rows, tokens, (50, 16), drop_and_pad=False).equal(exact.bfloat16())
     torch.testing.assert_close(unpermute(rows.double(), tokens, (50, 16)), exact)  # as DeepEP's dispatcher asks
+
+
+def test_tokens_reach_their_experts_and_return_as_in_megatron_with_the_same_gradients():
+    torch.manual_seed(0)
+    hidden, probs = torch.randn(50, 16, requires_grad=True), torch.rand(50, 8, requires_grad=True)
+    chosen = torch.zeros(50, 8, dtype=torch.bool).scatter(1, probs.topk(4).indices, True)
+
+    def round_trip(permute, sort_chunks, unpermute, order):
+        rows, weights, tokens = permute(hidden, chosen, probs=probs, drop_and_pad=False)
+        rows, weights = sort_chunks(rows, chosen.sum(0), order, probs=weights)
+        out = unpermute(rows.sin() * weights[:, None], tokens, hidden.shape, drop_and_pad=False)
+        return out, torch.autograd.grad(out.square().sum(), [hidden, probs])
+
+    for order in (torch.arange(8), torch.arange(8).flip(0)):
+        theirs = round_trip(moe_utils.permute, moe_utils.sort_chunks_by_idxs, moe_utils.unpermute, order)
+        torch.testing.assert_close(round_trip(permute, sort_chunks, unpermute, order), theirs)
 
 
 @pytest.mark.parametrize("top_left", [False, True])

@@ -13,8 +13,13 @@ from megatron.core.transformer import ModuleSpec
 from torch import Tensor, nn
 
 from rocm_rl.config.shape import ModelShape
+from rocm_rl.trainer.kernels import HAS_TRITON, fused
 from rocm_rl.trainer.kernels.delta_rule import delta_rule, plain_delta_rule
+from rocm_rl.trainer.kernels.plain import plain_short_conv
 from rocm_rl.trainer.mapping import Rule, rename, stacked
+
+if HAS_TRITON:
+    from rocm_rl.trainer.kernels.conv import ShortConv
 
 
 class HeadNorm(nn.Module):
@@ -36,16 +41,14 @@ class Sequences:
     """Indices into whole sequences that are laid end to end."""
 
     cu_seqlens: Tensor
-    spaced: Tensor  # each token's place when the sequences lie too far apart for the convolution to join them
-    spaced_length: int
+    positions: Tensor  # of each token in its own sequence
 
 
 @lru_cache(maxsize=16)  # all layers of a micro-batch share it, and FLA's own caches go by identity
-def _sequences(lengths: tuple[int, ...], gap: int, device: torch.device) -> Sequences:
-    sizes = torch.tensor(lengths)
-    cu_seqlens = F.pad(sizes.cumsum(0), (1, 0))
-    spaced = torch.arange(sum(lengths)) + gap * torch.arange(len(lengths)).repeat_interleave(sizes)
-    return Sequences(cu_seqlens.to(device), spaced.to(device), int(spaced[-1]) + 1)
+def _sequences(lengths: tuple[int, ...], device: torch.device) -> Sequences:
+    cu_seqlens = F.pad(torch.tensor(lengths).cumsum(0), (1, 0))
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    return Sequences(cu_seqlens.to(device), positions.to(device))
 
 
 @lru_cache(maxsize=16)
@@ -77,7 +80,7 @@ class DeltaNet(GatedDeltaNet):
         projected, _ = self.in_proj(hidden_states)
         ranks = self.cp.size()
         lengths = tuple(packed_seq_params.lengths) if packed_seq_params else (len(projected) * ranks,)
-        packed = _sequences(lengths, self.conv_kernel_dim - 1, projected.device) if packed_seq_params else None
+        packed = _sequences(lengths, projected.device) if packed_seq_params else None
         if ranks > 1:
             of_rank, from_ranks = _context_parallel_places(lengths, ranks, projected.device)
             gathered = tensor_parallel.gather_from_sequence_parallel_region(projected.contiguous(), group=self.cp)
@@ -88,13 +91,10 @@ class DeltaNet(GatedDeltaNet):
         return self.out_proj(out.contiguous())
 
     def _convolve(self, x: Tensor, packed: Sequences | None) -> Tensor:
-        if packed:
-            spaced = x.new_zeros(1, packed.spaced_length, x.shape[2]).index_copy_(1, packed.spaced, x)
-            return self._convolve(spaced, None).index_select(1, packed.spaced)
-        channels = x.transpose(1, 2).contiguous()
-        if gated_delta_net.causal_conv1d_fn is None or self.config.deterministic_mode:
-            return F.silu(self.conv1d(channels)[..., : x.shape[1]]).transpose(1, 2)
-        return gated_delta_net.causal_conv1d_fn(channels, self.conv1d.weight[:, 0], activation="silu").transpose(1, 2)
+        batch, length, _ = x.shape
+        positions = packed.positions if packed else torch.arange(length, device=x.device).repeat(batch)
+        convolve: Any = ShortConv.apply if fused(x) else plain_short_conv
+        return convolve(x.flatten(0, 1), self.conv1d.weight[:, 0], positions).view(x.shape)
 
     def _mix(self, projected: Tensor, packed: Sequences | None) -> Tensor:
         """All that lies between the two projections, on [batch, tokens, ...]."""

@@ -1,9 +1,10 @@
-"""A rank's experts as two grouped matrix products, for hosts without Transformer Engine."""
+"""A rank's experts as two grouped matrix products, with or without Transformer Engine."""
 
 from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.transformer.moe.experts import TEGroupedMLP
 from torch import Tensor, nn
 
 from rocm_rl.trainer.kernels import HAS_TRITON, fused
@@ -11,11 +12,24 @@ from rocm_rl.trainer.kernels.plain import plain_grouped_linear, plain_swiglu
 
 if HAS_TRITON:
     from rocm_rl.trainer.kernels.grouped import GroupedProduct
+    from rocm_rl.trainer.kernels.swiglu import SwiGlu
 
 
 def grouped_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
     """The first `counts[0]` rows of `x` go through `weights[0]`, the next through `weights[1]`, and so on."""
     return GroupedProduct.apply(x, weights, counts) if fused(x) else plain_grouped_linear(x, weights, counts)
+
+
+def run_experts(experts: Any, x: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+    """On our grouped layers or Transformer Engine's. Megatron's own fusion of SwiGLU needs Dynamo."""
+    counts = tokens_per_expert.tolist()
+    gate_up, _ = experts.linear_fc1(x, counts)
+    activate: Any = SwiGlu.apply if fused(gate_up) and len(gate_up) else plain_swiglu
+    return experts.linear_fc2(activate(gate_up, probs), counts)
+
+
+class FusedTeExperts(TEGroupedMLP):
+    forward = run_experts
 
 
 class GroupedLinear(nn.Module):
@@ -43,11 +57,7 @@ class GroupedExperts(nn.Module):
         self.linear_fc1 = GroupedLinear(config, count, 2 * width, config.hidden_size)
         self.linear_fc2 = GroupedLinear(config, count, config.hidden_size, width)
 
-    def forward(self, x: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
-        counts = tokens_per_expert.tolist()
-        gate_up, _ = self.linear_fc1(x, counts)
-        weighted = plain_swiglu(gate_up) * probs[:, None]
-        return self.linear_fc2(weighted.to(x.dtype), counts)
+    forward = run_experts
 
     def _entry(self, prefix: str, name: str, suffixes: list[str], split_axis: int) -> ShardedTensorFactory:
         """Under the keys that Megatron's own experts have, so that checkpoints move between the two."""

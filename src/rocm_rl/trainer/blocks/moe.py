@@ -8,7 +8,7 @@ from megatron.core.transformer import ModuleSpec
 from torch import Tensor
 
 from rocm_rl.config.shape import ModelShape
-from rocm_rl.trainer.blocks.grouped_experts import GroupedExperts
+from rocm_rl.trainer.blocks.grouped_experts import FusedTeExperts, GroupedExperts
 from rocm_rl.trainer.mapping import Rule, gated_mlp, rename
 
 STACKED = "mlp.experts.gate_up_proj"
@@ -40,6 +40,8 @@ def spec(backend: Any, config: Any) -> ModuleSpec:
     has_own_split = config.expert_tensor_parallel_size != config.tensor_model_parallel_size
     if not config.moe_grouped_gemm or (has_own_split and config.expert_model_parallel_size == 1):
         layer.submodules.experts = ModuleSpec(GroupedExperts)
+    else:
+        layer.submodules.experts.module = FusedTeExperts
     return layer
 
 

@@ -2,6 +2,7 @@
 
 Tensors are [tokens, heads, size]; `edges` are the sequences' starts, and the last one's end. A program takes one block
 of one head of one sequence. Scores are in base 2. The backward pass adds nothing atomically, so it is repeatable.
+With `links`, which `segments.link_table` describes, a sequence may continue a prompt that lies before it.
 """
 
 from typing import Any
@@ -18,10 +19,32 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _place(edges, OWN: tl.constexpr):
+def _place(edges, links, OWN: tl.constexpr):
     """The sequence's start and length, and the first token of this program's block within it."""
-    start = tl.load(edges + tl.program_id(2))
-    return start.to(tl.int64), tl.load(edges + tl.program_id(2) + 1) - start, tl.program_id(1) * OWN
+    sequence = tl.program_id(2)
+    if links is not None:
+        sequence = tl.load(links + 4 * sequence)
+    start = tl.load(edges + sequence)
+    return start.to(tl.int64), tl.load(edges + sequence + 1) - start, tl.program_id(1) * OWN
+
+
+@triton.jit
+def _prompt(links):
+    """How far before the sequence its prompt starts, and its length."""
+    distance = 0
+    length = 0
+    if links is not None:
+        distance = tl.load(links + 4 * tl.program_id(2) + 1)
+        length = tl.load(links + 4 * tl.program_id(2) + 2)
+    return distance, length
+
+
+@triton.jit
+def _key_places(columns, links, distance, prompt_length):
+    """From the sequence's start. The prompt's keys come first, and lie at negative places."""
+    if links is not None:
+        columns -= tl.where(columns < prompt_length, distance, prompt_length)
+    return columns
 
 
 @triton.jit
@@ -37,10 +60,10 @@ def _write(head, values, tokens, length, stride, SIZE: tl.constexpr):
 
 @triton.jit
 def _forward(
-    q, k, v, out, log_totals, edges, scale, tokens, v_stride, v_head,
+    q, k, v, out, log_totals, edges, links, scale, tokens, v_stride, v_head,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ):  # fmt: skip
-    start, length, first = _place(edges, OWN)
+    start, length, first = _place(edges, links, OWN)
     if first >= length:
         return
     head, rows = tl.program_id(0), first + tl.arange(0, OWN)
@@ -50,8 +73,9 @@ def _forward(
     queries = _read(q + at, rows, length, HEADS * SIZE, SIZE)
     top, total = tl.full((OWN,), -1e30, tl.float32), tl.zeros((OWN,), tl.float32)
     mixed = tl.zeros((OWN, SIZE), tl.float32)
-    for block in range(0, tl.minimum(first + OWN, length), OTHER):
-        columns = block + tl.arange(0, OTHER)
+    distance, prompt_length = _prompt(links)
+    for block in range(0, prompt_length + tl.minimum(first + OWN, length), OTHER):
+        columns = _key_places(block + tl.arange(0, OTHER), links, distance, prompt_length)
         keys, values = _read(k, columns, length, GROUPS * SIZE, SIZE), _read(v, columns, length, v_stride, SIZE)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
         scores = tl.where(columns[None, :] <= rows[:, None], scores, -1e30)
@@ -65,11 +89,11 @@ def _forward(
 
 @triton.jit
 def _to_queries(
-    q, k, v, out, d_out, log_totals, alongs, d_q, edges, scale, tokens, v_stride, v_head,
+    q, k, v, out, d_out, log_totals, alongs, d_q, edges, links, scale, tokens, v_stride, v_head,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ):  # fmt: skip
     """Also leaves `alongs`, each output's product with its gradient, for `_to_keys`."""
-    start, length, first = _place(edges, OWN)
+    start, length, first = _place(edges, links, OWN)
     if first >= length:
         return
     head, rows = tl.program_id(0), first + tl.arange(0, OWN)
@@ -80,8 +104,9 @@ def _to_queries(
     along = tl.sum(d.to(tl.float32) * _read(out + at, rows, length, HEADS * SIZE, SIZE), 1)
     tl.store(alongs + of_rows, along, rows < length)
     log_total, d_queries = tl.load(log_totals + of_rows, rows < length, 0), tl.zeros((OWN, SIZE), tl.float32)
-    for block in range(0, tl.minimum(first + OWN, length), OTHER):
-        columns = block + tl.arange(0, OTHER)
+    distance, prompt_length = _prompt(links)
+    for block in range(0, prompt_length + tl.minimum(first + OWN, length), OTHER):
+        columns = _key_places(block + tl.arange(0, OTHER), links, distance, prompt_length)
         keys, values = _read(k, columns, length, GROUPS * SIZE, SIZE), _read(v, columns, length, v_stride, SIZE)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
         weights = tl.where(columns[None, :] <= rows[:, None], tl.exp2(scores - log_total[:, None]), 0)
@@ -92,15 +117,18 @@ def _to_queries(
 
 @triton.jit
 def _to_keys(
-    q, k, v, d_out, log_totals, alongs, d_k, d_v, edges, scale, tokens, v_stride, v_head,
+    q, k, v, d_out, log_totals, alongs, d_k, d_v, edges, links, scale, tokens, v_stride, v_head,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
 ):  # fmt: skip
     """Here a row is a key. A query past the end has an infinite total, and so no weight."""
-    start, length, first = _place(edges, OWN)
+    start, length, first = _place(edges, links, OWN)
     if first >= length:
         return
     group, rows = tl.program_id(0), first + tl.arange(0, OWN)
-    at, blocks = (start * GROUPS + group) * SIZE, tl.cdiv(length - first, OTHER)
+    reach = length  # of the queries that attend to these keys
+    if links is not None:
+        reach = tl.load(links + 4 * tl.program_id(2) + 3)
+    at, blocks = (start * GROUPS + group) * SIZE, tl.cdiv(reach - first, OTHER)
     keys = _read(k + at, rows, length, GROUPS * SIZE, SIZE)
     values = _read(v + start * v_stride + group * v_head, rows, length, v_stride, SIZE)
     d_keys, d_values = tl.zeros((OWN, SIZE), tl.float32), tl.zeros((OWN, SIZE), tl.float32)
@@ -108,10 +136,10 @@ def _to_keys(
         head = group * (HEADS // GROUPS) + turn % (HEADS // GROUPS)
         columns = first + turn // (HEADS // GROUPS) * OTHER + tl.arange(0, OTHER)
         of_head, of_columns = (start * HEADS + head) * SIZE, head * tokens + start + columns
-        queries = _read(q + of_head, columns, length, HEADS * SIZE, SIZE)
-        d = _read(d_out + of_head, columns, length, HEADS * SIZE, SIZE)
-        log_total = tl.load(log_totals + of_columns, columns < length, float("inf"))
-        along = tl.load(alongs + of_columns, columns < length, 0)
+        queries = _read(q + of_head, columns, reach, HEADS * SIZE, SIZE)
+        d = _read(d_out + of_head, columns, reach, HEADS * SIZE, SIZE)
+        log_total = tl.load(log_totals + of_columns, columns < reach, float("inf"))
+        along = tl.load(alongs + of_columns, columns < reach, 0)
         scores = tl.dot(keys, tl.trans(queries), input_precision="ieee") * (scale * LOG2_E)
         weights = tl.where(rows[:, None] <= columns[None, :], tl.exp2(scores - log_total[None, :]), 0)
         d_values = tl.dot(weights.to(d.dtype), d, d_values, input_precision="ieee")
@@ -121,18 +149,37 @@ def _to_keys(
     _write(d_v + at, d_values, rows, length, GROUPS * SIZE, SIZE)
 
 
-def _launch(kernel: Any, heads: int, tensors: tuple[Tensor, ...], edges: Tensor, longest: int, scale: float) -> None:
+def _launch(
+    kernel: Any,
+    heads: int,
+    tensors: tuple[Tensor, ...],
+    edges: Tensor,
+    links: Tensor | None,
+    longest: int,
+    scale: float,
+) -> None:
     (q, k, v, *_), grid = tensors, (heads, -(-longest // OWN), len(edges) - 1)
     sizes = len(q), *v.stride()[:2], q.shape[1], *k.shape[1:], OWN, OTHER[kernel.__name__]
-    kernel[grid](*tensors, edges, scale, *sizes, num_warps=4, num_stages=3)
+    kernel[grid](*tensors, edges, links, scale, *sizes, num_warps=4, num_stages=3)
 
 
 class Flash(torch.autograd.Function):
     """The values may be a slice of the projection's output."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, edges: Tensor, longest: int, scale: float | None) -> Tensor:
-        q, k, ctx.packing = q.contiguous(), k.contiguous(), (edges, longest, scale or q.shape[2] ** -0.5)
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        edges: Tensor,
+        longest: int,
+        scale: float | None,
+        links: Tensor | None,
+    ) -> Tensor:
+        q = q.contiguous()
+        k = k.contiguous()
+        ctx.packing = edges, links, longest, scale or q.shape[2] ** -0.5
         out, log_totals = torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
         _launch(_forward, q.shape[1], (q, k, v, out, log_totals), *ctx.packing)
         ctx.save_for_backward(q, k, v, out, log_totals)
@@ -144,4 +191,4 @@ class Flash(torch.autograd.Function):
         d_q, d_k, d_v, alongs = map(torch.empty_like, (q, k, k, log_totals))
         _launch(_to_queries, q.shape[1], (q, k, v, out, d_out, log_totals, alongs, d_q), *ctx.packing)
         _launch(_to_keys, k.shape[1], (q, k, v, d_out, log_totals, alongs, d_k, d_v), *ctx.packing)
-        return d_q, d_k, d_v, None, None, None
+        return d_q, d_k, d_v, None, None, None, None

@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-ROWS, INNER = 64, 32
+ROWS = 128
+WARPS = 8
+INNER_BYTES = 128  # of a row, in one step of the sum
 
 
 @triton.jit
@@ -16,9 +18,11 @@ def _product(
     x, weights, out, edges, owners, starts, width, inner, group_stride, column_stride, inner_stride,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr,
 ):  # fmt: skip
-    group = tl.load(owners + tl.program_id(0))
-    rows = tl.load(starts + tl.program_id(0)) + tl.arange(0, ROWS)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    # Programs that run together share their rows, which then come from the cache.
+    block = tl.program_id(0) // tl.cdiv(width, COLUMNS)
+    group = tl.load(owners + block)
+    rows = tl.load(starts + block) + tl.arange(0, ROWS)
+    columns = tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
     own_rows = rows[:, None] < tl.load(edges + group + 1)
     own_columns = columns[None, :] < width
     weight = weights + group * group_stride + columns[None, :] * column_stride
@@ -35,27 +39,26 @@ def _product(
 def _weight_gradient(
     d_out, x, d_weights, edges, width, inner, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INNER: tl.constexpr
 ):
-    group = tl.program_id(0).to(tl.int64)
+    group = tl.program_id(2).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    along = tl.program_id(2) * INNER + tl.arange(0, INNER)
+    along = tl.program_id(0) * INNER + tl.arange(0, INNER)
     own_columns = columns[:, None] < width
     own_inner = along[None, :] < inner
-    first = tl.load(edges + group)
+    start = tl.load(edges + group)
     end = tl.load(edges + group + 1)
     total = tl.zeros((COLUMNS, INNER), tl.float32)
-    while first < end:
+    for first in range(start, end, ROWS):
         rows = first + tl.arange(0, ROWS)
         left = tl.load(d_out + rows[None, :] * width + columns[:, None], own_columns & (rows[None, :] < end), 0.0)
         right = tl.load(x + rows[:, None] * inner + along[None, :], own_inner & (rows[:, None] < end), 0.0)
         total = tl.dot(left, right, total, input_precision="ieee")
-        first += ROWS
     place = (group * width + columns[:, None]) * inner + along[None, :]
     tl.store(d_weights + place, total, own_columns & own_inner)
 
 
 def _block(size: int) -> int:
-    """An adapter's rank is far below a full block."""
-    return min(128, max(16, triton.next_power_of_2(size)))
+    """An adapter's rank is far below a full block. Rows that are not aligned take more registers."""
+    return min(32 if size % 16 else 128, max(16, triton.next_power_of_2(size)))
 
 
 def _tables(counts: list[int], device: torch.device) -> list[Tensor]:
@@ -71,8 +74,9 @@ def _multiply(x: Tensor, weights: Tensor, tables: list[Tensor]) -> Tensor:
     _, width, inner = weights.shape
     out = x.new_empty(len(x), width)
     if len(x):
-        grid = len(tables[1]), triton.cdiv(width, _block(width))
-        _product[grid](x, weights, out, *tables, width, inner, *weights.stride(), ROWS, _block(width), INNER)
+        blocks = ROWS, _block(width), min(_block(inner), INNER_BYTES // x.itemsize)
+        grid = (len(tables[1]) * triton.cdiv(width, blocks[1]),)
+        _product[grid](x, weights, out, *tables, width, inner, *weights.stride(), *blocks, num_warps=WARPS)
     return out
 
 
@@ -95,7 +99,7 @@ class GroupedProduct(torch.autograd.Function):
             return d_x, None, None
         groups, width, inner = weights.shape
         d_weights = weights.new_empty(weights.shape)
-        blocks = _block(width), min(64, _block(inner))
-        grid = groups, triton.cdiv(width, blocks[0]), triton.cdiv(inner, blocks[1])
-        _weight_gradient[grid](d_out, x, d_weights, ctx.tables[0], width, inner, INNER, *blocks)
+        blocks = INNER_BYTES // x.itemsize, _block(width), _block(inner)
+        grid = triton.cdiv(inner, blocks[2]), triton.cdiv(width, blocks[1]), groups
+        _weight_gradient[grid](d_out, x, d_weights, ctx.tables[0], width, inner, *blocks, num_warps=WARPS)
         return d_x, d_weights, None

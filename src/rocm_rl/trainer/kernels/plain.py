@@ -5,9 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def plain_swiglu(x: Tensor) -> Tensor:
+def plain_swiglu(x: Tensor, weights: Tensor | None = None) -> Tensor:
     gate, up = x.chunk(2, -1)
-    return F.silu(gate) * up
+    out = F.silu(gate) * up
+    return out if weights is None else (out * weights[:, None]).to(x.dtype)
+
+
+def plain_short_conv(x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
+    taps = weight.shape[1]
+    windows = F.pad(x.float(), (0, 0, taps - 1, 0)).unfold(0, taps, 1)
+    exists = positions[:, None, None] >= torch.arange(taps - 1, -1, -1, device=x.device)
+    return F.silu((windows * exists * weight).sum(-1)).to(x.dtype)
 
 
 def plain_grouped_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
