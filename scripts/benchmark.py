@@ -50,14 +50,15 @@ SIDES = {
         --use-dynamic-batch-size --max-tokens-per-gpu 6144 --update-weight-buffer-size 536870912""",
     "skewed": f"{TUNED} {SKEWED}",
     "over-sampled": f"{TUNED} {SKEWED} --over-sampling-batch-size 24",
-    "partial": f"{TUNED} {SKEWED} --partial-rollout --use-tis",
-    "9b": f"""{TUNED} {LARGE_ENGINE} --num-rollout 2 --max-tokens-per-gpu 6144
+    "partial": f"{TUNED} {SKEWED} --partial-rollout --use-tis --over-sampling-batch-size 48",
+    "9b": f"""{TUNED} {LARGE_ENGINE} --num-rollout 5 --max-tokens-per-gpu 6144
         --optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d
         --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16
         --offload-train --offload-rollout --rematerialize-param-from-master-weight""",
-    "9b-lora": f"""{LARGE_ENGINE} --num-rollout 4 --lora-rank 32 --lora-alpha 32 --sglang-disable-radix-cache
-        --use-dynamic-batch-size --max-tokens-per-gpu 12288 --recompute-granularity full""",
-    "moe": f"{AS_ON_MI300X} --sglang-mem-fraction-static 0.1",
+    "9b-lora": f"""{LARGE_ENGINE} --num-rollout 5 --lora-rank 32 --lora-alpha 32 --sglang-disable-radix-cache
+        --use-dynamic-batch-size --max-tokens-per-gpu 12288 --sglang-mem-fraction-static 0.43
+        --recompute-granularity full --recompute-method block --recompute-num-layers 29""",
+    "moe": f"{AS_ON_MI300X} --sglang-mem-fraction-static 0.1 --no-share-prompts",  # so that every counted FLOP is done
 }
 MODELS = {"9b": LARGE, "9b-lora": LARGE, "moe": MOE}
 PEER_SIDES = {"trl": [], "trl-skewed": ["--stop-token-ids", *map(str, STOPS)]}

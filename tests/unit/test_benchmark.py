@@ -56,7 +56,7 @@ def plan_of(folder, side, target, flags=None):
 @pytest.mark.parametrize("side", SCRIPT["SIDES"])
 def test_each_side_fits_an_80_gb_gpu(side, tmp_path):
     plan = plan_of(tmp_path, side, "h100:1")
-    assert plan.runs[0].settings.engine.fast_engine == (side not in ("untuned", "9b-lora"))
+    assert plan.runs[0].settings.engine.fast_engine == (side != "untuned")
     assert plan.runs[0].memory.fits and not plan.warnings
 
 

@@ -92,3 +92,13 @@ def test_the_plan_says_what_it_chose_and_those_flags_give_the_same_job():
 def test_a_cpu_takes_one_sample_at_a_time_unless_asked():
     assert chosen(SHORT, "cpu") == (None, None)
     assert chosen(f"{SHORT} --use-dynamic-batch-size", "cpu") == (1024, None)
+
+
+def test_a_rank_with_many_experts_runs_them_on_our_kernel():
+    def on_transformer_engine(flags):
+        return jobs.plan(f"{SHORT} {flags}", "mi355x", jobs.QWEN3_MOE).runs[0].settings.layers.moe_grouped_gemm
+
+    assert not on_transformer_engine("--expert-model-parallel-size 4")
+    assert on_transformer_engine("--expert-model-parallel-size 4 --moe-grouped-gemm")
+    assert on_transformer_engine("--expert-model-parallel-size 4 --no-fused-kernels")
+    assert on_transformer_engine("--expert-model-parallel-size 8 --actor-num-gpus-per-node 8 --colocate")
