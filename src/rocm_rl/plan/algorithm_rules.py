@@ -95,7 +95,6 @@ def check_lora(settings: Settings, shape: ModelShape, require: Require) -> None:
         not settings.loop.freezes_requests,
         "An adapter cannot be replaced under running requests. Drop --pause-generation-mode in_place.",
     )
-    require(not settings.engine.fast_engine, "--fast-engine has shortcuts that know nothing of adapters. Drop it.")
     require(
         not lora.check_lora_weight_equal or settings.engine.engine == "sglang",
         "--check-lora-weight-equal needs SGLang as the engine.",

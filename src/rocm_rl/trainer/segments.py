@@ -39,7 +39,8 @@ def shared_segments(records: list[Record], lengths: list[int], unit: int) -> lis
     by_prompt = defaultdict(list)
     for number, record in enumerate(records):
         shared = max(0, len(record.tokens) - record.response_length - OWN_TOKENS) // unit * unit
-        by_prompt[shared, record.tokens[:shared].tobytes()].append(number)
+        read = record.tokens[: shared + 1]  # the MTP layer reads one token ahead
+        by_prompt[shared, read.tobytes()].append(number)
     segments: list[Segment] = []
     for (shared, _), numbers in by_prompt.items():
         if shared and len(numbers) > 1:

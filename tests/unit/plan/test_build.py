@@ -169,7 +169,8 @@ def test_the_fast_engine_is_planned_only_where_it_holds():
     ):
         assert module(flags, "0.5.17") == "sglang.launch_server"
     assert module("", "0.5.170") == "sglang.launch_server"
-    assert module("--lora-rank 8", "0.5.17") == "rocm_rl.engine.fast_server"
+    for flags in ("--lora-rank 8", "--lora-rank 8 --fast-engine"):
+        assert module(flags, "0.5.17") == "rocm_rl.engine.fast_server"
     assert module("", "0.5.17.dev20261201+g1a2b") == "rocm_rl.engine.fast_server"
     assert "--fast-engine" in jobs.plan("--fast-engine").without_effect
     with pytest.raises(UsageError, match=r"needs SGLang 0\.5\.17 or 1\.0\.1, and this is 0\.5\.170"):

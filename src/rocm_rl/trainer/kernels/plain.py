@@ -12,10 +12,14 @@ def plain_swiglu(x: Tensor, weights: Tensor | None = None) -> Tensor:
 
 
 def plain_short_conv(x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
-    taps = weight.shape[1]
-    windows = F.pad(x.float(), (0, 0, taps - 1, 0)).unfold(0, taps, 1)
-    exists = positions[:, None, None] >= torch.arange(taps - 1, -1, -1, device=x.device)
-    return F.silu((windows * exists * weight).sum(-1)).to(x.dtype)
+    """The taps read views of one padded copy, so the backward pass keeps no more than that."""
+    last = weight.shape[1] - 1
+    padded = F.pad(x, (0, 0, last, 0))
+    total = x.new_zeros(x.shape, dtype=torch.float32)
+    for back in range(last + 1):
+        products = padded.narrow(0, last - back, len(x)) * weight[:, last - back]
+        total = total + products * (positions[:, None] >= back)
+    return F.silu(total.to(x.dtype))
 
 
 def plain_grouped_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
