@@ -140,7 +140,8 @@ class ReferenceEngine:
         return []
 
     def scramble(self) -> None:
-        for tensor in self.weights.values():
+        """Each value once: these draws move the sampler's random state, and so decide a seed's later samples."""
+        for tensor in one_tensor_per_expert(self.model.state_dict()).values():
             tensor.normal_()
 
     def checksums(self) -> list[dict[str, str]]:
