@@ -64,6 +64,7 @@ def _pinned(count: int, dtype: torch.dtype) -> Tensor:
     Where the driver refuses to pin them, copies are only slower.
     """
     pages = mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE)
+    pages.madvise(mmap.MADV_DONTFORK)  # a fork would make the driver map them again
     with suppress(OSError):  # the kernel has no huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
     tensor = torch.frombuffer(pages, dtype=dtype).zero_()  # on all cores, where the driver would use one
