@@ -30,8 +30,10 @@ class Kernel:
 
 
 @pytest.fixture
-def tuned(monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ.copy())
+def tuned(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path))
+    monkeypatch.setenv("TRITON_CACHE_DIR", "")  # so that whatever it was is put back
+    del os.environ["TRITON_CACHE_DIR"]
     for name in ("run", "prune_configs"):  # so that they are put back
         monkeypatch.setattr(Autotuner, name, getattr(Autotuner, name))
 
@@ -64,7 +66,6 @@ def test_other_kernels_are_tuned_as_before(tuned):
     assert launched == [(64, 1), (64, 4), FASTEST, FASTEST]
 
 
-def test_the_cache_is_named_so_that_dynamo_leaves_it_in_place(tuned):
-    os.environ.pop("TRITON_CACHE_DIR", None)
+def test_the_cache_is_named_so_that_dynamo_leaves_it_in_place(tuned, tmp_path):
     tuned("other", for_miniature=False)
-    assert os.environ["TRITON_CACHE_DIR"].endswith(".triton/cache")
+    assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / ".triton/cache")
