@@ -1,6 +1,6 @@
 """Load a bucket's experts by repeating the copies that SGLang's loader made of them the first time.
 
-The loader spends some 60 microseconds of Python on each tensor, and Qwen3-30B-A3B has 18,432 in its experts.
+The loader finds each tensor's place anew, in Python, and Qwen3-30B-A3B has 18,432 in its experts.
 """
 
 from typing import Any

@@ -133,10 +133,15 @@ class FusedSelfAttention(SelfAttention):
     def can_share_prompts(self) -> bool:
         """On a GPU it takes our kernel. One call for each sequence would cost more than is saved."""
         weight = self.linear_proj.weight
-        heads = self.num_attention_heads_per_partition, self.num_query_groups_per_partition
         if not weight.is_cuda:
             return True
+        heads = self.num_attention_heads_per_partition, self.num_query_groups_per_partition
         return fused(weight) and can_share_prompts(*heads, self.hidden_size_per_attention_head, weight.dtype)
+
+
+def swiglu(x: Tensor, weights: Tensor | None = None) -> Tensor:
+    """On our kernel where it serves. A rank's experts may have got no token."""
+    return SwiGlu.apply(x, weights) if fused(x) and len(x) else plain_swiglu(x, weights)
 
 
 class FusedMlp(MLP):
@@ -144,7 +149,7 @@ class FusedMlp(MLP):
 
     def forward(self, hidden_states: Tensor, **unused: Any) -> tuple[Tensor, None]:
         x, _ = self.linear_fc1(hidden_states)
-        return self.linear_fc2(SwiGlu.apply(x, None) if fused(x) else plain_swiglu(x))
+        return self.linear_fc2(swiglu(x))
 
 
 class OwnLayers(LocalSpecProvider):

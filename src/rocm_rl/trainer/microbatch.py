@@ -52,9 +52,10 @@ class MicroBatch:
         unit = layout.tp * (2 * layout.cp if layout.cp > 1 else 1)
         lengths = [math.ceil((len(record.tokens) - 1) / unit) * unit for record in records]
         self._lengths = lengths if layout.packed else [max(lengths)] * len(lengths)
-        self._segments = whole_segments(self._lengths)
         if layout.shares_prompts:
             self._segments = shared_segments(records, lengths, unit)
+        else:
+            self._segments = whole_segments(self._lengths)
         self._tokens = [record.tokens for record in records]
         self.input_ids = self.tokens_ahead(0)
         self.positions = self._sent(self._arrange([np.arange(length) for length in self._lengths], 0, 0))

@@ -8,11 +8,11 @@ from megatron.core.transformer.moe.experts import TEGroupedMLP
 from torch import Tensor, nn
 
 from rocm_rl.trainer.kernels import HAS_TRITON, fused
-from rocm_rl.trainer.kernels.plain import plain_grouped_linear, plain_swiglu
+from rocm_rl.trainer.kernels.plain import plain_grouped_linear
+from rocm_rl.trainer.layers import swiglu
 
 if HAS_TRITON:
     from rocm_rl.trainer.kernels.grouped import GroupedProduct
-    from rocm_rl.trainer.kernels.swiglu import SwiGlu
 
 
 def grouped_linear(x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
@@ -24,8 +24,7 @@ def run_experts(experts: Any, x: Tensor, tokens_per_expert: Tensor, probs: Tenso
     """On our grouped layers or Transformer Engine's. Megatron's own fusion of SwiGLU needs Dynamo."""
     counts = tokens_per_expert.tolist()
     gate_up, _ = experts.linear_fc1(x, counts)
-    activate: Any = SwiGlu.apply if fused(gate_up) and len(gate_up) else plain_swiglu
-    return experts.linear_fc2(activate(gate_up, probs), counts)
+    return experts.linear_fc2(swiglu(gate_up, probs), counts)
 
 
 class FusedTeExperts(TEGroupedMLP):

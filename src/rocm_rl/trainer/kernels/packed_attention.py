@@ -61,7 +61,8 @@ def is_sound(kernel: Kernel, heads: int, groups: int, size: int, dtype: torch.dt
     edges = on_gpu([0, *accumulate(lengths)])
     links = on_gpu(link_table(lengths, prompts)) if shared else None
     rng = torch.Generator("cuda").manual_seed(0)
-    inputs = [torch.randn(208, n, size, device="cuda", generator=rng).requires_grad_() for n in (heads, groups, groups)]
+    shapes = [(sum(lengths), count, size) for count in (heads, groups, groups)]
+    inputs = [torch.randn(shape, device="cuda", generator=rng).requires_grad_() for shape in shapes]
     with torch.enable_grad():
         try:
             q, k, v = (x.to(dtype) for x in inputs)
