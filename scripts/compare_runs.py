@@ -25,8 +25,10 @@ COMMON = """
 """
 DENSE = "--hf-checkpoint Qwen/Qwen3-4B"
 MOE = "--hf-checkpoint zai-org/GLM-4.7-Flash"
+# Smaller groups would be generated at once, and draw their tokens in the order in which they arrive.
+EVALUATION = "--eval-interval 2 --eval-prompt-data sums sums --n-samples-per-eval-prompt 8"
 JOBS = {
-    "dense": f"{DENSE} --eval-interval 2 --eval-prompt-data sums sums --log-passrate",
+    "dense": f"{DENSE} {EVALUATION} --log-passrate",
     "dense-async": f"{DENSE} --async --use-tis --entropy-coef 0.01",
     "dense-colocated": f"{DENSE} --colocate --kl-coef 0.1 --global-batch-size 8",
     "moe": f"{MOE} --enable-mtp-training --calculate-per-token-loss",
