@@ -71,7 +71,7 @@ def flush_when_idle(server):
     pytest.fail("the scheduler never fell idle")
 
 
-def push(server, version, tensors):
+def push(server, version, tensors, described=True):
     """As one bucket."""
     edges = pairwise(accumulate((tensor.nbytes for tensor in tensors.values()), initial=0))
     metadata = [
@@ -79,7 +79,10 @@ def push(server, version, tensors):
         for (name, tensor), (start, end) in zip(tensors.items(), edges, strict=True)
     ]
     buffer = torch.cat([tensor.flatten() for tensor in tensors.values()]).view(torch.uint8)
-    payload = base64.b64encode(pickle.dumps({"flattened_tensor": buffer, "metadata": metadata})).decode()
+    offer = {"flattened_tensor": buffer, "layout": 0}
+    if described:
+        offer["metadata"] = metadata
+    payload = base64.b64encode(pickle.dumps(offer)).decode()
     update = {"serialized_named_tensors": [payload], "flush_cache": False, "load_format": "flattened_bucket"}
     if has_update_sessions(version):
         server.request("/begin_weight_update", {})
@@ -133,8 +136,8 @@ def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_p
         scored = server.request("/generate", body | {"logprob_start_len": 0})["meta_info"]["input_token_logprobs"]
         assert [token for _, token, _ in scored] == PROMPTS[1]
 
-        for _ in range(2):  # the same names in another buffer
-            push(server, version, {"model.norm.weight": referee.model.norm.weight.data.uniform_(0.5, 2)})
+        for described in (True, False):  # the same layout in another buffer
+            push(server, version, {"model.norm.weight": referee.model.norm.weight.data.uniform_(0.5, 2)}, described)
             assert_right_log_probs(server, referee)
 
 

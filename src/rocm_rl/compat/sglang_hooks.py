@@ -130,19 +130,26 @@ def reply_in_columns() -> None:
 
 
 def keep_bucket_views() -> None:
-    """The trainer offers every bucket of every push in one buffer. SGLang would map it and cut it up anew each time."""
+    """The trainer offers every bucket of every push in one buffer. SGLang would map it and cut it up anew each time.
+
+    A bucket's layout has a number, and is described only the first time that it is offered.
+    """
     from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
     from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
     from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
 
     def load(self: Any, flattened_tensor_bucket_dict: dict[str, Any]) -> tuple[bool, str]:
-        buffer, metadata = flattened_tensor_bucket_dict["flattened_tensor"], flattened_tensor_bucket_dict["metadata"]
+        offer = flattened_tensor_bucket_dict
+        buffer, layout = offer["flattened_tensor"], offer["layout"]
+        if "metadata" in offer:
+            described[layout] = offer["metadata"]
         if buffer.data_ptr() not in kept:  # kept views hold their buffer, so no other can take its address
             kept.clear()
         layouts = kept.setdefault(buffer.data_ptr(), {})
         model = self.get_model()  # the policy, or a draft
-        if (key := (id(model), *(entry.name for entry in metadata))) not in layouts:
-            bucket = FlattenedTensorBucket(flattened_tensor=buffer, metadata=metadata)
+        key = id(model), layout
+        if "metadata" in offer or key not in layouts:
+            bucket = FlattenedTensorBucket(flattened_tensor=buffer, metadata=described[layout])
             layouts[key] = KeptBucket(bucket.reconstruct_tensors())
         experts = get_global_expert_location_metadata()
         layouts[key].load_into(model, experts.physical_to_logical_map_cpu.numpy().tobytes() if experts else b"")
@@ -150,5 +157,6 @@ def keep_bucket_views() -> None:
             torch.cuda.synchronize()  # the reply frees the trainer to refill the buffer
         return True, "Success"
 
-    kept: dict[int, dict[tuple[Any, ...], KeptBucket]] = {}
+    described: dict[int, list[Any]] = {}
+    kept: dict[int, dict[tuple[int, int], KeptBucket]] = {}
     WeightUpdater._update_weights_from_flattened_bucket = load

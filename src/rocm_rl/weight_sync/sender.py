@@ -27,7 +27,8 @@ class Sender:
             if engine.drafts and not broadcast_reaches_draft(engine.version):
                 self.draft_transport = ByValue(placement, engines)
         elif engine.kind == "sglang" and placement.devices:
-            self.transport = ByIpc(placement, engines, worker.device, self._usual_bucket_bytes())
+            is_fast = bool(worker.run.settings.engine.fast_engine)
+            self.transport = ByIpc(placement, engines, worker.device, self._usual_bucket_bytes(), is_fast)
 
     def _usual_bucket_bytes(self) -> int:
         trainer = self.trainer
@@ -45,6 +46,7 @@ class Sender:
         untrained = stored_buckets(trainer.stored, trainer.untrained if everything else [], limit)
         for bucket in chain(trained, untrained):
             self.send_bucket(bucket)
+        self.transport.finish()
 
     def send_bucket(self, bucket: Bucket) -> None:
         self.transport.send(bucket)

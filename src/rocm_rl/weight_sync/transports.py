@@ -2,6 +2,7 @@
 
 import base64
 import pickle
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -39,55 +40,98 @@ class ByValue:
             placed = zip(self.engines, self.placement.engines, strict=True)
             _wait([engine.call(Engine.load_tensors, [payload] * len(slots), None) for engine, slots in placed])
 
+    def finish(self) -> None:
+        """`send` has waited already."""
+
+
+@dataclass(frozen=True)
+class BucketLayout:
+    """Where a bucket's tensors lie in the IPC buffer."""
+
+    number: int
+    views: list[torch.Tensor]
+    metadata: list[Any]  # the same, as SGLang reads it
+
 
 class ByIpc:
-    """Each rank offers the bucket on its own GPU to the engine rank that shares it."""
+    """Each rank offers the bucket on its own GPU to the engine rank that shares it.
+
+    `send` does not wait for the engines, so the next bucket is gathered while they load this one.
+    """
 
     def __init__(
-        self, placement: Placement, engines: list[Actor[Engine]], device: torch.device, usual_size: int
+        self,
+        placement: Placement,
+        engines: list[Actor[Engine]],
+        device: torch.device,
+        usual_size: int,
+        engines_keep_layouts: bool,
     ) -> None:
-        """Only a tensor above `usual_size` makes the buffer grow."""
+        """Only a tensor above `usual_size` makes the buffer grow. Engines keep layouts under --fast-engine."""
         from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
 
         monkey_patch_torch_reductions()  # handles then name a GPU by its UUID, since the engines' masks differ
         self.placement = placement
         self.engines = engines
         self.usual_size = usual_size
+        self.engines_keep_layouts = engines_keep_layouts
         # One buffer for the whole run: HIP does not reclaim memory that has been exported.
         self.buffer = torch.empty(0, dtype=torch.uint8, device=device)
-        self.layouts: dict[tuple[str, ...], tuple[list[torch.Tensor], list[Any]]] = {}  # of each bucket, in that buffer
+        self.layouts: dict[tuple[str, ...], BucketLayout] = {}  # by the names in a bucket
+        self._loads: list[Call[None]] | None = None  # None while no engine reads any rank's buffer
+
+    def _new_layout(self, bucket: Bucket) -> BucketLayout:
+        from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorMetadata
+
+        size = sum(aligned(tensor.nbytes) for _, tensor in bucket)
+        if size > len(self.buffer):
+            self.buffer = self.buffer.new_empty(max(size, self.usual_size))
+            self.layouts.clear()
+        views, metadata, start = [], [], 0
+        for name, tensor in bucket:
+            end = start + tensor.nbytes
+            views.append(self.buffer[start:end].view(tensor.dtype).view(tensor.shape))
+            metadata.append(FlattenedTensorMetadata(name, tensor.shape, tensor.dtype, start, end, tensor.nbytes))
+            start = aligned(end)
+        return BucketLayout(len(self.layouts), views, metadata)
 
     def _offer(self, bucket: Bucket) -> str:
         from sglang.srt.utils import MultiprocessingSerializer
-        from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorMetadata
 
-        if (size := sum(aligned(tensor.nbytes) for _, tensor in bucket)) > len(self.buffer):
-            self.buffer = self.buffer.new_empty(max(size, self.usual_size))
-            self.layouts = {}
-        if (names := tuple(name for name, _ in bucket)) not in self.layouts:
-            views, metadata, start = [], [], 0
-            for name, tensor in bucket:
-                end = start + tensor.nbytes
-                views.append(self.buffer[start:end].view(tensor.dtype).view(tensor.shape))
-                metadata.append(FlattenedTensorMetadata(name, tensor.shape, tensor.dtype, start, end, tensor.nbytes))
-                start = aligned(end)
-            self.layouts[names] = views, metadata
-        views, metadata = self.layouts[names]
-        torch._foreach_copy_(views, [tensor.to(self.buffer.device) for _, tensor in bucket])
+        names = tuple(name for name, _ in bucket)
+        is_new = names not in self.layouts
+        if is_new:
+            self.layouts[names] = self._new_layout(bucket)
+        layout = self.layouts[names]
+        torch._foreach_copy_(layout.views, [tensor.to(self.buffer.device) for _, tensor in bucket])
+        offer = {"flattened_tensor": self.buffer, "layout": layout.number}
+        if is_new or not self.engines_keep_layouts:
+            offer["metadata"] = layout.metadata
+        payload = MultiprocessingSerializer.serialize(offer, True)
         torch.cuda.synchronize()
-        return MultiprocessingSerializer.serialize({"flattened_tensor": self.buffer, "metadata": metadata}, True)
+        return payload
 
     def send(self, bucket: Bucket) -> None:
+        self.finish()
         own, ranks = self.placement.trainer[dist.get_rank()], dist.get_world_size()
         offers = [self._offer(bucket) if any(own in slots for slots in self.placement.engines) else ""] * ranks
         if ranks > 1:
             dist.all_gather_object(offers, offers[0])
         by_slot = dict(zip(self.placement.trainer, offers, strict=True))
-        for engine, slots in zip(self.engines, self.placement.engines, strict=True):
-            if slots[0] == own:
-                _wait([engine.call(Engine.load_tensors, [by_slot[slot] for slot in slots], "flattened_bucket")])
-        if ranks > 1:
-            dist.all_reduce(torch.zeros(1))  # no rank may refill its buffer while an engine still reads it
+        self._loads = [
+            engine.call(Engine.load_tensors, [by_slot[slot] for slot in slots], "flattened_bucket")
+            for engine, slots in zip(self.engines, self.placement.engines, strict=True)
+            if slots[0] == own
+        ]
+
+    def finish(self) -> None:
+        """Wait until every engine has loaded the last bucket. No rank may refill its buffer before."""
+        if self._loads is None:
+            return
+        _wait(self._loads)
+        self._loads = None
+        if dist.get_world_size() > 1:
+            dist.all_reduce(torch.zeros(1))
 
 
 class ByBroadcast:
@@ -125,3 +169,6 @@ class ByBroadcast:
         _wait(loads)  # first: an engine's error says more than a hang
         for work in sent:
             work.wait()
+
+    def finish(self) -> None:
+        """`send` has waited already."""
