@@ -113,15 +113,17 @@ def sampling_case(device, dtype, width):
 
 def decode_case(device, dtype, sizes):
     """Queries are a slice of the projection's output, slots are scattered, and the unused ones hold NaN."""
-    groups, per_group, size = sizes
-    q = torch.randn(3, groups * (per_group + 2), size, device=device).to(dtype)[:, : groups * per_group]
+    groups, per_group, size, edges = sizes
+    q = torch.randn(len(edges) - 1, groups * (per_group + 2), size, device=device).to(dtype)[:, : groups * per_group]
     pools, slots = torch.randn(2, 200, groups, size, device=device).to(dtype), torch.randperm(200, device=device)
     pools[:, slots[140:]] = torch.nan
-    edges = torch.tensor([0, 1, 65, 140], dtype=torch.int32, device=device)
-    outs = q.new_zeros(q.shape), q.new_zeros(q.shape)
-    for attend, out in zip((decode.attend, decode.plain_attend), outs, strict=True):
-        attend(q, *pools, out, edges, slots, 0.2)
-    return [[out] for out in outs]
+
+    def output(attend):
+        out = q.new_zeros(q.shape)
+        attend(q, *pools, out, torch.tensor(edges, dtype=torch.int32, device=device), slots, 0.2)
+        return out
+
+    return [output(decode.attend), output(decode.attend_unsplit)], [output(decode.plain_attend)] * 2
 
 
 # The real models' sizes, and some that fill no block.
@@ -135,5 +137,7 @@ CASES = [
     *((flash_case, sizes) for sizes in [(2, 2, 128, True), (1, 7, 128, True), (1, 3, 64, True)]),
     *((logits_case, width) for width in (151936, 389)),
     *((sampling_case, width) for width in (151936, 248320, 389)),
-    *((decode_case, sizes) for sizes in [(8, 2, 128), (2, 16, 128), (4, 4, 256), (3, 3, 64)]),
+    *((decode_case, (*sizes, (0, 1, 65, 140))) for sizes in [(8, 2, 128), (2, 16, 128), (4, 4, 256), (3, 3, 64)]),
+    *((decode_case, (2, 2, 128, edges)) for edges in [(0, 140), (0, 35, 70, 105, 140), (0, 2, 3, 28, 137, 140)]),
+    (decode_case, (1, 2, 64, (*range(130), 140))),
 ]

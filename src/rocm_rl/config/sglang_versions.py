@@ -18,6 +18,7 @@ HOOKED = ("0.5.17", "1.0.1")  # the releases whose insides compat/sglang_hooks.p
 PATCHES_VARIABLE = "ROCM_RL_SGLANG_PATCHES"
 IMPORT_VARIABLE = "ROCM_RL_SGLANG_IMPORT"  # a module that each of the server's processes imports first
 CHANGED_ENGINE = "rocm_rl.compat.sglang_launch"  # the module that reads both
+SHORT_VARIABLE = "ROCM_RL_SHORT_SAMPLES"  # tells --fast-engine that no sequence is worth splitting
 
 
 def _since(version: str, release: str) -> bool:

@@ -1,13 +1,16 @@
 """SGLang with our faster parts in it, for --fast-engine: `python -m rocm_rl.engine.fast_server SERVER_FLAGS`."""
 
 import importlib.metadata
+import os
 import runpy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from rocm_rl.compat import sglang_hooks, sglang_launch, sglang_quiet_steps
-from rocm_rl.config.sglang_versions import is_release
+from rocm_rl.config.sglang_versions import SHORT_VARIABLE, is_release
 from rocm_rl.engine import trials
 from rocm_rl.engine.kernels import decode, sampling
 
@@ -18,8 +21,8 @@ def _sampler_passes(logits: Tensor, *rest: Any) -> bool:
     return trials.passes("sampler", lambda: trials.sampler(logits, *rest), logits.device)
 
 
-def _attention_passes(q: Tensor, *rest: Any) -> bool:
-    return trials.passes("decode attention", lambda: trials.decode_attention(q, *rest), q.device)
+def _attention_passes(attend: Callable[..., None], q: Tensor, *rest: Any) -> bool:
+    return trials.passes("decode attention", lambda: trials.decode_attention(attend, q, *rest), q.device)
 
 
 def install_in_http_process() -> None:
@@ -30,7 +33,8 @@ def install_in_http_process() -> None:
 def install_in_worker() -> None:
     importlib.import_module(FIRST_IMPORT)
     sglang_hooks.replace_sampler(sampling.draw, _sampler_passes)
-    sglang_hooks.replace_decode_attention(decode.attend, decode.suits, _attention_passes)
+    attend = decode.attend_unsplit if os.environ.get(SHORT_VARIABLE) else decode.attend
+    sglang_hooks.replace_decode_attention(attend, decode.suits, partial(_attention_passes, attend))
     sglang_hooks.keep_bucket_views()
     if is_release(importlib.metadata.version("sglang"), sglang_quiet_steps.VERSION):
         sglang_quiet_steps.install()

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_rl.engine.kernels import decode, sampling
+from rocm_rl.engine.kernels import sampling
 from rocm_rl.engine.server import NOTE
 
 REPEATS = 10
 SLOWER = 1.1  # beyond the noise of so short a measurement
 TIMED_VOCAB = 16_384  # with fewer tokens, as a miniature has, either sampler takes only the time of its launches
-TOKENS = 512  # of each sequence in the attention's trial
+TOKENS = 512  # of a sequence in the attention's trial, on average
 POOL_BYTES = 256 << 20  # of its keys, and again of its values: more than a GPU's caches hold
 
 
@@ -63,18 +63,19 @@ def sampler(logits: Tensor, temperatures: Tensor, theirs: Callable[[Tensor], tup
 
 
 def decode_attention(
-    q: Tensor, keys: Tensor, scale: float, most_splits: int, theirs: Callable[..., None]
+    ours: Callable[..., None], q: Tensor, keys: Tensor, scale: float, most_splits: int, theirs: Callable[..., None]
 ) -> str | None:
-    """On random values of these shapes. `theirs` takes our kernel's tensors, and how many ways to split a sequence."""
+    """On random values of these shapes. `theirs` takes the tensors of `ours`, and how many ways to split a sequence."""
     size = min(len(q) * TOKENS, POOL_BYTES // keys[0].nbytes)
     q = torch.randn_like(q)
     keys, values = (keys.new_empty(size, *keys.shape[1:]).normal_() for _ in range(2))
     cu_seqlens = TOKENS * torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+    cu_seqlens[1:-1:2] += TOKENS // 8  # so that some sequences are split
     slots = torch.arange(len(q) * TOKENS, device=q.device) % size
     out, expected = torch.empty_like(q), torch.empty_like(q)
 
     def run_ours() -> None:
-        decode.attend(q, keys, values, out, cu_seqlens, slots, scale)
+        ours(q, keys, values, out, cu_seqlens, slots, scale)
 
     def run_theirs(splits: int) -> None:
         theirs(q, keys, values, expected, cu_seqlens, slots, splits)

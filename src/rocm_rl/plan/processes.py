@@ -9,6 +9,7 @@ from rocm_rl.config.sglang_versions import (
     CHANGED_ENGINE,
     HOOKED,
     PATCHES_VARIABLE,
+    SHORT_VARIABLE,
     current_names,
     is_release,
     lora_takes_drafts,
@@ -17,12 +18,14 @@ from rocm_rl.config.shape import ModelShape
 from rocm_rl.errors import UsageError
 from rocm_rl.plan.memory import STATE_SLOTS
 from rocm_rl.plan.model import EnginePlan, Memory, Placement
+from rocm_rl.plan.trainer_memory import longest_sample
 from rocm_rl.rocm import shared_gpu
 from rocm_rl.rocm.health import ALLOCATOR_VARIABLES, EXPANDABLE
 from rocm_rl.rocm.host import Host
 
 CPU_TRAINER, CPU_ENGINE = "rocm_rl.compat.megatron_cpu", "rocm_rl.compat.sglang_cpu"
 SMALL_POOL = 16384  # tokens
+SHORT_SAMPLE = 768  # tokens. Up to here, decode attention loses more by splitting sequences than it can gain
 DETERMINISTIC = {"NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring"}
 CPU_ENV = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
 CPU_FLAGS = {
@@ -184,6 +187,8 @@ def plan_engines(
     # Each engine numbers its GPUs from 0, so pinning would put them all on the same cores.
     pinning = {"SGLANG_SET_CPU_AFFINITY": "0"} if "SGLANG_SET_CPU_AFFINITY" in {**host.presets, **inherited} else {}
     changes = {PATCHES_VARIABLE: ",".join(patches)} if patches else {}
+    if settings.engine.fast_engine and longest_sample(settings, shape) <= SHORT_SAMPLE:
+        changes[SHORT_VARIABLE] = "1"
     common = dns | pinning | _exportable(inherited) | changes
     env = [common | _engine_env(settings, host, placement, slots) for slots in placement.engines]
     refuse_owned(ServerFlags(given), OWNED)
@@ -201,7 +206,7 @@ def plan_engines(
     return EnginePlan(
         kind="sglang",
         version=host.stack["sglang"],
-        module=_engine_module(settings, host.stack["sglang"], placement, bool(changes)),
+        module=_engine_module(settings, host.stack["sglang"], placement, bool(patches)),
         args=ServerFlags(arguments).argv(),
         env=env,
     )

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rocm_rl.config.sglang_versions import SHORT_VARIABLE
 from rocm_rl.rocm.host import GIB
 from tests import jobs
 
@@ -102,3 +103,9 @@ def test_a_rank_with_many_experts_runs_them_on_our_kernel():
     assert on_transformer_engine("--expert-model-parallel-size 4 --moe-grouped-gemm")
     assert on_transformer_engine("--expert-model-parallel-size 4 --no-fused-kernels")
     assert on_transformer_engine("--expert-model-parallel-size 8 --actor-num-gpus-per-node 8 --colocate")
+
+
+@pytest.mark.parametrize(("response", "is_short"), [(256, True), (2048, False)])
+def test_decode_attention_splits_sequences_unless_all_are_short(response, is_short):
+    plan = jobs.plan(f"--rollout-max-prompt-len 128 --rollout-max-response-len {response}", "mi300x")
+    assert {SHORT_VARIABLE in env for env in plan.runs[0].engine.env} == {is_short}
