@@ -100,9 +100,12 @@ def server_memory(
     running = server.number("max_running_requests", max(1, most if by_length else min(most, fitting)))
     state = min(running, max(1, fitting)) * costs.state
     workspace = min((1 - share) * fraction * capacity, static - costs.weights - state)
+    kv_pool = static - costs.weights - state - workspace
+    if not costs.state or "disable_radix_cache" in server:  # else cached recurrent states take a share of any size
+        kv_pool = min(kv_pool, server.pool_limit / tokens * costs.cache)
     parts = {
         "weights": costs.weights,
-        "kv_pool": static - costs.weights - state - workspace,
+        "kv_pool": kv_pool,
         "recurrent_state": state,
         "prefill": costs.prefill,
         "logits": running * costs.logits,

@@ -91,6 +91,12 @@ def test_our_attention_keeps_gathered_keys_under_context_parallelism():
     )  # a rank's two chunks see all keys, and one chunk more
 
 
+def test_a_limited_pool_takes_only_the_memory_of_its_tokens():
+    layers, keys_and_values, bf16 = 36, 2 * 8 * 128, 2
+    planned = memory("--sglang-max-total-tokens 70000").engine["kv_pool"]
+    assert planned == 70_000 * layers * keys_and_values * bf16
+
+
 def test_a_limit_above_the_pool_changes_nothing():
     plan = jobs.plan(f"{LONG} {RECOMPUTE} --sglang-max-total-tokens 1Gi", "h100")
     assert plan.runs[0].memory == memory(f"{LONG} {RECOMPUTE}") and not plan.warnings
