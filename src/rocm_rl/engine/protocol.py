@@ -4,6 +4,8 @@ import gc
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from rocm_rl.plan.model import Run
 from rocm_rl.rollout.completion import Completion, Request
 
@@ -39,8 +41,8 @@ class Engine(Protocol):
 
     def load_tensors(self, payloads: list[str], load_format: str | None) -> None: ...
 
-    def load_adapter(self, content: bytes, perturbed: bool) -> None:
-        """`content` is a PEFT safetensors file; if it is empty, the one that was given last."""
+    def load_adapter(self, arrays: dict[str, np.ndarray], perturbed: bool) -> None:
+        """`arrays` has PEFT's names. If it is empty, the adapter that was given last is loaded again."""
 
     def freeze(self) -> None:
         """Hold the running requests where they are, with their keys and values, until `thaw`."""

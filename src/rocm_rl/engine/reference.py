@@ -12,9 +12,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
-from safetensors.torch import load
 from torch import Tensor
 
 from rocm_rl.compat import mkl_first_call
@@ -123,8 +123,8 @@ class ReferenceEngine:
             if name in self.weights:  # transformers has no MTP layer
                 self.weights[name].copy_(tensor)
 
-    def load_adapter(self, content: bytes, perturbed: bool) -> None:
-        self._adapter = load(content) if content else self._adapter
+    def load_adapter(self, arrays: dict[str, np.ndarray], perturbed: bool) -> None:
+        self._adapter = files.from_arrays(arrays) if arrays else self._adapter
         adapter = files.perturbed(self._adapter, self.lora.scale) if perturbed else self._adapter
         for name, weight in self.weights.items():
             if tensor_name(name.removesuffix(".weight"), "A") in adapter:

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ def _version(label: str) -> int:
 
 
 def _params(sampling: Sampling) -> dict[str, Any]:
-    return {name: value for name, value in asdict(sampling).items() if name not in ("stop", "top_log_probs")}
+    return {name: value for name, value in vars(sampling).items() if name not in ("stop", "top_log_probs")}
 
 
 def _completion(meta: dict[str, Any]) -> Completion:
@@ -147,14 +147,12 @@ class SglangEngine:
         request = {"serialized_named_tensors": payloads, "load_format": load_format, "flush_cache": False}
         self.server.request("/update_weights_from_tensor", request)
 
-    def load_adapter(self, content: bytes, perturbed: bool) -> None:
-        from safetensors.torch import load
-
+    def load_adapter(self, arrays: dict[str, np.ndarray], perturbed: bool) -> None:
         from rocm_rl.lora import files
 
         assert self.adapter
         settings = self.run.settings
-        self._tensors = load(content) if content else self._tensors
+        self._tensors = files.from_arrays(arrays) if arrays else self._tensors
         tensors = files.perturbed(self._tensors, settings.lora.scale) if perturbed else self._tensors
         self.adapter.load(self.server, tensors, settings.resources.rollout_num_gpus_per_engine)
 

@@ -1,9 +1,10 @@
-"""Write an adapter, and make the one that shows whether an engine applies it."""
+"""Write or send an adapter, and make the one that shows whether an engine applies it."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
@@ -15,6 +16,21 @@ def write_adapter(folder: Path, tensors: Mapping[str, Tensor], config: dict[str,
     own = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     save_file(own, folder / peft.WEIGHTS, {"format": "pt"})
     (folder / peft.CONFIG).write_text(json.dumps(config, indent=1))
+
+
+def as_arrays(adapter: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """For Ray, which passes arrays on without pickling them. NumPy has no bf16, so int16 stands for it."""
+    return {
+        name: (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+        for name, tensor in adapter.items()
+    }
+
+
+def from_arrays(arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+    return {
+        name: tensor.view(torch.bfloat16) if tensor.dtype == torch.int16 else tensor for name, tensor in tensors.items()
+    }
 
 
 def perturbed(adapter: Mapping[str, Tensor], scale: float) -> dict[str, Tensor]:

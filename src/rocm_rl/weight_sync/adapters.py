@@ -28,15 +28,14 @@ def gathered(worker: TrainerWorker) -> "dict[str, Tensor]":
 
 def send_adapter(worker: TrainerWorker, engines: list[Actor[Engine]]) -> int:
     """Runs on each rank. Returns the bytes that rank 0 sent."""
-    from safetensors.torch import save
+    from rocm_rl.lora.files import as_arrays  # it imports torch
 
     tensors = gathered(worker)
     if worker.rank:
         return 0
-    content = save(tensors)
-    stored = ray.put(content)
+    stored = ray.put(as_arrays(tensors))
     ray.get([engine.call(Engine.load_adapter, stored, False).reference for engine in engines])
-    return len(content)
+    return sum(tensor.nbytes for tensor in tensors.values())
 
 
 class AdapterSync(WeightSync):
@@ -63,8 +62,8 @@ class AdapterSync(WeightSync):
             return
         self._is_probed = True
         own = np.array(self.engines.run(Engine.prefill, PROBE))
-        self.engines.run(Engine.load_adapter, b"", True)
+        self.engines.run(Engine.load_adapter, {}, True)
         other = np.array(self.engines.run(Engine.prefill, PROBE))
-        self.engines.run(Engine.load_adapter, b"", False)
+        self.engines.run(Engine.load_adapter, {}, False)
         meaning = "how far another adapter moves the log-probs of the engine that it moves least"
         self.verification.record.above("adapter_applied", float(abs(other - own).mean(1).min()), LEAST_EFFECT, meaning)
