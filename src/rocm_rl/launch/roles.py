@@ -162,7 +162,8 @@ class Roles:
 
     def step(self, samples: list[Sample]) -> tuple[Metrics, Scores]:
         metrics, scores = self.trainers.step(samples)
-        if self.run.settings.layers.transformer_impl == "transformer_engine":
+        layers = self.run.settings.layers
+        if layers.transformer_impl == "transformer_engine" and layers.attention_backend != "local":
             backend = next(filter(None, self.trainers.run(TrainerWorker.attention_backend)), None)
             if backend != self._attention:
                 self._attention = backend

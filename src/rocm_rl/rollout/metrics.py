@@ -16,13 +16,13 @@ Column = Callable[[Sample], float | np.ndarray | None]
 
 def token_mean(samples: list[Sample], column: Column, per_token: bool) -> float | None:
     """The mean over trained tokens, taken as the loss takes it, of the samples that have this column."""
-    having = [sample for sample in samples if sample.trained_length and column(sample) is not None]
-    if not having:
+    having = [sample for sample in samples if column(sample) is not None]
+    if not any(sample.trained_length for sample in having):
         return None
-    total = 0.0
-    for sample, weights in zip(having, mean_weights(having, per_token), strict=True):
-        total += float(sample.trained(weights) @ sample.trained(np.asarray(column(sample))))
-    return total
+    weights = np.concatenate(mean_weights(having, per_token))
+    values = np.concatenate([np.full(sample.response_length, column(sample)) for sample in having])
+    is_trained = weights > 0
+    return float((weights[is_trained] * values[is_trained]).sum())
 
 
 def log_prob_gap(samples: list[Sample], version: int | None = None) -> float | None:
@@ -99,6 +99,10 @@ def _responses(samples: list[Sample]) -> Metrics:
     return metrics
 
 
+def _spans_a_push(sample: Sample) -> bool:
+    return bool((sample.weight_versions != sample.weight_versions[:1]).any())
+
+
 def _staleness(samples: list[Sample], rollout_id: int) -> Metrics:
     """Of the trained tokens, in rounds of training that their weights lacked."""
     versions = np.concatenate([sample.trained(sample.weight_versions) for sample in samples])
@@ -108,7 +112,7 @@ def _staleness(samples: list[Sample], rollout_id: int) -> Metrics:
         "weight_version": int(versions.min()),
         "staleness": rollout_id - int(versions.min()),
         "staleness_mean": rollout_id - float(versions.mean()),
-        "continued_ratio": float(np.mean([len(np.unique(sample.weight_versions)) > 1 for sample in samples])),
+        "continued_ratio": float(np.mean([_spans_a_push(sample) for sample in samples])),
     }
 
 

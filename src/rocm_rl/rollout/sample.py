@@ -107,7 +107,7 @@ class Sample:
 
     def trained(self, values: float | np.ndarray) -> np.ndarray:
         """Of one value for each response token, those that the loss mask keeps."""
-        return np.broadcast_to(values, self.response_length)[self.loss_mask > 0]
+        return np.full(self.response_length, values)[self.loss_mask > 0]
 
     def append(self, tokens: list[int], log_probs: list[float], weight_version: int, trained: bool = True) -> None:
         """Add tokens to the response."""

@@ -139,6 +139,9 @@ class Stream:
 
     async def _finish_group(self, entry: Entry) -> None:
         affinity = Affinity()
+        goes_as_one_request = not (self.settings.loop.fully_async or self.generation.player)
+        if goes_as_one_request:  # its samples are then left with only their grading
+            await self.sampler.write(entry.samples, self.sampler.training, affinity, self._gate)
         episodes = await asyncio.gather(*(self._finish_sample(sample, affinity) for sample in entry.samples))
         entry.samples = flatten(episodes)
         await self.generation.rewards.grade_group(entry.samples)
