@@ -37,7 +37,8 @@ JOB = """
 AS_ON_MI300X = """--attention-backend local --disable-jit-fuser --train-env-vars {"TORCHDYNAMO_DISABLE":"1"}"""
 TUNED = """
     --transformer-impl local --fast-engine --sglang-disable-radix-cache --recompute-granularity full
-    --use-dynamic-batch-size --max-tokens-per-gpu 49152 --update-weight-buffer-size 2147483648
+    --use-dynamic-batch-size --max-tokens-per-gpu 49152 --update-weight-buffer-size 1610612736
+    --sglang-chunked-prefill-size 16384
 """
 # Steps vary with their longest response, so there are more of them. Each still fits in one micro-batch.
 SKEWED = "--rollout-max-response-len 2048 --num-rollout 32 --max-tokens-per-gpu 65536"
@@ -50,14 +51,14 @@ SIDES = {
         --use-dynamic-batch-size --max-tokens-per-gpu 6144 --update-weight-buffer-size 536870912""",
     "skewed": f"{TUNED} {SKEWED}",
     "over-sampled": f"{TUNED} {SKEWED} --over-sampling-batch-size 24",
-    "partial": f"{TUNED} {SKEWED} --partial-rollout --use-tis --over-sampling-batch-size 48",
-    "9b": f"""{TUNED} {LARGE_ENGINE} --num-rollout 5 --max-tokens-per-gpu 6144
+    "partial": f"{TUNED} {SKEWED} --partial-rollout --use-tis --over-sampling-batch-size 64 --max-staleness 6",
+    "9b": f"""{TUNED} {LARGE_ENGINE} --num-rollout 5 --max-tokens-per-gpu 6144 --sglang-chunked-prefill-size 8192
         --optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d
         --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16
         --offload-train --offload-rollout --rematerialize-param-from-master-weight""",
     "9b-lora": f"""{LARGE_ENGINE} --num-rollout 5 --lora-rank 32 --lora-alpha 32 --sglang-disable-radix-cache
         --use-dynamic-batch-size --max-tokens-per-gpu 12288 --sglang-mem-fraction-static 0.43
-        --recompute-granularity full --recompute-method block --recompute-num-layers 29""",
+        --recompute-granularity full --recompute-method block --recompute-num-layers 26""",
     "moe": f"{AS_ON_MI300X} --sglang-mem-fraction-static 0.1 --no-share-prompts",  # so that every counted FLOP is done
 }
 MODELS = {"9b": LARGE, "9b-lora": LARGE, "moe": MOE}
@@ -145,7 +146,7 @@ def chart(results: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--sides", nargs="+", choices=[*SIDES, *PEER_SIDES], default=["default", "tuned", "trl"])
-    parser.add_argument("--peer-python", help="the command of a Python that has TRL and vLLM")
+    parser.add_argument("--peer-python", help="the command of a Python that has trl, vllm and liger-kernel")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"), help="gets the JSON, a chart and the runs")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "rocm-rl-random"))
     options, flags = parser.parse_known_args()

@@ -1,6 +1,6 @@
 """The benchmark's peer: TRL's GRPOTrainer with colocated vLLM, on the workload of benchmark.py. Writes JSON.
 
-It imports nothing of rocm-rl, because vLLM and SGLang need environments of their own.
+It needs trl, vllm and liger-kernel. It imports nothing of rocm-rl, because vLLM and SGLang need separate environments.
 """
 
 import argparse
@@ -29,10 +29,10 @@ LOOPBACK_ONLY = {
 def settings(stop_token_ids: list[int]) -> dict[str, Any]:
     """GRPOConfig's arguments. With stop tokens the lengths are skewed, and so the micro-batches are smaller."""
     if stop_token_ids:
-        limit, micro_batch, steps = 2048, 8, 12
+        limit, micro_batch, steps = 2048, 16, 12
         ending: dict[str, Any] = {"stop_token_ids": stop_token_ids}
     else:
-        limit, micro_batch, steps = 256, 32, 9
+        limit, micro_batch, steps = 256, 64, 9
         ending = {"ignore_eos": True}
     return {
         "num_generations": 8,
@@ -43,6 +43,7 @@ def settings(stop_token_ids: list[int]) -> dict[str, Any]:
         "gradient_accumulation_steps": SAMPLES // micro_batch,
         "gradient_checkpointing": False,
         "bf16": True,
+        "use_liger_kernel": True,
         "model_init_kwargs": {"dtype": "float32"},
         "use_vllm": True,
         "vllm_mode": "colocate",
@@ -88,7 +89,7 @@ def train(model: Path, stop_token_ids: list[int], scratch: str) -> dict[str, Any
         tokens.append(sum(map(len, completion_ids)))
         return [random.random() for _ in completion_ids]
 
-    torch.backends.cuda.enable_cudnn_sdp(False)  # TRL is faster without it
+    torch.backends.cuda.enable_cudnn_sdp(not stop_token_ids)  # it is faster, but plans anew for each length
     prompts = [json.loads(line)["prompt"] for line in (model / "prompts.jsonl").read_text().splitlines()]
     trainer = GRPOTrainer(
         model=str(model),
