@@ -3,8 +3,8 @@
 Qwen3-0.6B's shape with random weights, bf16 with fp32 masters; 16 prompts x 8 samples of 128 + 256 tokens; one
 optimizer step a rollout; no KL; random rewards. Further flags go to `rocm-rl train`.
 
-In `skewed`, `over-sampled`, `partial` and `trl-skewed`, responses end at random. `9b` and `9b-lora` have Qwen3.5-9B's
-shape, and `moe` has four of Qwen3-30B-A3B's layers.
+In `skewed`, `over-sampled`, `partial`, `in-place` and `trl-skewed`, responses end at random. `9b` and `9b-lora` have
+Qwen3.5-9B's shape, and `moe` has four of Qwen3-30B-A3B's layers.
 """
 
 import argparse
@@ -37,12 +37,13 @@ JOB = """
 AS_ON_MI300X = """--attention-backend local --disable-jit-fuser --train-env-vars {"TORCHDYNAMO_DISABLE":"1"}"""
 TUNED = """
     --transformer-impl local --fast-engine --sglang-disable-radix-cache --recompute-granularity full
-    --use-dynamic-batch-size --max-tokens-per-gpu 49152 --update-weight-buffer-size 1610612736
+    --use-dynamic-batch-size --max-tokens-per-gpu 49152 --update-weight-buffer-size 2130706432
     --sglang-chunked-prefill-size 16384
 """
 # Steps vary with their longest response, so there are more of them. Each still fits in one micro-batch.
 SKEWED = "--rollout-max-response-len 2048 --num-rollout 32 --max-tokens-per-gpu 65536"
 STOPS = list(range(1000, 1600))  # with these, responses end after 250 tokens on average, the longest after some 1,300
+PARTIAL = "--partial-rollout --use-tis --over-sampling-batch-size 64"
 LARGE_ENGINE = "--sglang-max-total-tokens 70000 --sglang-max-running-requests 129"
 SIDES = {
     "default": AS_ON_MI300X,
@@ -51,7 +52,8 @@ SIDES = {
         --use-dynamic-batch-size --max-tokens-per-gpu 6144 --update-weight-buffer-size 536870912""",
     "skewed": f"{TUNED} {SKEWED}",
     "over-sampled": f"{TUNED} {SKEWED} --over-sampling-batch-size 24",
-    "partial": f"{TUNED} {SKEWED} --partial-rollout --use-tis --over-sampling-batch-size 64 --max-staleness 6",
+    "partial": f"{TUNED} {SKEWED} {PARTIAL} --max-staleness 6",
+    "in-place": f"{TUNED} {SKEWED} {PARTIAL} --max-staleness 8 --pause-generation-mode in_place",
     "9b": f"""{TUNED} {LARGE_ENGINE} --num-rollout 5 --max-tokens-per-gpu 6144 --sglang-chunked-prefill-size 8192
         --optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d
         --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16

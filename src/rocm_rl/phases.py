@@ -92,7 +92,10 @@ class Phases:
     def generate(self, rollout_id: int) -> Rollout:
         self.timings.start_round(self.roles.engines.idle_seconds())
         with self.timings.timed("trainer_idle"):
+            self.roles.engines.thaw()
             rollout = self.rollouts.take(rollout_id, self._version, self.obey_termination)
+            if self.settings.loop.freezes_requests and not self.settings.loop.fully_async:
+                self.roles.engines.freeze()
         self.timings.seconds["rollout"] = rollout.seconds
         samples = flatten(rollout.groups)
         penalise_overlong(graded(samples), self.settings.algorithm, self.settings.rollout.rollout_max_response_len)
@@ -153,11 +156,16 @@ class Phases:
             return
         if self.settings.loop.freezes_requests and version != self._version:
             self.rollouts.hold()
-            with self.roles.frozen_engines():
-                self._push_to_idle_engines(version)
+            self.roles.engines.freeze()
         else:
-            self.rollouts.pause()
-            self._push_to_idle_engines(version)
+            self._pause_rollouts()
+        self._push_to_idle_engines(version)
+        if self.settings.loop.fully_async:
+            self.roles.engines.thaw()
+
+    def _pause_rollouts(self) -> None:
+        self.roles.engines.thaw()  # a frozen request cannot be aborted
+        self.rollouts.pause()
 
     def _push_to_idle_engines(self, version: int) -> None:
         with self.timings.timed("update_weights"), self.recorder.progress("pushing weights"):
@@ -169,7 +177,7 @@ class Phases:
         self.recorder.log(metrics)
 
     def evaluate(self, rollout_id: int) -> None:
-        self.rollouts.pause()
+        self._pause_rollouts()
         with self.timings.timed("eval"):
             metrics = (
                 self.generation.run(self.plugin.evaluation(rollout_id)) if self.plugin else self._evaluate(rollout_id)
@@ -206,6 +214,7 @@ class Phases:
 
     def _probe_last_push(self) -> None:
         """A short run may train on nothing that was sampled after a push, so sample and score once more."""
+        self.roles.engines.thaw()
         count = self.settings.step_samples
         size = min(count, self.settings.rollout.n_samples_per_prompt)
         training = self.generation.sampler.training

@@ -15,6 +15,14 @@ JOB = (
 LOOPS = {"partial": "--partial-rollout --colocate", "fully-async": "--fully-async"}
 
 
+def test_a_partial_rollout_stays_in_place_through_training_and_a_push():
+    job = run("train", "in-place", f"{JOB} {LOOPS['partial']} --no-offload-rollout --pause-generation-mode in_place")
+    assert 1 <= max(job.series("rollout/staleness")) <= BOUND
+    assert not any(job.series("rollout/continued_ratio"))
+    for name in ("push_verified", "draft_updated", "log_prob_gap_after_push"):
+        assert job.checks[name]["status"] == "passed"
+
+
 @pytest.mark.parametrize("loop", LOOPS)
 def test_responses_go_on_across_a_push(loop):
     job = run("train", f"streaming-{loop}", f"{JOB} {LOOPS[loop]}")

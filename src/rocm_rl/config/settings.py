@@ -272,7 +272,7 @@ class Resources(Section):
         False, "colocated: rebuild offloaded weights from the optimizer's, and keep no host copy"
     )
     update_weight_buffer_size: PositiveInt = flag(
-        512 << 20, "bytes of weights that move at once (default: 1.5 GiB if there is room, else 512 MiB)"
+        512 << 20, "bytes of weights that move at once (default: nearly 2 GiB if there is room, else 512 MiB)"
     )
 
 
@@ -287,7 +287,7 @@ class Loop(Section):
         None, "most rounds of training that a token's weights may lack (default in those two loops: 4)"
     )
     pause_generation_mode: Literal["abort", "retract", "in_place"] = flag(
-        "abort", "--fully-async: after a weight update a response's KV is computed anew; in_place keeps it"
+        "abort", "streaming loops: after a weight update a response's KV is computed anew; in_place keeps it"
     )
     update_weights_interval: PositiveInt = flag(1, "asynchronous loops: rounds between weight updates")
 
@@ -301,7 +301,7 @@ class Loop(Section):
 
     @property
     def freezes_requests(self) -> bool:
-        return self.fully_async and self.pause_generation_mode == "in_place"
+        return self.streams and self.pause_generation_mode == "in_place"
 
     @property
     def staleness(self) -> int:

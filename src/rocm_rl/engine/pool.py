@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Callable
 from typing import Any
 
 from rocm_rl.cluster.calls import Actor, Actors, Call, Site, as_ended
@@ -30,6 +31,7 @@ class EnginePool(Actors[Engine]):
         self.actors = [self._new_actor(index) for index in range(count)]
         self.served = [0] * count  # responses that each has ended
         self.dead: dict[int, EngineDied] = {}
+        self._is_frozen = False
         self._replaced: set[int] = set()  # they get no request until they have the current weights
         self._load = [0] * count  # responses that each is writing
         self._idle_seconds = [0.0] * count
@@ -66,6 +68,22 @@ class EnginePool(Actors[Engine]):
         self._replaced = set()
         self.loop.call_soon(self._changed.set)
 
+    def _run_on_living(self, method: Callable[[Engine], None]) -> None:
+        dead = self.find_dead()
+        self.wait([actor.call(method) for index, actor in enumerate(self.actors) if index not in dead])
+
+    def freeze(self) -> None:
+        """Hold the running requests where they are, until `thaw`."""
+        if not self._is_frozen:
+            self._is_frozen = True
+            self._run_on_living(Engine.freeze)
+
+    def thaw(self) -> None:
+        if self._is_frozen:
+            self._run_on_living(Engine.thaw)
+            self._deadline.restart()
+            self._is_frozen = False
+
     def idle_seconds(self) -> float:
         """How long an engine has had no request so far, on average."""
         now = time.monotonic()
@@ -76,7 +94,7 @@ class EnginePool(Actors[Engine]):
         if self._waiting and len(self.dead) == len(self.actors):
             raise next(iter(self.dead.values()))
         busy = [actor.name for actor, load in zip(self.actors, self._load, strict=True) if load]
-        if not busy or self._replies != self._replies_seen:
+        if not busy or self._is_frozen or self._replies != self._replies_seen:
             self._replies_seen = self._replies
             self._deadline.restart()
         else:

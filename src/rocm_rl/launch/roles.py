@@ -150,11 +150,12 @@ class Roles:
 
     def hand_to_trainer(self) -> None:
         """Colocated, move the GPUs' memory from the engines to the trainer. `push` moves it back."""
+        loop = self.run.settings.loop
         if self.run.placement.offload_engines and not self._engines_released:
             dead = self.engines.find_dead()
             self._release(index for index in range(len(self.engines.actors)) if index not in dead)
             self._engines_released = True
-        elif not (self._engines_released or self.run.settings.loop.asynchronous):
+        elif not (self._engines_released or loop.asynchronous or loop.freezes_requests):
             self.engines.begin(Engine.expect_update)  # they are idle until the push
         if self._trainer_offloaded:
             self.trainers.run(TrainerWorker.reload)
@@ -199,14 +200,6 @@ class Roles:
         self.weights.engines_resumed()
         self.engines.admit_replaced()
         return reported
-
-    @contextmanager
-    def frozen_engines(self) -> Iterator[None]:
-        dead = self.engines.find_dead()
-        alive = (actor for index, actor in enumerate(self.engines.actors) if index not in dead)
-        self.engines.wait([actor.call(Engine.freeze) for actor in alive])
-        yield
-        self.engines.run(Engine.thaw)
 
     def push_over_scrambled(self, version: int) -> list[str]:
         """For `parity`. Returns the engines' tensors that the push did not restore, and fails no check for them."""

@@ -134,6 +134,11 @@ def place(settings: Settings, host: Host, crowd: bool = False) -> Placement:
     can_release = not on_gpu or (settings.engine.engine == "sglang" and "torch_memory_saver" in host.stack)
     if resources.colocate and resources.offload_rollout and not can_release:
         raise UsageError("--offload-rollout needs SGLang and the package torch_memory_saver.")
+    offload_engines = resources.colocate and resources.offload_rollout is not False and can_release
+    if offload_engines and settings.loop.freezes_requests:
+        raise UsageError(
+            "--pause-generation-mode in_place keeps the engines' KV caches during training. Add --no-offload-rollout."
+        )
     return Placement(
         devices=devices_for(host, per_node),
         per_node=per_node,
@@ -141,5 +146,5 @@ def place(settings: Settings, host: Host, crowd: bool = False) -> Placement:
         engines=_engine_slots(ranks, shared, per_node, width, rollout // width),
         transfer="ipc" if shared else "broadcast",
         offload_trainer=resources.colocate and resources.offload_train is not False,
-        offload_engines=resources.colocate and resources.offload_rollout is not False and can_release,
+        offload_engines=offload_engines,
     )

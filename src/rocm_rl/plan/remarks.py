@@ -84,7 +84,7 @@ def without_effect(flags: Flags, run: Run) -> dict[str, str]:
         reasons["fast_engine"] = "it is for SGLang on a GPU"
     reasons |= _unused_by_episodes(run.settings)
     reasons |= _unused_by_algorithm(run.settings)
-    if not run.settings.loop.fully_async:
+    if not run.settings.loop.streams:
         reasons["pause_generation_mode"] = "the engines are idle during a push"
     if not run.placement.offload_trainer:
         reasons["offload_train_target"] = "the trainer stays on its GPUs"

@@ -23,7 +23,7 @@ TOKEN_STEP = 1024
 BATCHES_A_STAGE = 4  # with fewer micro-batches, pipeline stages mostly wait for each other
 ACTIVATION_SHARE = 0.25  # of a GPU. The rest is the margin for prompts that are longer than was planned
 POOL_SHARE = 0.8  # of the KV pool that the smallest micro-batch would leave
-LARGE_BUFFER = 3 * GIB // 2  # before ROCm 7.2, dma-buf IPC hangs on a buffer of 2 GiB or more
+LARGE_BUFFER = 2 * GIB - (16 << 20)  # ROCm's dma-buf IPC has hung on buffers of 2 GiB or more
 MANY_EXPERTS = 32  # on one rank
 BUFFER_COPIES = 4  # in a push: gathered, converted, packed and received
 

@@ -4,7 +4,8 @@
 --fully-async       generation pauses only for a push or an evaluation, and a finished sample's place is filled at once
 
 A pause aborts every request. Each sample keeps its tokens and waits at the gate, so that the push can empty the
-engines' caches. The next request sends those tokens as its prompt.
+engines' caches. The next request sends those tokens as its prompt. With --pause-generation-mode in_place only an
+evaluation does so: for training and pushes, the gate closes and the loop freezes the engines.
 """
 
 import asyncio
@@ -86,12 +87,16 @@ class Stream:
         self._fill()
         while not self._failure:
             if groups := self.buffer.take():
-                if not self.settings.loop.fully_async:
-                    await self._pause()
+                await self._make_way_for_training()
                 return groups
             self._changed.clear()
             await self._changed.wait()
         raise self._failure
+
+    async def _make_way_for_training(self) -> None:
+        loop = self.settings.loop
+        if not loop.fully_async:
+            await (self._hold() if loop.freezes_requests else self._pause())
 
     async def _pause(self) -> None:
         self._gate.clear()

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from rocm_rl.errors import UsageError
 from rocm_rl.rocm.host import GIB
 from tests import jobs
 
@@ -130,3 +131,12 @@ def test_engines_do_not_inherit_what_breaks_ipc_or_pins_them():
     env = {"PYTORCH_HIP_ALLOC_CONF": "expandable_segments:True", "SGLANG_SET_CPU_AFFINITY": "1"}
     engine = jobs.plan("", "mi300x", env=env).runs[0].engine.env[0]
     assert [engine[name] for name in env] == ["expandable_segments:False", "0"]
+
+
+def test_frozen_requests_need_engines_that_keep_their_memory():
+    flags = "--colocate --partial-rollout --pause-generation-mode in_place"
+    stack = {"sglang": "0.5.17", "torch_memory_saver": "0.0.10"}
+    with pytest.raises(UsageError, match="Add --no-offload-rollout"):
+        jobs.plan(flags, "h100", stack=stack)
+    assert jobs.plan(f"{flags} --no-offload-rollout", "h100", stack=stack).runs[0].settings.loop.freezes_requests
+    assert not jobs.plan(flags, "mi355x").runs[0].placement.offload_engines  # by a workaround for ROCm 7.2
