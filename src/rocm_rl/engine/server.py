@@ -136,7 +136,11 @@ class Server:
     def died(self, when: str) -> RunError:
         self._copier.join(2)
         errors = [line.strip() for line in list(self._tail) if re.search(r"Error:|error:|Exception:|ERROR:", line)]
-        real = [line for line in errors if "Ignore import error" not in line] or list(self._tail) or ["no output"]
+        real = [line for line in errors if "Ignore import error" not in line]
+        status = self.process.poll()
+        if not real and status and status < 0:
+            return EngineDied(f"SGLang died {when}: it was ended by signal {-status} ({signal.strsignal(-status)}).")
+        real = real or list(self._tail) or ["no output"]
         return EngineDied(f"SGLang died {when}: {real[-1][:500]}")
 
     def wait_until_ready(self, seconds: float = 3600, tell: Callable[[str], None] = lambda line: None) -> None:
@@ -150,6 +154,7 @@ class Server:
             with contextlib.closing(probe), contextlib.suppress(OSError, HTTPException):
                 probe.request("GET", "/health")
                 if probe.getresponse().status == 200:
+                    self._tail.clear()  # errors that it has outlived are not the cause of a later death
                     return
             if time.monotonic() > deadline:
                 raise RunError(f"SGLang was not ready after {seconds:.0f} s.")
