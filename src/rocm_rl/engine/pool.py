@@ -73,10 +73,9 @@ class EnginePool(Actors[Engine]):
         self.wait([actor.call(method) for index, actor in enumerate(self.actors) if index not in dead])
 
     def freeze(self) -> None:
-        """Hold the running requests where they are, until `thaw`."""
-        if not self._is_frozen:
-            self._is_frozen = True
-            self._run_on_living(Engine.freeze)
+        """Hold the running requests where they are, until `thaw`. A second call reaches engines that are new."""
+        self._is_frozen = True
+        self._run_on_living(Engine.freeze)
 
     def thaw(self) -> None:
         if self._is_frozen:

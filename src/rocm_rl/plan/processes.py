@@ -26,6 +26,7 @@ from rocm_rl.rocm.host import Host
 CPU_TRAINER, CPU_ENGINE = "rocm_rl.compat.megatron_cpu", "rocm_rl.compat.sglang_cpu"
 SMALL_POOL = 16384  # tokens
 SHORT_SAMPLE = 768  # tokens. Up to here, decode attention loses more by splitting sequences than it can gain
+WEEK = 7 * 24 * 3600  # seconds
 DETERMINISTIC = {"NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring"}
 CPU_ENV = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
 CPU_FLAGS = {
@@ -136,6 +137,8 @@ def _engine_defaults(
         defaults |= lora_flags(settings.lora.lora_rank, shape, on_gpu=bool(placement.devices))
         if placement.devices and placement.offload_engines:  # no push brings the model back
             defaults["enable_weights_cpu_backup"] = True
+    if settings.loop.freezes_requests:  # SGLang takes a frozen batch for a hang. Our own watchdog still sees real ones
+        defaults["watchdog_timeout"] = WEEK
     if placement.shares_gpu:
         defaults["disable_custom_all_reduce"] = True  # its ranks would spin on each other's flags
         defaults["sleep_on_idle"] = True  # a host with one GPU has no core to spare for each rank

@@ -142,10 +142,15 @@ class Stream:
         await self.generation.rewards.grade(*episode)
         return episode
 
+    def _sends_whole_groups(self) -> bool:
+        """One request for a group costs less, but then no other sample can take a finished one's place."""
+        settings = self.settings
+        all_run_at_once = settings.started_samples <= settings.engine.sglang_server_concurrency
+        return all_run_at_once and not (settings.loop.fully_async or self.generation.player)
+
     async def _finish_group(self, entry: Entry) -> None:
         affinity = Affinity()
-        goes_as_one_request = not (self.settings.loop.fully_async or self.generation.player)
-        if goes_as_one_request:  # its samples are then left with only their grading
+        if self._sends_whole_groups():  # its samples are then left with only their grading
             await self.sampler.write(entry.samples, self.sampler.training, affinity, self._gate)
         episodes = await asyncio.gather(*(self._finish_sample(sample, affinity) for sample in entry.samples))
         entry.samples = flatten(episodes)

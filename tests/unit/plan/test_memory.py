@@ -133,10 +133,11 @@ def test_engines_do_not_inherit_what_breaks_ipc_or_pins_them():
     assert [engine[name] for name in env] == ["expandable_segments:False", "0"]
 
 
-def test_frozen_requests_need_engines_that_keep_their_memory():
+def test_frozen_requests_need_engines_that_keep_their_memory_and_wait():
     flags = "--colocate --partial-rollout --pause-generation-mode in_place"
     stack = {"sglang": "0.5.17", "torch_memory_saver": "0.0.10"}
     with pytest.raises(UsageError, match="Add --no-offload-rollout"):
         jobs.plan(flags, "h100", stack=stack)
-    assert jobs.plan(f"{flags} --no-offload-rollout", "h100", stack=stack).runs[0].settings.loop.freezes_requests
+    args = jobs.plan(f"{flags} --no-offload-rollout", "h100", stack=stack).runs[0].engine.args
+    assert int(args[args.index("--watchdog-timeout") + 1]) > 24 * 3600  # no step is so long
     assert not jobs.plan(flags, "mi355x").runs[0].placement.offload_engines  # by a workaround for ROCm 7.2
