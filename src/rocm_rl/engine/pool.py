@@ -68,18 +68,18 @@ class EnginePool(Actors[Engine]):
         self._replaced = set()
         self.loop.call_soon(self._changed.set)
 
-    def _run_on_living(self, method: Callable[[Engine], None]) -> None:
+    def run_on_living(self, method: Callable[[Engine], None]) -> None:
         dead = self.find_dead()
         self.wait([actor.call(method) for index, actor in enumerate(self.actors) if index not in dead])
 
     def freeze(self) -> None:
         """Hold the running requests where they are, until `thaw`. A second call reaches engines that are new."""
         self._is_frozen = True
-        self._run_on_living(Engine.freeze)
+        self.run_on_living(Engine.freeze)
 
     def thaw(self) -> None:
         if self._is_frozen:
-            self._run_on_living(Engine.thaw)
+            self.run_on_living(Engine.thaw)
             self._deadline.restart()
             self._is_frozen = False
 

@@ -120,7 +120,7 @@ class Roles:
                 self.trainers.run(TrainerWorker.offload_weights)
             self._announce(self._start_engines(dead))
             if self._engines_released:
-                self._release(dead)
+                self.engines.wait([self.engines.actors[index].call(Engine.release) for index in dead])
             self.hand_to_trainer()
             self.weights.connect()
 
@@ -141,9 +141,6 @@ class Roles:
         self._engines_released = True
         self.hand_to_trainer()
 
-    def _release(self, indices: Iterable[int]) -> None:
-        self.engines.wait([self.engines.actors[index].call(Engine.release) for index in indices])
-
     def _offload_optimizer(self) -> None:
         self._trainer_offloaded = True
         self.trainers.run(TrainerWorker.offload_optimizer)
@@ -152,8 +149,7 @@ class Roles:
         """Colocated, move the GPUs' memory from the engines to the trainer. `push` moves it back."""
         loop = self.run.settings.loop
         if self.run.placement.offload_engines and not self._engines_released:
-            dead = self.engines.find_dead()
-            self._release(index for index in range(len(self.engines.actors)) if index not in dead)
+            self.engines.run_on_living(Engine.release)
             self._engines_released = True
         elif not (self._engines_released or loop.asynchronous or loop.freezes_requests):
             self.engines.begin(Engine.expect_update)  # they are idle until the push

@@ -106,12 +106,12 @@ class Generation:
         await self.rewards.grade(*episode)
         return episode
 
-    async def finish_group(self, group: Group, sampling: Sampling) -> Group:
+    async def finish_group(self, group: Group, sampling: Sampling, gate: asyncio.Event | None = None) -> Group:
         """Write and grade it. Single turns go as one request, so that their prompt is computed once."""
         if self.player:
-            group = flatten(await asyncio.gather(*(self.finish_episode(sample, sampling) for sample in group)))
+            group = flatten(await asyncio.gather(*(self.finish_episode(sample, sampling, gate) for sample in group)))
         else:
-            await self.sampler.write(group, sampling, Affinity())
+            await self.sampler.write(group, sampling, Affinity(), gate)
             await asyncio.gather(*map(self.rewards.grade, group))
         await self.rewards.grade_group(group)
         return group

@@ -149,12 +149,14 @@ class Stream:
         return all_run_at_once and not (settings.loop.fully_async or self.generation.player)
 
     async def _finish_group(self, entry: Entry) -> None:
-        affinity = Affinity()
-        if self._sends_whole_groups():  # its samples are then left with only their grading
-            await self.sampler.write(entry.samples, self.sampler.training, affinity, self._gate)
-        episodes = await asyncio.gather(*(self._finish_sample(sample, affinity) for sample in entry.samples))
-        entry.samples = flatten(episodes)
-        await self.generation.rewards.grade_group(entry.samples)
+        if self._sends_whole_groups():
+            await self.generation.finish_group(entry.samples, self.sampler.training, self._gate)
+            self._writing -= len(entry.samples)
+        else:
+            affinity = Affinity()
+            episodes = await asyncio.gather(*(self._finish_sample(sample, affinity) for sample in entry.samples))
+            entry.samples = flatten(episodes)
+            await self.generation.rewards.grade_group(entry.samples)
         if self.keeps(entry.samples):
             entry.whole = True
         elif self._refused >= MOST_WAVES * self.settings.started_prompts:

@@ -27,7 +27,7 @@ class Sender:
             if engine.drafts and not broadcast_reaches_draft(engine.version):
                 self.draft_transport = ByValue(placement, engines)
         elif engine.kind == "sglang" and placement.devices:
-            is_fast = bool(worker.run.settings.engine.fast_engine)
+            is_fast = worker.run.settings.engine.fast_engine
             self.transport = ByIpc(placement, engines, worker.device, self._usual_bucket_bytes(), is_fast)
 
     def _usual_bucket_bytes(self) -> int:

@@ -87,7 +87,9 @@ class ByIpc:
         if size > len(self.buffer):
             self.buffer = self.buffer.new_empty(max(size, self.usual_size))
             self.layouts.clear()
-        views, metadata, start = [], [], 0
+        views = []
+        metadata = []
+        start = 0
         for name, tensor in bucket:
             end = start + tensor.nbytes
             views.append(self.buffer[start:end].view(tensor.dtype).view(tensor.shape))

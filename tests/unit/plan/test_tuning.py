@@ -74,7 +74,7 @@ def test_the_push_buffer_grows_only_into_spare_memory():
     def buffer(flags):
         return jobs.plan(f"{SHORT} {flags}", "mi300x").runs[0].settings.resources.update_weight_buffer_size
 
-    assert 1.9 * GIB < buffer("") < 2 * GIB - 2**21
+    assert buffer("") == 2 * GIB - 16 * 2**20
     assert buffer("--sglang-mem-fraction-static 0.96") == 0.5 * GIB
     assert buffer("--update-weight-buffer-size 1000") == 1000
 

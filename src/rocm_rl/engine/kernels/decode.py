@@ -103,14 +103,17 @@ def _join(outs, log_sums, out, edges, sequences, out_stride, SIZE: tl.constexpr)
     first_chunk = tl.load(edges + sequence) // chunk_length
     last_chunk = (tl.load(edges + sequence + 1) - 1) // chunk_length
     columns = tl.arange(0, SIZE)
-    top, total, mixed = -1e30, 0.0, tl.zeros((SIZE,), tl.float32)
+    top = -1e30
+    total = 0.0
+    mixed = tl.zeros((SIZE,), tl.float32)
     for piece in range(sequence + first_chunk, sequence + last_chunk + 1):
         place = piece * tl.num_programs(0) + head
         log_sum = tl.load(log_sums + place)
         new_top = tl.maximum(top, log_sum)
         weight, shrink = tl.exp2(log_sum - new_top), tl.exp2(top - new_top)
         mixed = mixed * shrink + weight * tl.load(outs + place * SIZE + columns)
-        top, total = new_top, total * shrink + weight
+        total = total * shrink + weight
+        top = new_top
     tl.store(out + sequence * out_stride + head * SIZE + columns, mixed / total)
 
 
