@@ -32,6 +32,7 @@ def test_each_push_reaches_a_frozen_engine_and_flushes_nothing(run):
     frozen = re.findall(r"POST /pause_generation(.*?)POST /continue_generation", log, re.DOTALL)
     assert len(frozen) == ROUNDS
     assert all("/update_weights_from_tensor" in part and "/flush_cache" not in part for part in frozen)
+    assert "empty_cache" not in log
 
 
 def test_no_group_is_lost_or_trained_twice(run):

@@ -162,7 +162,8 @@ class SglangEngine:
 
     def thaw(self) -> None:
         if self._is_frozen:  # it is not, if it has just replaced one that died
-            self.server.request("/continue_generation", {})
+            # By default it would free the memory that its next prefill must allocate again.
+            self.server.request("/continue_generation", {"torch_empty_cache": False})
         self._is_frozen = False
 
     def end_update(self, version: int) -> int:
