@@ -47,7 +47,7 @@ def settings(stop_token_ids: list[int]) -> dict[str, Any]:
         "model_init_kwargs": {"dtype": "float32"},
         "use_vllm": True,
         "vllm_mode": "colocate",
-        "vllm_gpu_memory_utilization": 0.15,  # holds a whole rollout, and leaves the trainer room on 80 GB
+        "vllm_gpu_memory_utilization": 0.3,
         "vllm_max_model_length": limit + 256,
         "vllm_importance_sampling_correction": False,
         "generation_kwargs": {"detokenize": False, **ending},
