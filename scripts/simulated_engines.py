@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rocm_rl.engine.pool import EnginePool
+from rocm_rl.plan.forecast.decode import StepTimes
 from rocm_rl.plan.model import Run
 from rocm_rl.rollout.completion import Affinity, Completion, Request
 from rocm_rl.rollout.event_loop import cancel
@@ -42,22 +43,6 @@ class SimulatedTimeLoop(asyncio.SelectorEventLoop):
 
     def time(self) -> float:
         return self._clock.now
-
-
-@dataclass(frozen=True)
-class StepTimes:
-    """What an engine's work costs, in seconds."""
-
-    fixed: float  # a decode step without its attention
-    per_cached_token: float  # attention, when it is bound by the GPU's memory bandwidth
-    per_token_of_longest: float  # attention, when too few requests run to fill the GPU
-    prefill_pass: float
-    per_prefilled_token: float
-
-    def decode_step(self, contexts: list[float]) -> float:
-        reading = self.per_cached_token * sum(contexts)
-        latency = self.per_token_of_longest * max(contexts)
-        return self.fixed + max(reading, latency)
 
 
 class Workload:

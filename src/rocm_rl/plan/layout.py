@@ -3,13 +3,17 @@
 `evaluate` is pure. A search makes variants with `Layout.with_flags`, and compares their results.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from rocm_rl.config.flags import Flags, to_settings
 from rocm_rl.config.settings import EpisodeSettings, PluginSettings, Settings
 from rocm_rl.models.shape import Config, ModelShape, shape_of
 from rocm_rl.plan import blockers
+from rocm_rl.plan.forecast.hardware import Hardware
+from rocm_rl.plan.forecast.job import Job
+from rocm_rl.plan.forecast.lengths import lengths_of
+from rocm_rl.plan.forecast.step import StepForecast, forecast_step
 from rocm_rl.plan.memory import job_memory
 from rocm_rl.plan.model import Memory, Placement
 from rocm_rl.plan.placement import SHARED_ROLES, place, place_on_one_gpu
@@ -54,10 +58,28 @@ class LayoutEvaluation:
     gpus_per_node: int
     memory: Memory
     problems: list[str]  # all but a lack of memory, which `memory.fits` shows
+    layout: Layout = field(repr=False)
 
     @property
     def can_run(self) -> bool:
         return self.memory.fits and not self.problems
+
+    @property
+    def forecast_job(self) -> Job:
+        layout = self.layout
+        return Job(
+            settings=layout.settings,
+            config=layout.config,
+            shape=layout.shape,
+            placement=self.placement,
+            memory=self.memory,
+            lengths=lengths_of(layout.settings, layout.shape),
+        )
+
+    @cached_property
+    def forecast(self) -> StepForecast:
+        """The seconds of a step. They mean something only if the layout can run."""
+        return forecast_step(self.forecast_job, Hardware.of_host(self.layout.host))
 
 
 def evaluate(layout: Layout) -> LayoutEvaluation:
@@ -78,7 +100,7 @@ def evaluate(layout: Layout) -> LayoutEvaluation:
         native=layout.is_native,
     )
     problems = _find_problems(layout, gpus_per_node)
-    return LayoutEvaluation(placement, gpus_per_node, memory, problems)
+    return LayoutEvaluation(placement, gpus_per_node, memory, problems, layout)
 
 
 def _place(layout: Layout) -> Placement:

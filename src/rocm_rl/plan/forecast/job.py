@@ -1,0 +1,32 @@
+"""What a forecast knows of a job."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from rocm_rl.config.settings import Settings
+from rocm_rl.models.shape import Config, ModelShape
+from rocm_rl.plan.forecast.lengths import Lengths
+from rocm_rl.plan.forecast.model_work import ModelWork, work_of
+from rocm_rl.plan.model import Memory, Placement
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job in one layout, with the lengths of its samples."""
+
+    settings: Settings
+    config: Config
+    shape: ModelShape
+    placement: Placement
+    memory: Memory
+    lengths: Lengths
+
+    @cached_property
+    def work(self) -> ModelWork:
+        return work_of(self.shape)
+
+    @property
+    def trainer_gpus_per_node(self) -> int:
+        placement = self.placement
+        nodes = placement.node_of(placement.trainer[-1]) + 1
+        return len(placement.trainer) // nodes

@@ -1,0 +1,177 @@
+"""Forecast the trainer's passes over a rollout, and its optimizer steps."""
+
+import math
+
+from rocm_rl.plan.forecast.hardware import Group, Hardware
+from rocm_rl.plan.forecast.job import Job
+from rocm_rl.plan.placement import data_parallel_size, pipeline_stages
+from rocm_rl.plan.trainer_memory import BYTES, optimizer_bytes
+
+PACKING = 0.9  # the share of --max-tokens-per-gpu that micro-batches of whole samples fill
+ADAM_BYTES = 40  # that a step reads and writes for each parameter, with the gradient's norm
+DISK_RATE = 2e9  # bytes a second for each rank, assumed
+EXPERT_IMBALANCE = 0.1  # the busiest rank's extra tokens for each doubling of EP, assumed
+
+
+class TrainerTimes:
+    """The seconds of the trainer's work on one rollout."""
+
+    def __init__(self, job: Job, hardware: Hardware) -> None:
+        self.job = job
+        self.hardware = hardware
+        self.settings = settings = job.settings
+        self.is_lora = settings.lora.lora_rank > 0
+        self.dtype_bytes = BYTES[settings.model.dtype]
+
+        # Megatron numbers its ranks by TP, then CP or EP, then DP, then PP.
+        parallel = settings.parallel
+        gpus = len(job.placement.trainer)
+        node_gpus = job.trainer_gpus_per_node
+        self.pp = parallel.pipeline_model_parallel_size
+        self.dp = data_parallel_size(settings, gpus)
+        self.tp = Group.strided(parallel.tensor_model_parallel_size, 1, node_gpus)
+        self.cp = Group.strided(parallel.context_parallel_size, self.tp.size, node_gpus)
+        self.replicas = Group.strided(self.dp * self.cp.size, self.tp.size, node_gpus)
+        self.expert_tp = Group.strided(parallel.expert_tp_size, 1, node_gpus)
+        self.ep = Group.strided(parallel.expert_model_parallel_size, self.expert_tp.size, node_gpus)
+        self.expert_ranks = self.ep.size * self.expert_tp.size
+        expert_replicas = max(1, gpus // parallel.expert_ranks)
+        self.expert_replicas = Group.strided(expert_replicas, self.expert_ranks, node_gpus)
+        self.spans_nodes = gpus > node_gpus
+
+        self.stage_layers = [len(stage) for stage in pipeline_stages(settings, job.shape)]
+        samples = math.ceil(settings.step_samples / self.dp)  # of one replica, in a step
+        self.micro_batches = self._count_micro_batches(samples)
+        self.samples = samples / self.micro_batches  # in a micro-batch
+        self.tokens = self._micro_batch_tokens() / self.cp.size
+
+    def _count_micro_batches(self, samples: int) -> int:
+        batching = self.settings.batching
+        if not (batching.use_dynamic_batch_size and batching.max_tokens_per_gpu):
+            return math.ceil(samples / batching.micro_batch_size)
+        budgets = (
+            samples * self.job.lengths.mean_sample / self.cp.size / batching.max_tokens_per_gpu
+        )
+        if budgets <= 1:
+            return 1
+        return min(samples, math.ceil(budgets / PACKING))
+
+    def _micro_batch_tokens(self) -> float:
+        lengths = self.job.lengths
+        prompts = self.samples
+        if self.settings.batching.share_prompts and self.cp.size == 1:
+            group_on_replica = self.settings.rollout.n_samples_per_prompt / self.dp
+            prompts /= max(1, min(self.samples, group_on_replica))
+        return prompts * lengths.prompt + self.samples * lengths.mean
+
+    def _compute(self, multiply_adds: float) -> float:
+        """Return the seconds of multiply-adds that the TP ranks share."""
+        rate = self.hardware.rates.flops * self.hardware.efficiency.trainer_flops
+        return 2 * multiply_adds / self.tp.size / rate
+
+    def _layer_matmuls(self) -> float:
+        """Return the seconds of an average layer's linear parts, in a forward pass."""
+        work = self.job.work
+        imbalance = 1 + EXPERT_IMBALANCE * math.log2(self.ep.size)
+        experts = work.active_experts * imbalance / self.hardware.efficiency.expert_flops
+        return self._compute(self.tokens * (work.dense + experts)) / self.job.shape.layers
+
+    def _layer_attention(self) -> float:
+        token_pairs = self.samples * self.job.lengths.mean_square_sample / self.cp.size
+        return self._compute(token_pairs * self.job.work.per_token_pair) / self.job.shape.layers
+
+    def _layer_collectives(self) -> float:
+        """Return the seconds of an average layer's collectives, in a forward pass."""
+        hardware, shape = self.hardware, self.job.shape
+        hidden_bytes = self.tokens * shape.hidden * self.dtype_bytes
+        block = hardware.latency(self.tp) + hardware.all_reduce(hidden_bytes, self.tp)
+
+        kv_width = 2 * shape.kv_heads * shape.head_dim / self.tp.size
+        kv_bytes = self.tokens * self.cp.size * kv_width * self.dtype_bytes
+        attention = block + hardware.latency(self.cp) + hardware.all_gather(kv_bytes, self.cp)
+        if not shape.experts:
+            return attention + block
+
+        # Tokens travel to their experts and back.
+        routed_bytes = hidden_bytes / self.tp.size * shape.experts.num_experts_per_tok
+        one_way = hardware.latency(self.ep) + hardware.all_to_all(routed_bytes, self.ep)
+        one_way += hardware.all_gather(routed_bytes * self.expert_tp.size, self.expert_tp)
+        share = self.job.work.expert_layers / shape.layers
+        return attention + share * 2 * one_way + (1 - share) * block
+
+    def _head(self) -> float:
+        response_tokens = self.samples * self.job.lengths.mean / self.cp.size
+        return self._compute(response_tokens * self.job.work.head)
+
+    def _recomputed_share(self) -> float:
+        """Return the share of the layers whose forward pass runs twice."""
+        layers = self.settings.layers
+        if layers.recompute_granularity != "full":
+            return 0
+        if layers.recompute_method == "block":
+            return min(1, layers.recompute_num_layers / max(self.stage_layers))
+        return 1
+
+    def _pipeline(self, layer: float, head: float) -> float:
+        """Return the seconds of a step's micro-batches, from those of one layer and of the head."""
+        stages = [layers * layer for layers in self.stage_layers]
+        stages[-1] += head
+        if self.pp > 1:
+            hardware = self.hardware
+            rate = hardware.network_rate if self.spans_nodes else hardware.link_rate(2)
+            hidden_bytes = self.tokens * self.job.shape.hidden * self.dtype_bytes / self.tp.size
+            stages = [stage + 2 * hidden_bytes / rate for stage in stages]
+        # The first micro-batch passes every stage. The others follow at the slowest one's pace.
+        return sum(stages) + (self.micro_batches - 1) * max(stages)
+
+    def _wait_for_slowest_replica(self) -> float:
+        """Return the factor by which the replica with the most tokens exceeds the average one."""
+        lengths = self.job.lengths
+        variance = max(0, lengths.mean_square - lengths.mean**2)
+        samples = self.samples * self.micro_batches
+        deviation = math.sqrt(variance / samples) / lengths.mean_sample
+        if self.settings.batching.balance_data:
+            deviation /= samples
+        return 1 + deviation * math.sqrt(2 * math.log(self.dp))
+
+    def _rollout(self, layer: float, head: float) -> float:
+        step = self._pipeline(layer, head) * self._wait_for_slowest_replica()
+        return self.settings.steps_per_rollout * step
+
+    def forward(self) -> float:
+        """Return the seconds of a pass that only computes log-probs."""
+        on_gpu = self._layer_matmuls() + self._layer_attention() + self._layer_collectives()
+        launch = self.hardware.efficiency.layer_launch / 3
+        return self._rollout(max(on_gpu, launch), self._head())
+
+    def forward_backward(self) -> float:
+        recomputed = self._recomputed_share()
+        # The backward pass of a linear layer has two products, or one if its weight is frozen.
+        linear_passes = 2 if self.is_lora else 3
+        on_gpu = (
+            (linear_passes + recomputed) * self._layer_matmuls()
+            + (3 + recomputed) * self._layer_attention()
+            + (2 + recomputed) * self._layer_collectives()
+        )
+        launch = self.hardware.efficiency.layer_launch * (1 + recomputed / 3)
+        return self._rollout(max(on_gpu, launch), linear_passes * self._head())
+
+    def optimizer(self) -> float:
+        """Return the seconds to reduce the gradients, run Adam and gather the new weights."""
+        if self.is_lora:
+            return 0  # an adapter is a few thousandths of the model
+        hardware, work, settings = self.hardware, self.job.work, self.settings
+        dense = (work.parameters - work.experts) / self.tp.size / self.pp
+        experts = work.experts / self.expert_ranks / self.pp
+        has_fp32_gradients = settings.layers.accumulate_allreduce_grads_in_fp32
+        moved_bytes = self.dtype_bytes + (4 if has_fp32_gradients else self.dtype_bytes)
+        seconds = hardware.all_gather(dense * moved_bytes, self.replicas)
+        seconds += hardware.all_gather(experts * moved_bytes, self.expert_replicas)
+
+        shard = work.parameters / len(self.job.placement.trainer)
+        seconds += shard * ADAM_BYTES / hardware.memory_rate
+        if settings.optimizer.state_on_host:
+            on_disk = settings.optimizer.stream_optimizer_state_to_disk
+            rate = DISK_RATE if on_disk else hardware.host_rate
+            seconds += 2 * shard * optimizer_bytes(settings.optimizer) / rate
+        return settings.steps_per_rollout * seconds

@@ -1,0 +1,54 @@
+"""Forecast the weight update, and the offloading with which two roles share a GPU."""
+
+import math
+
+from rocm_rl.plan.forecast.hardware import Group, Hardware
+from rocm_rl.plan.forecast.job import Job
+from rocm_rl.plan.forecast.training import DISK_RATE
+from rocm_rl.plan.trainer_memory import BYTES
+
+BUCKET_COPIES = 4  # gathered, converted, packed and received
+ADAPTER_UPDATE_SECONDS = 0.28  # an adapter goes through a folder. Measured at rank 32 of a 9B model
+OFFLOADED_PARTS = ("weights", "optimizer", "reference", "teacher")  # gradients are dropped
+
+
+def weight_update_seconds(job: Job, hardware: Hardware) -> float:
+    """Return the seconds of one weight update."""
+    settings, placement, efficiency = job.settings, job.placement, hardware.efficiency
+    if settings.lora.lora_rank:
+        return ADAPTER_UPDATE_SECONDS
+
+    model_bytes = job.work.parameters * BYTES[settings.model.dtype]
+    buckets = math.ceil(model_bytes / settings.resources.update_weight_buffer_size)
+    seconds = efficiency.update_latency + buckets * efficiency.bucket_latency
+    seconds += BUCKET_COPIES * model_bytes / hardware.memory_rate
+
+    # Whole tensors are gathered from the ranks that hold one copy of the model.
+    parallel = settings.parallel
+    ranks = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
+    if job.shape.experts:
+        ranks = max(ranks, parallel.expert_ranks)
+    seconds += hardware.all_gather(model_bytes, Group.strided(ranks, 1, job.trainer_gpus_per_node))
+
+    if placement.transfer == "broadcast":
+        receivers = sum(map(len, placement.engines))
+        rate = hardware.network_rate if placement.nodes > 1 else hardware.link_rate(1 + receivers)
+        seconds += model_bytes / rate
+    return seconds
+
+
+def offload_seconds(job: Job, hardware: Hardware) -> float:
+    """Return the seconds of a step in which the trainer and the engines leave and come back."""
+    seconds = 0.0
+    if job.placement.offload_engines:
+        seconds += hardware.efficiency.offload_latency
+        if job.settings.lora.lora_rank:  # no weight update brings the base model back
+            seconds += 2 * job.memory.engine.get("weights", 0) / hardware.host_rate
+    if job.placement.offload_trainer:
+        resources = job.settings.resources
+        moved = {part: job.memory.trainer.get(part, 0) for part in OFFLOADED_PARTS}
+        if resources.rematerialize_param_from_master_weight:
+            del moved["weights"]
+        rate = DISK_RATE if resources.offload_train_target == "disk" else hardware.host_rate
+        seconds += 2 * sum(moved.values()) / rate
+    return seconds

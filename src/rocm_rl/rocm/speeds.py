@@ -1,0 +1,101 @@
+"""How fast each GPU is on paper, and how much of that a job reaches. The forecast reads both."""
+
+from dataclasses import dataclass, replace
+
+from rocm_rl.rocm.host import GpuModel, Platform
+
+GB = 1e9
+
+
+@dataclass(frozen=True)
+class PublishedRates:
+    """A GPU's rates from its data sheet. All but `flops` are bytes a second, in one direction."""
+
+    flops: float  # dense bf16
+    memory: float
+    all_links: float  # to the other GPUs of its node, together
+    one_link: float  # to one of them. Behind a switch that is as much as to all
+    network: float = 50 * GB  # one 400 Gbit/s adapter for each GPU is assumed
+    host: float = 64 * GB  # PCIe 5.0 x16
+
+
+# Memory, all links and one link, in GB/s. AMD's eight GPUs are a mesh with one link for each pair.
+BANDWIDTHS = {
+    "mi300x": (5300, 448, 64),
+    "mi325x": (6000, 448, 64),
+    "mi350x": (8000, 538, 76.8),
+    "mi355x": (8000, 538, 76.8),
+    "h100": (3350, 450, 450),
+    "h200": (4800, 450, 450),
+}
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    """The shares of the published rates that a job reaches, and its latencies in seconds."""
+
+    # An engine's decode step
+    layer_latency: float  # of a layer's kernels, beyond the time to read its weights
+    lora_layer_latency: float  # what an adapter adds to that
+    attention_latency: float  # for each layer and each token of the longest request
+    weight_bandwidth: float
+    kv_bandwidth: float
+    scheduler_step: float  # the host's work, which runs beside the GPU's
+    request_latency: float  # of each request in a step: sampling and bookkeeping
+    engine_flops: float
+    prefill_pass: float
+    # The trainer
+    trainer_flops: float
+    expert_flops: float  # the experts' rate, as a share of the other layers'
+    layer_launch: float  # the host's time to launch a layer's forward and backward pass
+    # Transfers
+    link_bandwidth: float
+    host_bandwidth: float
+    collective_latency: float  # within a node
+    network_latency: float  # of a collective between nodes
+    update_latency: float  # of a weight update
+    bucket_latency: float
+    offload_latency: float  # of releasing an engine's memory and taking it back
+
+
+# From the runs of docs/performance.md, on one GPU. `scripts/fit_forecast.py` fits them again.
+# One GPU says nothing of links and collectives, so those three are assumed.
+NVIDIA = Efficiency(
+    layer_latency=40e-6,
+    lora_layer_latency=80e-6,
+    attention_latency=11.8e-9,
+    weight_bandwidth=0.89,
+    kv_bandwidth=0.65,
+    scheduler_step=2e-3,
+    request_latency=2e-6,
+    engine_flops=0.45,
+    prefill_pass=0.03,
+    trainer_flops=0.46,
+    expert_flops=0.6,
+    layer_launch=3e-3,
+    link_bandwidth=0.7,
+    host_bandwidth=0.7,
+    collective_latency=15e-6,
+    network_latency=50e-6,
+    update_latency=0.025,
+    bucket_latency=0.005,
+    offload_latency=0.3,
+)
+# We have measured no AMD GPU. These two are fitted to another framework's published step on
+# eight MI300X (RL-Align/RL-Kernel #400), and the others are NVIDIA's.
+AMD = replace(NVIDIA, layer_latency=190e-6, trainer_flops=0.062)
+
+EFFICIENCIES: dict[Platform, Efficiency] = {"cuda": NVIDIA, "rocm": AMD}
+
+
+def published_rates(gpu: GpuModel) -> PublishedRates | None:
+    """Return the rates of a GPU or of its partition, or None if we do not know the GPU."""
+    if gpu.name not in BANDWIDTHS or not gpu.bf16_tflops:
+        return None
+    memory, all_links, one_link = BANDWIDTHS[gpu.name]
+    return PublishedRates(
+        flops=gpu.bf16_tflops * 1e12,
+        memory=memory * GB / gpu.partitions,
+        all_links=all_links * GB,
+        one_link=one_link * GB,
+    )
