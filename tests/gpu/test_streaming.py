@@ -30,7 +30,7 @@ def test_a_partial_rollout_stays_in_place_through_training_and_a_push():
 
 @pytest.mark.parametrize("loop", LOOPS)
 def test_responses_go_on_across_a_push(loop):
-    job = run("train", f"streaming-{loop}", f"{JOB} {LOOPS[loop]}")
+    job = run("train", f"streaming-{loop}", f"{JOB} {LOOPS[loop]} --pause-generation-mode abort")
     lines = [
         line
         for file in job.folder.glob("samples/*.jsonl")

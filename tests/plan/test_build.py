@@ -94,7 +94,7 @@ def test_roles_get_their_own_gpus_and_engines_see_theirs_first():
     assert run.placement.transfer == "broadcast"
     assert not run.placement.offload_trainer
     assert run.engine.env[1]["HIP_VISIBLE_DEVICES"] == "6,7,0,1,2,3,4,5"
-    shared = jobs.plan(f"{WIDE} --colocate", "h100").runs[0]
+    shared = jobs.plan(f"{WIDE} --colocate --offload-train", "h100").runs[0]
     assert (shared.placement.engines, shared.placement.transfer) == ([[0, 1], [2, 3]], "ipc")
     assert shared.placement.offload_trainer
     assert "--enable-memory-saver" in shared.engine.args

@@ -151,9 +151,8 @@ def test_on_rocm_72_colocated_roles_stay_resident_and_share_the_gpu():
     assert not (run.placement.offload_engines or run.placement.offload_trainer)
     assert run.memory.mem_fraction_static < 0.65
     assert 180 * GIB < run.memory.peak <= 192 * GIB
-    assert (
-        jobs.plan("--colocate", "mi300x", stack={"rocm": "7.0"}).runs[0].placement.offload_engines
-    )
+    older = jobs.plan("--colocate --offload-train", "mi300x", stack={"rocm": "7.0"})
+    assert older.runs[0].placement.offload_engines
 
 
 @pytest.mark.parametrize(

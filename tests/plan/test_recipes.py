@@ -124,7 +124,7 @@ def test_engine_groups_become_flags_or_are_refused(tmp_path):
 def test_lora_fits_qwen35_9b_on_one_80_gb_gpu_with_its_optimizer():
     flags = "--colocate --recompute-granularity full --rollout-max-response-len 8192 --use-kl-loss"
     assert jobs.plan(flags, "h100:1", jobs.QWEN35).blocking
-    plan = jobs.plan(f"{flags} --lora-rank 32", "h100:1", jobs.QWEN35)
+    plan = jobs.plan(f"{flags} --lora-rank 32 --offload-rollout", "h100:1", jobs.QWEN35)
     trainer = plan.runs[0].memory.trainer
     assert not plan.blocking
     assert trainer["optimizer"]

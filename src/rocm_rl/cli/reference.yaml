@@ -100,6 +100,10 @@ flags:
     - >-
       In a synchronous loop, groups are taken in the order in which they were drawn, since the first
       to finish are the short ones. Prompts that were not needed go back to the queue.
+    - >-
+      Under `--partial-rollout` it is twice `--rollout-batch-size`. With `in_place` pausing and a
+      response limit of 4,096 tokens or more, the plan takes three times, unless the KV pool,
+      `--sglang-server-concurrency` or a `--max-staleness` below 3 leaves no room.
   max_failure_rate:
     - >-
       Groups that the dynamic filter drops count too. If every sample of a rollout or an evaluation
@@ -377,9 +381,17 @@ flags:
     - >-
       The plan takes just under 2 GiB where 8 GiB are spare, and 512 MiB elsewhere. ROCm's dma-buf
       IPC has hung on larger buffers (rocm-systems pull request 1945).
+  offload_train:
+    - >-
+      Without an offload flag, the plan keeps both roles resident if that leaves 5% of the GPU free
+      at the same micro-batch. The KV pool must also hold a rollout whose responses are at 40% of
+      their limit, and what SGLang reserves to start them all. If most of your responses reach the
+      limit, `--offload-train` gives a larger pool. Suites and launchers keep offloading.
   pause_generation_mode:
     - >-
-      With `in_place`, a colocated job also needs `--no-offload-rollout`, since the KV cache must
+      The plan chooses `in_place` only for single turns, and not if you give `--balance-engines`.
+    - >-
+      If you give `in_place`, a colocated job needs `--no-offload-rollout`, since the KV cache must
       stay on the GPU. All tokens of a response are labelled with the weight version that it began
       under, so the staleness metrics overstate its age.
     - >-

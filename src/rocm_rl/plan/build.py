@@ -6,6 +6,7 @@ parse -> resolve (defaults, workarounds, rules) -> tune -> shrink, in a rehearsa
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from rocm_rl.config import flags as flag_io
 from rocm_rl.config import plugin_flags
@@ -22,6 +23,7 @@ from rocm_rl.plan.kernel_trials import kernel_notes
 from rocm_rl.plan.layout import MEMORY_FRACTION, Layout, evaluate
 from rocm_rl.plan.model import ModelSummary, Plan, Run
 from rocm_rl.plan.needs import download_bytes, needs_of
+from rocm_rl.plan.residency import RESIDENT
 from rocm_rl.plan.resolve import ResolvedJob, resolve_job
 from rocm_rl.plan.self_test import self_test_flags
 from rocm_rl.plan.unused_flags import flags_without_effect
@@ -51,6 +53,7 @@ def make_plan(
     recipe: Sequence[str] = (),
     rehearse_for: Host | None = None,
     env: Mapping[str, str] = os.environ,
+    from_launcher: bool = False,
 ) -> Plan:
     """Plan a training job, or raise a `UsageError` with all that is wrong with it.
 
@@ -59,20 +62,25 @@ def make_plan(
     """
     problems = Problems()
     user_flags = plugin_flags.parse(argv, problems)
+    resolve = partial(
+        resolve_job,
+        recipe_flags=flag_io.parse(recipe),
+        user_flags=user_flags,
+        host=host,
+        rehearse_for=rehearse_for,
+        env=env,
+        problems=problems,
+    )
     with problems.collecting():
-        job = resolve_job(
-            recipe_flags=flag_io.parse(recipe),
-            user_flags=user_flags,
-            host=host,
-            rehearse_for=rehearse_for,
-            env=env,
-            problems=problems,
-        )
+        job = resolve()
     problems.raise_if_any()
 
     keeps_fraction = MEMORY_FRACTION in user_flags
     layout = Layout(job.flags, job.config, job.target, keeps_memory_fraction=keeps_fraction)
-    tuned_flags = tuning.tuned_flags(layout)
+    tuned_flags = tuning.tuned_flags(layout, is_validated=from_launcher or bool(recipe))
+    if RESIDENT.items() <= tuned_flags.items():  # the workarounds for offloading no longer apply
+        job = resolve(chosen_flags=RESIDENT)
+        layout = replace(layout, flags=job.flags)
     layout = layout.with_flags(tuned_flags)
     if job.is_full_scale:
         return _assemble_plan(job, _full_scale_run(job, layout, tuned_flags))

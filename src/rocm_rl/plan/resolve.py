@@ -65,8 +65,12 @@ def resolve_job(
     rehearse_for: Host | None,
     env: Mapping[str, str],
     problems: Problems,
+    chosen_flags: Flags | None = None,
 ) -> ResolvedJob:
-    """Complete and check a job's flags. `problems` holds what parsing has found wrong so far."""
+    """Complete and check a job's flags. `problems` holds what parsing has found wrong so far.
+
+    `chosen_flags` are choices of the plan on which the workarounds depend.
+    """
     # Read the model, and what the flags imply.
     given_flags = recipe_flags | user_flags
     config = read_config(to_settings(given_flags).model.hf_checkpoint)
@@ -90,7 +94,7 @@ def resolve_job(
         target = rehearse_for or host
 
     # Add that host's defaults and workarounds.
-    flags = defaults.with_host_defaults(given_flags, target)
+    flags = defaults.with_host_defaults(given_flags | (chosen_flags or {}), target)
     flags |= default_saving(flags, is_full_scale)
     flags, dispatcher_notes = defaults.with_usable_dispatcher(flags, target)
     flags, correction_notes = with_default_corrections(flags)

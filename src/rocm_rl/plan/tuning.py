@@ -9,7 +9,9 @@ from rocm_rl.models.parameters import active_parameters
 from rocm_rl.models.shape import ModelShape
 from rocm_rl.plan.layout import Layout, evaluate
 from rocm_rl.plan.model import Memory
+from rocm_rl.plan.partial_rollouts import partial_rollout_flags
 from rocm_rl.plan.placement import data_parallel_size, gpu_counts
+from rocm_rl.plan.residency import resident_flags
 from rocm_rl.plan.trainer_memory import longest_sample
 from rocm_rl.rocm.host import GIB, Host
 from rocm_rl.rocm.sglang_versions import HOOKED_RELEASES, is_release
@@ -120,10 +122,16 @@ def _weight_update_flags(layout: Layout) -> Flags:
     return {"update_weight_buffer_size": LARGE_BUFFER}
 
 
-def tuned_flags(layout: Layout) -> Flags:
-    """Return the flags for the micro-batch, recomputation and the weight update's buckets."""
-    micro_batch = _micro_batch_flags(layout)
-    return micro_batch | _weight_update_flags(layout.with_flags(micro_batch))
+def tuned_flags(layout: Layout, is_validated: bool = False) -> Flags:
+    """Return the flags that make the job fast. Each choice sees those before it.
+
+    A validated job, which is a suite's or a launcher's, keeps its offloading and its loop.
+    """
+    flags = _micro_batch_flags(layout)
+    if not is_validated:
+        flags |= resident_flags(layout.with_flags(flags))
+        flags |= partial_rollout_flags(layout.with_flags(flags))
+    return flags | _weight_update_flags(layout.with_flags(flags))
 
 
 def supports_fast_engine(settings: Settings, host: Host) -> bool:

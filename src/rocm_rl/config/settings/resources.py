@@ -96,7 +96,9 @@ class ResourceSettings(Section):
     )
     colocate: bool = flag(False, "the trainer and the engines take turns on the same GPUs")
     offload_train: bool | None = flag(
-        None, "with --colocate, offload the trainer while the engines generate (default: on)"
+        None,
+        "with --colocate, offload the trainer while the engines generate "
+        "(default: on, unless both roles fit)",
     )
     offload_train_target: Literal["cpu", "disk"] = flag(
         "cpu", "offload the trainer to host memory, or to files under --offload-train-disk-dir"
@@ -113,7 +115,8 @@ class ResourceSettings(Section):
     offload_rollout: bool | None = flag(
         None,
         "with --colocate, release the engines' memory while the trainer runs. "
-        "On a GPU it needs SGLang and torch_memory_saver (default: on where they are installed)",
+        "On a GPU it needs SGLang and torch_memory_saver "
+        "(default: on where they are installed, unless both roles fit)",
     )
     rematerialize_param_from_master_weight: bool = flag(
         False,

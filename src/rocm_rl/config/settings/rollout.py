@@ -110,7 +110,8 @@ class LoopSettings(Section):
         "abort",
         "what a weight update does to running requests under --partial-rollout and --fully-async. "
         "abort and retract recompute their KV cache. in_place keeps it, needs SGLang, "
-        "and cannot go with LoRA or offloaded engines",
+        "and cannot go with LoRA or offloaded engines "
+        "(default: in_place under --partial-rollout on a GPU where it can run, else abort)",
     )
     update_weights_interval: PositiveInt = flag(
         1, "rollouts between weight updates. Needs --async or --fully-async"

@@ -84,7 +84,7 @@ def plan_suite(suite: Suite, host: Host, meant_for: Host, options: Options) -> P
     user_flags = [scale, *options.flags]
     if suite.launcher:
         flags = _launcher_flags(suite, options) + user_flags
-        return make_plan(flags, host, rehearse_for=meant_for)
+        return make_plan(flags, host, rehearse_for=meant_for, from_launcher=True)
 
     variant = suite.variants.get(meant_for.platform)
     suite_flags = _declared_flags(suite, variant, options)
