@@ -203,7 +203,7 @@ def test_another_gpu_version_or_shape_is_measured_anew(change, choose, outcomes)
 def test_a_damaged_cache_file_and_a_passing_failure_are_measured_anew(choose, outcomes, tmp_path):
     plan = jobs.plan("", "mi300x")
     choose(plan)
-    [file] = (tmp_path / "cache/trials").iterdir()
+    [file] = (tmp_path / "cache/trials").glob("attention-*")
     file.write_text("{")
     outcomes[OURS] = Measurement(status="failed", is_transient=True)
     assert backend(choose(plan)) == "torch"
@@ -240,3 +240,24 @@ def test_a_resume_keeps_its_checkpoints_kernel(te, flags, winner, choose, outcom
     )
     outcomes[TE] = te
     assert backend(choose(jobs.plan(f"--load {checkpoint} {flags}", "mi300x"))) == winner
+
+
+def test_a_trials_rate_refines_the_forecasts_of_later_plans(choose, outcomes):
+    flags = """--colocate --actor-num-gpus-per-node 1 --rollout-batch-size 8 --no-share-prompts
+        --rollout-max-response-len 3584 --forecast-response-len 3584 --max-tokens-per-gpu 16384
+        --recompute-granularity full"""
+
+    def planned(target="mi300x:1"):
+        return jobs.plan(flags, target)
+
+    before = planned()
+    outcomes.update({TE: 0.03, TORCH: 0.04, OURS: 0.05})
+    choose(before)
+    after = planned()
+    # A step takes 32 samples through 36 layers, and the trial timed 4 samples in one layer.
+    layers_seconds = 32 / 4 * 36 * 0.03
+    assert layers_seconds < after.runs[0].forecast.parts["training"] < 1.15 * layers_seconds
+    assert before.runs[0].forecast.parts["training"] > 2 * layers_seconds
+    assert "kernel trials" in " ".join(after.runs[0].forecast.basis)
+    assert after.runs[0].argv == before.runs[0].argv
+    assert "kernel trials" not in " ".join(planned("mi355x:1").runs[0].forecast.basis)

@@ -18,6 +18,7 @@ from rocm_rl.models.shape import is_hub_id, read_config
 from rocm_rl.plan import blockers, notes, processes, rehearsal, rehearsal_layout, tuning
 from rocm_rl.plan.engines import plan_engines
 from rocm_rl.plan.fixes import job_memory_faults
+from rocm_rl.plan.forecast.ranges import forecast_of
 from rocm_rl.plan.job_warnings import job_warnings
 from rocm_rl.plan.kernel_trials import kernel_notes
 from rocm_rl.plan.layout import MEMORY_FRACTION, Layout, evaluate
@@ -207,6 +208,9 @@ def _model_download_bytes(job: ResolvedJob) -> int:
 
 def _assemble_plan(job: ResolvedJob, main: _MainRun) -> Plan:
     run = main.run
+    faults = job.faults + main.faults
+    if not any(fault.action == "blocking" for fault in faults):
+        run = run.model_copy(update={"forecast": forecast_of(run, job.host)})
     given = flag_io.to_settings(job.given_flags)
     dropped = list(main.dropped)
     if run.placement.transfer == "ipc" and not given.resources.colocate:
@@ -224,7 +228,7 @@ def _assemble_plan(job: ResolvedJob, main: _MainRun) -> Plan:
         runs=[run],
         needs=needs_of([run], _model_download_bytes(job)),
         self_test=_self_test_run(job, main.layout, given),
-        faults=job.faults + main.faults,
+        faults=faults,
         avoided=job.workarounds.avoided,
         warnings=job.workarounds.warnings + job_warnings(given, run, job.host),
         notes=job.notes + main.notes + notes.run_notes(job.given_flags, run) + kernel_notes(run),

@@ -21,6 +21,7 @@ from rocm_rl.plan.trainer_memory import (
 )
 
 TRANSFORMER_ENGINE = "Transformer Engine"
+SHARED_PROMPTS = "with shared prompts"  # the detail of a measurement that computed each prompt once
 TRIAL_VOCAB = 256  # the embedding and the head take no part in a trial
 EXPERT_KERNELS: dict[str, Flags] = {
     TRANSFORMER_ENGINE: {"moe_grouped_gemm": True},

@@ -12,7 +12,7 @@ from rocm_rl.models.shape import Config, ModelShape, shape_of
 from rocm_rl.plan import blockers
 from rocm_rl.plan.forecast.hardware import Hardware
 from rocm_rl.plan.forecast.job import Job
-from rocm_rl.plan.forecast.lengths import lengths_of
+from rocm_rl.plan.forecast.job_lengths import lengths_of
 from rocm_rl.plan.forecast.step import StepForecast, forecast_step
 from rocm_rl.plan.memory import job_memory
 from rocm_rl.plan.model import Memory, Placement
@@ -69,7 +69,6 @@ class LayoutEvaluation:
         layout = self.layout
         return Job(
             settings=layout.settings,
-            config=layout.config,
             shape=layout.shape,
             placement=self.placement,
             memory=self.memory,

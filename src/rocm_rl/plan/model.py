@@ -12,6 +12,7 @@ from rocm_rl.rocm.catalogue import ApplicableFault
 from rocm_rl.rocm.host import Host, Platform
 
 Scale = Literal["full", "rehearsal"]
+Range = tuple[float, float]  # low and high
 
 AnyPlan = TypeVar("AnyPlan", bound="PlanBase")
 
@@ -105,6 +106,18 @@ class Memory(BaseModel, frozen=True):
     requests_that_fit: int | None = None  # at full length
 
 
+class Forecast(BaseModel, frozen=True):
+    """How long a run will take. A step is one rollout, with its training and weight update."""
+
+    step_seconds: Range
+    expected_seconds: float  # less than the sum of the parts, if the loop overlaps them
+    parts: dict[str, float]  # the expected seconds of each phase
+    part_ranges: dict[str, Range]
+    gpu_hours: Range | None  # of the whole job. None under --num-epoch
+    bound: str  # what takes most of a step
+    basis: list[str]  # sentences on what is assumed, and what is left out
+
+
 class Run(BaseModel, frozen=True):
     """One launch of the cluster."""
 
@@ -122,6 +135,7 @@ class Run(BaseModel, frozen=True):
     shape: ModelShape
     miniature: dict[str, Any] | None  # the miniature's config.json
     memory: Memory
+    forecast: Forecast | None = None  # None in a rehearsal, and for a job that cannot run
     # Megatron conversions that must equal the model's weights, by the flag that named each.
     converted_copies: dict[str, str] = {}
 

@@ -85,6 +85,7 @@ def absent_files(settings: Settings) -> list[str]:
         "--custom-config-path": settings.plugins.custom_config_path,
         "--sglang-config": settings.engine.sglang_config,
         "--lora-adapter-path": settings.lora.lora_adapter_path,
+        "--forecast-from": settings.forecast.forecast_from,
     }
     messages = []
     for flag, path in paths.items():

@@ -81,11 +81,23 @@ NVIDIA = Efficiency(
     bucket_latency=0.005,
     offload_latency=0.3,
 )
-# We have measured no AMD GPU. These two are fitted to another framework's published step on
-# eight MI300X (RL-Align/RL-Kernel #400), and the others are NVIDIA's.
-AMD = replace(NVIDIA, layer_latency=190e-6, trainer_flops=0.062)
+# We have measured no AMD GPU. The first two are fitted to another framework's published step on
+# eight MI300X (RL-Align/RL-Kernel #400), in tests/plan/forecast/test_published_runs.py. The others
+# are from an H200 with SGLang's own kernels, and stay when NVIDIA's are fitted again.
+AMD = replace(
+    NVIDIA,
+    layer_latency=189e-6,
+    trainer_flops=0.064,
+    attention_latency=11.8e-9,
+    weight_bandwidth=0.89,
+    kv_bandwidth=0.65,
+    scheduler_step=2e-3,
+    expert_flops=0.6,
+)
 
 EFFICIENCIES: dict[Platform, Efficiency] = {"cuda": NVIDIA, "rocm": AMD}
+# A forecast that rests on these constants may be off by this factor.
+ERROR_FACTORS: dict[Platform, float] = {"cuda": 1.25, "rocm": 1.5}
 
 
 def published_rates(gpu: GpuModel) -> PublishedRates | None:

@@ -46,6 +46,7 @@ def rollout_metrics(rollout_id: int, groups: list[Group], passrate: bool) -> Met
         "rollout_log_probs": token_mean(samples, lambda sample: sample.rollout_log_probs),
         "entropy": token_mean(samples, lambda sample: sample.entropy),
         "response_lengths": _mean([sample.response_length for sample in _responses(samples)]),
+        "total_lengths": _mean([len(sample.tokens) for sample in _responses(samples)]),
         **_reward_spread_metrics(episode_groups),
         **_staleness_metrics(samples, rollout_id),
         **_response_metrics(samples),

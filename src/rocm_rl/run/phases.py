@@ -15,6 +15,7 @@ from rocm_rl.run.launch.services import Services
 from rocm_rl.run.policy_update import PolicyUpdate
 from rocm_rl.run.report.recorder import Recorder
 from rocm_rl.run.report.signals import StopRequest
+from rocm_rl.run.report.time_left import TimeLeft
 from rocm_rl.run.report.timings import Timings
 from rocm_rl.run.source_choice import make_source
 from rocm_rl.run.state import LoopState
@@ -41,6 +42,7 @@ class Phases:
 
         self.state = LoopState.starting_at(services.data.first_rollout)
         self.timings = Timings(self.roles.run)
+        self.time_left = TimeLeft(self.settings.num_rollouts, recorder.screen)
         self.dumps = Dumps(self.settings.debugging, services.converter)
         self.teacher = _served_teacher(self.settings)
         self.policy_update = PolicyUpdate(
@@ -148,6 +150,9 @@ class Phases:
         metrics = self.timings.metrics(rollout_id, engines.idle_seconds())
         if engines.moves_responses:
             metrics["perf/moved_responses"] = engines.moved
+        seconds_left = self.time_left.after_rollout(rollout_id, metrics["perf/step_time"])
+        if seconds_left is not None:
+            metrics["perf/seconds_left"] = seconds_left
         self.recorder.log(metrics)
         if rollout_id + 1 < self.settings.num_rollouts:
             self.recorder.refresh_page()

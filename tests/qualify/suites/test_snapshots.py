@@ -1,6 +1,7 @@
 """What each suite would run. `UPDATE_SNAPSHOTS=1` rewrites the files, to be read in the diff."""
 
 import os
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +11,8 @@ from rocm_rl.cli import main
 from rocm_rl.qualify.suites.registry import all_suites
 
 UPDATE = os.environ.get("UPDATE_SNAPSHOTS")
+# It changes with every refit and with the host's kernel trials. tests/plan/forecast checks it.
+FORECAST = re.compile(r"\nForecast\n(  .*\n)+")
 TARGETS = ("mi300x", "mi355x", "h100")
 CASES = [
     (name, target)
@@ -32,6 +35,7 @@ def test_the_plan_is_as_recorded(name, target, capsys):
         capsys.readouterr().out,
         Path(__file__).parent / "snapshots" / f"{name}.{target}.txt",
     )
+    shown = FORECAST.sub("", shown)
     if UPDATE:
         snapshot.write_text(shown)
     assert shown == snapshot.read_text()

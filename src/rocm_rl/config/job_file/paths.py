@@ -15,6 +15,7 @@ INPUT_FLAGS = (
     "eval_config",
     "sglang_config",
     "opd_teacher_load",
+    "forecast_from",
     "env",
     "tools",
 )

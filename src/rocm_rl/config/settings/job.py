@@ -10,6 +10,7 @@ from rocm_rl.config.settings.checks import CheckSettings, DebuggingSettings, Sca
 from rocm_rl.config.settings.engine import EngineSettings
 from rocm_rl.config.settings.episodes import DEFAULT_TURNS, EpisodeSettings, PluginSettings
 from rocm_rl.config.settings.evaluation import EvaluationSettings
+from rocm_rl.config.settings.forecast import ForecastSettings
 from rocm_rl.config.settings.inputs import DataSettings, ModelSettings
 from rocm_rl.config.settings.layers import LayerSettings
 from rocm_rl.config.settings.lora import LoraSettings
@@ -49,6 +50,7 @@ class Settings(FrozenModel):
     checkpoints: CheckpointSettings
     checks: CheckSettings
     tracking: TrackingSettings
+    forecast: ForecastSettings = ForecastSettings()
     debugging: DebuggingSettings = DebuggingSettings()
     scale: ScaleSettings
 

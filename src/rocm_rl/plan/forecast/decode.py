@@ -73,7 +73,8 @@ def _speculation(server: ServerFlags) -> _Speculation:
 def kv_bytes_per_token(job: Job, server: ServerFlags) -> float:
     """Return what a token takes in the KV cache of one engine rank."""
     attention_tp = max(1, server.tp // server.attention_dp)
-    width = ModelBlocks(job.shape).attention.kv_cache_width(attention_tp, job.config)
+    # The config would only add a sparse-attention index, which no trained family has.
+    width = ModelBlocks(job.shape).attention.kv_cache_width(attention_tp, config={})
     is_fp8 = server.text("kv_cache_dtype").startswith("fp8")
     value_bytes = 1 if is_fp8 else BYTES[job.settings.model.dtype]
     return job.work.attention_layers * width * value_bytes / server.attention_dp

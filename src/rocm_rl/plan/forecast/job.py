@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rocm_rl.config.settings import Settings
-from rocm_rl.models.shape import Config, ModelShape
+from rocm_rl.models.shape import ModelShape
 from rocm_rl.plan.forecast.lengths import Lengths
 from rocm_rl.plan.forecast.model_work import ModelWork, work_of
-from rocm_rl.plan.model import Memory, Placement
+from rocm_rl.plan.model import Memory, Placement, Run
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,14 @@ class Job:
     """A job in one layout, with the lengths of its samples."""
 
     settings: Settings
-    config: Config
     shape: ModelShape
     placement: Placement
     memory: Memory
     lengths: Lengths
+
+    @classmethod
+    def of_run(cls, run: Run, lengths: Lengths) -> "Job":
+        return cls(run.settings, run.shape, run.placement, run.memory, lengths)
 
     @cached_property
     def work(self) -> ModelWork:

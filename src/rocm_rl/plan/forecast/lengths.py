@@ -1,4 +1,4 @@
-"""The distribution of a job's response lengths."""
+"""A distribution of response lengths."""
 
 import math
 from bisect import bisect_right
@@ -7,11 +7,6 @@ from functools import lru_cache
 from itertools import accumulate
 from statistics import NormalDist
 
-from rocm_rl.config.settings import Settings
-from rocm_rl.models.shape import ModelShape
-from rocm_rl.plan.trainer_memory import longest_sample, prompt_tokens
-
-ASSUMED_MEAN_SHARE = 0.5  # of the limit on a response, if nothing is known of the lengths
 ASSUMED_SPREAD = 0.8  # the standard deviation of a length's logarithm
 QUANTILES = 512  # that stand for a log-normal distribution
 
@@ -43,6 +38,10 @@ class Lengths:
         return max(self.mean, self.responses[index])
 
     @property
+    def median(self) -> float:
+        return self.responses[len(self.responses) // 2]
+
+    @property
     def mean_sample(self) -> float:
         return self.prompt + self.mean
 
@@ -56,16 +55,16 @@ class Lengths:
         return self.prompt + self.mean_square / (2 * self.mean)
 
 
-@lru_cache(maxsize=16)
-def log_normal(mean: float, limit: int, prompt: float) -> Lengths:
+@lru_cache(maxsize=64)
+def log_normal(mean: float, limit: float, prompt: float, spread: float = ASSUMED_SPREAD) -> Lengths:
     """Return log-normal lengths that have this mean after they are cut at `limit`."""
-    normal = NormalDist(sigma=ASSUMED_SPREAD)
+    normal = NormalDist(sigma=spread)
     factors = [math.exp(normal.inv_cdf((index + 0.5) / QUANTILES)) for index in range(QUANTILES)]
     uncut = Lengths(factors, prompt)
 
     # Bisect for the median. At the upper bound even the shortest response reaches the limit.
     low, high = 0.0, limit / factors[0]
-    for _ in range(40):
+    for _ in range(50):
         median = (low + high) / 2
         mean_factor, _ = uncut.moments_up_to(limit / median)
         if median * mean_factor < mean:
@@ -73,11 +72,3 @@ def log_normal(mean: float, limit: int, prompt: float) -> Lengths:
         else:
             high = median
     return Lengths((min(limit, high * factor) for factor in factors), prompt)
-
-
-def lengths_of(settings: Settings, shape: ModelShape) -> Lengths:
-    """Return the lengths that a job's forecast assumes."""
-    longest = longest_sample(settings, shape)
-    prompt = min(prompt_tokens(settings), longest // 2)
-    limit = longest - prompt
-    return log_normal(ASSUMED_MEAN_SHARE * limit, limit, prompt)

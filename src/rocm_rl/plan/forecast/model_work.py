@@ -18,6 +18,7 @@ class ModelWork:
     experts: int  # of all routed experts
     expert_share: float  # the share of the experts that one token visits
     head: int
+    mlp_width: int  # that one token meets in most layers
     per_token_pair: int  # attention's multiply-adds, as a factor of the length squared
     attention_layers: int  # those that have a KV cache
     expert_layers: int
@@ -46,6 +47,7 @@ def _work_of(shape_json: str) -> ModelWork:
         dense=sum(layer.parameters for layer in layers) - experts,
         experts=experts,
         expert_share=expert_share,
+        mlp_width=ModelBlocks(shape).mlp.active_width,
         head=shape.vocab * shape.hidden,
         per_token_pair=sum(layer.attention.multiply_adds_per_token_pair() for layer in layers),
         attention_layers=sum(isinstance(layer.attention, SoftmaxAttentionSpec) for layer in layers),

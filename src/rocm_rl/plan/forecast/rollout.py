@@ -54,6 +54,16 @@ def _spans(lengths: Lengths, longest: float) -> list[_Span]:
     return spans
 
 
+def _running_on_busiest(engines: Engines, batch: float, running_share: float) -> float:
+    """Return how many of its batch still run on the engine that finishes last."""
+    mean = batch * running_share
+    deviation = math.sqrt(mean * max(0, 1 - running_share))
+    # The largest of n normal values is about sqrt(2 ln n) deviations above their mean. An engine is
+    # not the busiest at every moment, so it gets less than that.
+    excess = deviation * math.sqrt(math.log(engines.count))
+    return max(1, min(batch, mean + excess))
+
+
 def _steady_batch(engines: Engines, lengths: Lengths, requests: float) -> float:
     """Return how many of an engine's `requests` run at once, if each that ends is replaced."""
     fit_in_pool = USED_POOL_SHARE * engines.kv_tokens / lengths.mean_context
@@ -87,7 +97,7 @@ def whole_rollout(
     last_batch = max(1, min(requests, engines.max_requests, fit_in_pool))
     last_batch_seconds = 0.0
     for span in spans:
-        running = max(1, last_batch * span.running_share)
+        running = _running_on_busiest(engines, last_batch, span.running_share)
         step = engines.times.step(running, running * span.context, span.context)
         last_batch_seconds += span.steps * step
 

@@ -10,6 +10,11 @@ from rocm_rl.plan.trainer_memory import BYTES, optimizer_bytes
 PACKING = 0.9  # the share of --max-tokens-per-gpu that micro-batches of whole samples fill
 ADAM_BYTES = 40  # that a step reads and writes for each parameter, with the gradient's norm
 DISK_RATE = 2e9  # bytes a second for each rank, assumed
+ADAPTER_COPIES = 5  # reads and writes of a linear layer's activations, to add an adapter's output
+# GatedDeltaNet takes as long as so many multiply-adds, for each token and each byte of its state.
+# Fitted to Qwen3.5-9B's shape on an H100.
+RECURRENCE_COST = 30
+ROUTING_COPIES = 6  # reads and writes of a routed token, to sort it by expert and back
 EXPERT_IMBALANCE = 0.1  # the busiest rank's extra tokens for each doubling of EP, assumed
 
 
@@ -74,11 +79,29 @@ class TrainerTimes:
         work = self.job.work
         imbalance = 1 + EXPERT_IMBALANCE * math.log2(self.ep.size)
         experts = work.active_experts * imbalance / self.hardware.efficiency.expert_flops
-        return self._compute(self.tokens * (work.dense + experts)) / self.job.shape.layers
+        products = self._compute(self.tokens * (work.dense + experts))
+        sorting = ROUTING_COPIES * self._routed_bytes() / self.hardware.memory_rate
+        return (products + work.expert_layers * sorting) / self.job.shape.layers + self._adapters()
+
+    def _adapters(self) -> float:
+        """Return the seconds of a layer's LoRA adapters, which memory traffic bounds."""
+        if not self.is_lora:
+            return 0
+        width = 4 * self.job.shape.hidden + 3 * self.job.work.mlp_width
+        activation_bytes = self.tokens * width / self.tp.size * self.dtype_bytes
+        return ADAPTER_COPIES * activation_bytes / self.hardware.memory_rate
+
+    def _routed_bytes(self) -> float:
+        """Return the bytes of the tokens that a rank sends to the experts of one layer."""
+        shape = self.job.shape
+        top_k = shape.experts.num_experts_per_tok if shape.experts else 0
+        return self.tokens / self.tp.size * top_k * shape.hidden * self.dtype_bytes
 
     def _layer_attention(self) -> float:
         token_pairs = self.samples * self.job.lengths.mean_square_sample / self.cp.size
-        return self._compute(token_pairs * self.job.work.per_token_pair) / self.job.shape.layers
+        softmax = token_pairs * self.job.work.per_token_pair
+        recurrence = self.tokens * self.job.work.state_bytes * RECURRENCE_COST
+        return self._compute(softmax + recurrence) / self.job.shape.layers
 
     def _layer_collectives(self) -> float:
         """Return the seconds of an average layer's collectives, in a forward pass."""
@@ -93,7 +116,7 @@ class TrainerTimes:
             return attention + block
 
         # Tokens travel to their experts and back.
-        routed_bytes = hidden_bytes / self.tp.size * shape.experts.num_experts_per_tok
+        routed_bytes = self._routed_bytes()
         one_way = hardware.latency(self.ep) + hardware.all_to_all(routed_bytes, self.ep)
         one_way += hardware.all_gather(routed_bytes * self.expert_tp.size, self.expert_tp)
         share = self.job.work.expert_layers / shape.layers

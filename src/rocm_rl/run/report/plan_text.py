@@ -8,6 +8,7 @@ from rocm_rl.plan.model import Command, CommandPlan, Memory, Needs, Plan, PlanBa
 from rocm_rl.plan.needs import format_gb
 from rocm_rl.rocm.catalogue import ApplicableFault
 from rocm_rl.rocm.host import GIB
+from rocm_rl.run.report import forecast_text
 
 HIDDEN_NOTE = f"Keys, tokens and variables that are not known to be harmless are shown as {HIDDEN}."
 
@@ -32,6 +33,9 @@ def brief_lines(plan: PlanBase) -> list[str]:
     if plan.scale == "full":
         for need in _needs_lines(plan.needs):
             lines.append(f"needs: {need}")
+    forecast = plan.runs[0].forecast if isinstance(plan, Plan) else None
+    if forecast:
+        lines.append(f"forecast: {forecast_text.summary(forecast)}. --dry-run says on what basis.")
     if isinstance(plan, Plan) and plan.without_effect:
         flags = " ".join(plan.without_effect)
         lines.append(f"without effect: {flags}")
@@ -137,6 +141,8 @@ def _job_sections(plan: Plan) -> list[str]:
     lines += _environment_section(first_run)
     lines += section("Roles", roles)
     lines += _memory_section(first_run.memory)
+    if first_run.forecast:
+        lines += section("Forecast", forecast_text.forecast_lines(first_run.forecast))
     if plan.self_test:
         lines += section("Self-test", ["first, the miniature on this layout against transformers"])
     lines += section("Avoided by design", _labelled(plan.avoided))

@@ -10,7 +10,8 @@ from rocm_rl.config import secrets
 from rocm_rl.config.errors import RunError
 from rocm_rl.config.flags import Flags, render
 from rocm_rl.config.hub import folder_of
-from rocm_rl.plan.kernel_trials import Trial, trials_of, with_kernels
+from rocm_rl.plan.forecast.trial_rates import remember_rate, trial_flops
+from rocm_rl.plan.kernel_trials import SHARED_PROMPTS, Trial, trials_of, with_kernels
 from rocm_rl.plan.model import Plan, Run
 from rocm_rl.rocm.host import GIB
 from rocm_rl.run.launch import resume
@@ -151,6 +152,13 @@ def _measure(
     return measured, cached_files
 
 
+def _remember_rate(plan: Plan, trial: Trial, winner: Measurement) -> None:
+    """Keep the winner's FLOP rate for later forecasts. A miniature's would mislead them."""
+    if plan.scale == "full" and winner.seconds:
+        flops = trial_flops(trial, plan.runs[0], shares_prompts=winner.detail == SHARED_PROMPTS)
+        remember_rate(plan.host, trial, flops, winner.seconds)
+
+
 def _write_report(folder: RunFolder, entries: dict[str, dict[str, Any]]) -> None:
     report = secrets.redact_data({"version": 1, "trials": entries})
     folder.write(FILE, json.dumps(report, indent=1))
@@ -182,6 +190,7 @@ def with_chosen_kernels(plan: Plan, folder: RunFolder, screen: Screen) -> Plan:
             chosen |= _last_resort(trial, measurements, folder, screen)
             continue
         winner, reason = _pick(trial, measurements, first_run, checkpoint_flags, screen)
+        _remember_rate(plan, trial, measurements[winner])
         winners_flags = trial.candidates[winner]
         chosen |= winners_flags
         words = shlex.join(render(winners_flags))

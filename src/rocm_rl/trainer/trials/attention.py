@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rocm_rl.cluster.candidate_processes import Measurement
 from rocm_rl.models.blocks import ModelBlocks
-from rocm_rl.plan.kernel_trials import Sizes, with_kernels
+from rocm_rl.plan.kernel_trials import SHARED_PROMPTS, Sizes, with_kernels
 from rocm_rl.plan.model import Run
 from rocm_rl.trainer.kernels.plain_attention import attention_error
 from rocm_rl.trainer.microbatch import MicroBatch, TokenLayout
@@ -137,5 +137,5 @@ def measure(run: Run, sizes: Sizes, device: torch.device) -> Measurement:
 
     measurement = timed(forward_and_backward, error, device)
     shares_prompts = batch.packing and batch.packing.prompts
-    detail = "with shared prompts" if shares_prompts else log.backend
+    detail = SHARED_PROMPTS if shares_prompts else log.backend
     return measurement.model_copy(update={"detail": detail or ""})

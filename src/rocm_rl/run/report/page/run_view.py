@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rocm_rl.config.errors import UsageError
+from rocm_rl.plan.model import Forecast
 from rocm_rl.rocm.host import GIB
+from rocm_rl.run.report.figures import Table
+from rocm_rl.run.report.forecast_text import comparison_table, measured_seconds
 from rocm_rl.run.report.history import Row, whole_history
 from rocm_rl.run.report.metric_names import SECTIONS, score_metrics
 from rocm_rl.run.report.page.charts import Points
@@ -29,6 +32,11 @@ TIMED_PHASES = {  # label: the NAME of its metric, perf/NAME_time
 
 def _read_json(path: Path, default: Any) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else default
+
+
+def _forecast_in(plan: dict[str, Any]) -> Forecast | None:
+    stored = plan["runs"][0].get("forecast") if plan.get("runs") else None
+    return Forecast.model_validate(stored) if stored else None
 
 
 def _answers_to_show(folder: Path) -> list[dict[str, Any]]:
@@ -82,6 +90,7 @@ class RunView:
             if result_file.exists():
                 self.result = Result.model_validate_json(result_file.read_bytes())
             self.plan = dict(_read_json(folder / "plan.json", default={}))
+            self.forecast = _forecast_in(self.plan)
             self.warnings = list(_read_json(folder / "warnings.json", default=[]))
         except (ValueError, TypeError) as error:
             reason = str(error).splitlines()[0]
@@ -136,6 +145,24 @@ class RunView:
         remainder = max(0.0, mean_seconds("step") - accounted_for)
         generation = min(remainder, mean_seconds("rollout"))
         return {"generation": generation, **phases, "other": remainder - generation}
+
+    def measured_seconds(self) -> dict[str, float]:
+        """Return the mean seconds of the step and its phases, by the forecast's names."""
+        timers = {}
+        for metric in self.metrics:
+            if metric.startswith("perf/") and metric.endswith("_time"):
+                timers[metric.removeprefix("perf/").removesuffix("_time")] = self.values(metric)
+        return measured_seconds(timers)
+
+    def forecast_table(self) -> Table:
+        """Return the forecast beside the measurements, or nothing if either is missing."""
+        measured = self.measured_seconds()
+        return comparison_table(self.forecast, measured) if self.forecast and measured else []
+
+    def seconds_left(self) -> float | None:
+        """Return the latest estimate of a run that has not ended."""
+        estimates = self.values("perf/seconds_left")
+        return estimates[-1] if estimates and not self.result else None
 
     def memory_bars(self) -> dict[str, dict[str, float]]:
         """Return the planned and the measured memory of a GPU, in GiB by use."""

@@ -6,17 +6,10 @@ import jinja2
 
 from rocm_rl.run.report import figures
 from rocm_rl.run.report.diagnosis_text import diagnosis_text
+from rocm_rl.run.report.forecast_text import format_duration
 from rocm_rl.run.report.page import check_text, curves
 from rocm_rl.run.report.page.charts import format_number
 from rocm_rl.run.report.page.run_view import RunView
-
-
-def _format_duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.3g} s"
-    if seconds < 7200:
-        return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:.1f} h"
 
 
 def _read_runs(folders: list[Path]) -> list[RunView]:
@@ -39,7 +32,7 @@ def _template() -> jinja2.Template:
     environment.filters.update(
         number=format_number,
         thousands="{:,}".format,
-        duration=_format_duration,
+        duration=format_duration,
         diagnosis=diagnosis_text,
     )
     environment.globals.update(figures=figures, check_text=check_text)
