@@ -23,6 +23,7 @@ GPU_PARTS = {
         "lora",
         "parity",
         "streaming",
+        "early-training",
         "self-test",
         "suites",
     )

@@ -24,6 +24,7 @@ from rocm_rl.rollout.miles.post_process import PostProcess
 from rocm_rl.rollout.rewards.teacher import Teacher
 from rocm_rl.rollout.sample import Sample, flatten, no_conversion
 from rocm_rl.rollout.sources.base import Rollout
+from rocm_rl.run.early_training import Accumulated
 from rocm_rl.run.policy_update import PolicyUpdate
 from rocm_rl.run.report.timings import Timings
 from rocm_rl.run.state import LoopState
@@ -185,7 +186,7 @@ class TabularTrainer:
             **top_k,
         )
 
-    def step(self, samples):
+    def step(self, samples, accumulated_scale):
         records = list(map(TrainingRecord.of, samples))
         logits = self.world.start.clone().requires_grad_()
         tokens = self._tokens(logits, records)
@@ -246,5 +247,5 @@ def train_once(flags, world, groups=None):
         timings=Timings(run),
         post_process=PostProcess(path, settings.algorithm, no_conversion) if path else None,
     )
-    update.train(0, Rollout(groups, seconds=0))
+    update.train(0, Rollout(groups, seconds=0), Accumulated())
     return outcome

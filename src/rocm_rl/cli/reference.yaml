@@ -387,6 +387,16 @@ flags:
       at the same micro-batch. The KV pool must also hold a rollout whose responses are at 40% of
       their limit, and what SGLang reserves to start them all. If most of your responses reach the
       limit, `--offload-train` gives a larger pool. Suites and launchers keep offloading.
+  train_during_rollout:
+    - >-
+      It is refused where a group's gradient depends on the other groups: with several optimizer
+      steps in a rollout, `--normalize-advantages`, `--tis-batch-normalize`,
+      `--custom-reward-post-process-path`, or an algorithm with its own `advantages` or
+      `token_weights`. It is also refused with dropout, in a deterministic job, in the other loops,
+      with `--rollout-function-path` or a served teacher, and if a role is offloaded.
+    - >-
+      It is allowed, but not the default, with `--colocate`, on a CPU, with `--engine transformers`,
+      and with your own loss or TIS function.
   pause_generation_mode:
     - >-
       The plan chooses `in_place` only for single turns, and not if you give `--balance-engines`.

@@ -41,6 +41,10 @@ def with_implied_flags(flags: Flags, shape: ModelShape) -> Flags:
     if flags.get("use_opd") and not has_reward:
         flags["rm_type"] = "zero"  # pure distillation
 
+    if flags.get("train_during_rollout") and flags.get("colocate"):  # both roles run at once
+        flags.setdefault("offload_train", False)
+        flags.setdefault("offload_rollout", False)
+
     settings = to_settings(flags)
     if settings.compares_within_groups and settings.has_engines:
         flags.setdefault("n_samples_per_prompt", GROUP_SIZE)

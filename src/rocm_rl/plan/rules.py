@@ -12,6 +12,7 @@ from rocm_rl.config.settings import Settings
 from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.lora.targets import adapted_projections
 from rocm_rl.models.shape import ModelShape
+from rocm_rl.plan.early_training import early_training_problems
 from rocm_rl.plan.named_files import teacher_shape
 from rocm_rl.plan.parallel_rules import (
     batch_problems,
@@ -28,6 +29,7 @@ def job_problems(settings: Settings, shape: ModelShape) -> list[str]:
     problems.add(settings.find_problems())
     problems.add(unread_flag_problems(settings))
     problems.add(_scoring_problems(settings))
+    problems.add(early_training_problems(settings))
     problems.add(_model_problems(settings, shape))
     problems.add(_lora_problems(settings, shape))
     problems.add(_teacher_problems(settings, shape))

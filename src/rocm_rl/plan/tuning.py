@@ -7,6 +7,7 @@ from rocm_rl.config.flags import Flags
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.parameters import active_parameters
 from rocm_rl.models.shape import ModelShape
+from rocm_rl.plan.early_training import trains_early_by_default
 from rocm_rl.plan.layout import Layout, evaluate
 from rocm_rl.plan.model import Memory
 from rocm_rl.plan.partial_rollouts import partial_rollout_flags
@@ -122,15 +123,23 @@ def _weight_update_flags(layout: Layout) -> Flags:
     return {"update_weight_buffer_size": LARGE_BUFFER}
 
 
+def _early_training_flags(layout: Layout) -> Flags:
+    is_open = "train_during_rollout" not in layout.flags
+    if is_open and trains_early_by_default(layout.settings, layout.host):
+        return {"train_during_rollout": True}
+    return {}
+
+
 def tuned_flags(layout: Layout, is_validated: bool = False) -> Flags:
     """Return the flags that make the job fast. Each choice sees those before it.
 
-    A validated job, which is a suite's or a launcher's, keeps its offloading and its loop.
+    A validated job, which is a suite's or a launcher's, keeps its offloading and its pausing.
     """
     flags = _micro_batch_flags(layout)
     if not is_validated:
         flags |= resident_flags(layout.with_flags(flags))
         flags |= partial_rollout_flags(layout.with_flags(flags))
+    flags |= _early_training_flags(layout.with_flags(flags))
     return flags | _weight_update_flags(layout.with_flags(flags))
 
 

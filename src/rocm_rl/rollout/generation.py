@@ -96,13 +96,19 @@ class Generation:
         return samples
 
     async def finish_groups(
-        self, groups: list[Group], sampling: Sampling, advance: ProgressCallback
+        self,
+        groups: list[Group],
+        sampling: Sampling,
+        advance: ProgressCallback,
+        on_finished: Callable[[Group], None] | None = None,
     ) -> list[Group]:
         """Generate and grade all groups. Each is graded while the others still generate."""
 
         async def finish(group: Group) -> Group:
             group = await self.finish_group(group, sampling)
             advance()
+            if on_finished:
+                on_finished(group)
             return group
 
         groups = await asyncio.gather(*map(finish, groups))

@@ -2,7 +2,8 @@
 
 The `RolloutSource` decides where the samples come from, and how far generation runs ahead of
 training. A phase does nothing if the job lacks its part: SFT has no engines whose weights to
-update, and --debug-rollout-only has no trainer.
+update, and --debug-rollout-only has no trainer. Under --train-during-rollout, `generate` already
+accumulates the gradients of finished groups, and `train` adds the rest and steps.
 """
 
 from rocm_rl.run.launch.save_schedule import SaveSchedule

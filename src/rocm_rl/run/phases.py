@@ -9,6 +9,7 @@ from rocm_rl.rollout.sample import Group, Sample, flatten, graded
 from rocm_rl.rollout.sources.base import Rollout
 from rocm_rl.run.checks.checkers import Checkers
 from rocm_rl.run.checks.learning_watch import LearningWatch
+from rocm_rl.run.early_training import EarlyTrainer
 from rocm_rl.run.evaluation import Evaluator
 from rocm_rl.run.final_probe import probe_last_weight_update
 from rocm_rl.run.launch.services import Services
@@ -54,6 +55,7 @@ class Phases:
             timings=self.timings,
             post_process=_reward_post_process(services),
         )
+        self.early_trainer = EarlyTrainer(self.settings, self.roles.trainers, self.timings)
         self.supervisor = EngineSupervisor(services, self.state, stop, recorder, self.timings)
         self.source = make_source(services, waiter=self.supervisor, display=recorder)
         self.evaluator = Evaluator(services, self.supervisor, recorder, self.dumps)
@@ -80,6 +82,8 @@ class Phases:
     def _take_rollout(self, rollout_id: int) -> Rollout:
         engines = self.roles.engines
         self.timings.start_iteration(engines.idle_seconds())
+        if self.settings.loop.train_during_rollout:
+            self._train_early_groups(rollout_id)
         with self.timings.timed("trainer_idle"):
             engines.thaw()
             rollout = self.source.take(rollout_id, self.state.weight_version)
@@ -87,6 +91,17 @@ class Phases:
                 engines.freeze()
         self.timings.seconds["rollout"] = rollout.seconds
         return rollout
+
+    def _train_early_groups(self, rollout_id: int) -> None:
+        """Start the rollout, and accumulate its finished groups' gradients until it ends."""
+        early_groups = self.source.early_groups(rollout_id)
+        while True:
+            with self.timings.timed("trainer_idle"):
+                groups = next(early_groups, None)
+            if groups is None:
+                return
+            self.raise_if_terminated()
+            self.early_trainer.add(groups)
 
     def _score_with_teacher(self, teacher: Teacher, samples: list[Sample]) -> None:
         with self.timings.timed("teacher_log_probs"), self.recorder.progress("asking the teacher"):
@@ -100,7 +115,8 @@ class Phases:
         self.raise_if_terminated()
         try:
             with self.timings.timed("train"):
-                self.policy_update.train(rollout_id, rollout)
+                accumulated = self.early_trainer.finish(flatten(rollout.groups))
+                self.policy_update.train(rollout_id, rollout, accumulated)
         finally:
             # If a check fails after the last step, the rollout is still saved as trained.
             if self.state.trained_rollouts > rollout_id:

@@ -19,11 +19,12 @@ from rocm_rl.rollout.sample import Metrics, Sample, by_episode, flatten, graded
 from rocm_rl.rollout.sources.base import Rollout
 from rocm_rl.run.checks.checkers import Checkers
 from rocm_rl.run.checks.learning_watch import LearningWatch
+from rocm_rl.run.early_training import Accumulated
 from rocm_rl.run.report.recorder import Recorder
 from rocm_rl.run.report.timings import Timings
-from rocm_rl.run.scoring import BatchScorer, pad_to_multiple, store_scores
+from rocm_rl.run.scoring import BatchScorer, pad_to_multiple, padding_from, store_scores
 from rocm_rl.run.state import LoopState
-from rocm_rl.trainer.batching import select_for_backward
+from rocm_rl.trainer.batching import mark_forward_only
 from rocm_rl.trainer.record import Scores
 
 if TYPE_CHECKING:  # it imports Ray
@@ -60,14 +61,14 @@ class PolicyUpdate:
         self.skips_zero_advantages = skips_zero_advantage_samples(self.settings)
         self._advantage_metrics: Metrics = {}  # of the latest rollout
 
-    def train(self, rollout_id: int, rollout: Rollout) -> None:
-        """Run all optimizer steps of a rollout."""
+    def train(self, rollout_id: int, rollout: Rollout, accumulated: Accumulated) -> None:
+        """Run all optimizer steps of a rollout. If anything is `accumulated`, it has one step."""
         samples = flatten(rollout.groups)
         for sample in samples:
             sample.temperatures = sample.temperatures_or(self.settings.rollout.rollout_temperature)
         if self.skips_zero_advantages:  # the batches then depend on the advantages
             self._compute_advantages(rollout)
-        batches = self._split_into_steps(samples)
+        batches = self._split_into_steps(samples, accumulated)
         if not batches:
             raise RunError(
                 f"No token of rollout {rollout_id} can be trained: "
@@ -87,12 +88,14 @@ class PolicyUpdate:
 
             for batch in batches:
                 is_first = batch is batches[0]
-                metrics, scores = self._step(rollout_id, batch, is_last=batch is batches[-1])
+                is_last = batch is batches[-1]
+                metrics, scores = self._step(rollout_id, batch, accumulated.scale, is_last)
                 if not self.scores_first:  # the step's forward pass has given the log-probs
                     store_scores(batch, scores)
                     if is_first:
                         self._report_rollout(rollout_id, rollout)
-                metrics |= self._ratio_metrics(batch, scores)
+                whole_batch = accumulated.samples + batch
+                metrics |= self._ratio_metrics(whole_batch, accumulated.scores + scores)
                 self._report_step(metrics, is_first)
                 advance()
 
@@ -118,7 +121,9 @@ class PolicyUpdate:
             assign_advantages(rollout.groups, self.algorithm)
         self._advantage_metrics = shape_advantages(samples, self.algorithm)
 
-    def _split_into_steps(self, samples: list[Sample]) -> list[list[Sample]]:
+    def _split_into_steps(
+        self, samples: list[Sample], accumulated: Accumulated
+    ) -> list[list[Sample]]:
         """Return the batch of each optimizer step.
 
         A step takes whole episodes. One that would have no token to train is skipped.
@@ -134,28 +139,32 @@ class PolicyUpdate:
             step_samples = flatten(episodes[start : start + episodes_per_step])
             trainable = [sample for sample in step_samples if sample.trained_length]
             if trainable:
-                batches.append(self._prepare_batch(trainable))
+                batches.append(self._prepare_batch(trainable, accumulated))
         return batches
 
-    def _prepare_batch(self, samples: list[Sample]) -> list[Sample]:
-        """Set the token weights, pad the batch, and mark the samples that need no backward pass."""
+    def _prepare_batch(self, samples: list[Sample], accumulated: Accumulated) -> list[Sample]:
+        """Set the token weights, and return the samples that are left to run, with padding."""
         # The weights cover the whole batch, so that skipping a backward pass changes no gradient.
         token_weights = self.algorithm.token_weights(samples)
         for sample, weights in zip(samples, token_weights, strict=True):
             sample.token_weights = np.where(sample.loss_mask > 0, weights, 0)
 
         multiple = self.roles.trainers.sample_multiple
-        batch = pad_to_multiple(samples, multiple)
+        done = set(accumulated.samples)
+        remaining = [sample for sample in samples if sample not in done]
+        if remaining:
+            batch = pad_to_multiple(remaining, multiple)
+        else:  # the last groups have failed, and a step needs a backward pass to reduce gradients
+            batch = padding_from(samples, multiple)
         if self.skips_zero_advantages:
-            has_gradient = [bool(np.any(sample.advantage)) for sample in batch]
-            with_backward = set(select_for_backward(has_gradient, multiple))
-            for index, sample in enumerate(batch):
-                sample.forward_only = index not in with_backward
+            mark_forward_only(batch, multiple)
         return batch
 
-    def _step(self, rollout_id: int, batch: list[Sample], is_last: bool) -> tuple[Metrics, Scores]:
+    def _step(
+        self, rollout_id: int, batch: list[Sample], accumulated_scale: float, is_last: bool
+    ) -> tuple[Metrics, Scores]:
         with self.timings.timed("actor_train"):
-            metrics, scores = self.roles.step(batch)
+            metrics, scores = self.roles.step(batch, accumulated_scale)
         # The state changes at once, before any check can end the run.
         self.state.is_mid_rollout = not is_last
         if is_last:

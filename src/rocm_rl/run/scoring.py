@@ -17,11 +17,15 @@ if TYPE_CHECKING:  # it imports Ray
 
 def pad_to_multiple(batch: list[Sample], multiple: int) -> list[Sample]:
     """Pad the batch with copies of weight zero, so that every rank gets as many samples."""
-    shortest = min(batch, key=lambda sample: len(sample.tokens))
-    zero_weights = np.zeros(shortest.response_length)
     missing = -len(batch) % multiple
-    padding = [replace(shortest, advantage=0.0, token_weights=zero_weights) for _ in range(missing)]
-    return batch + padding
+    return batch + padding_from(batch, missing)
+
+
+def padding_from(samples: list[Sample], count: int) -> list[Sample]:
+    """Return `count` copies of the shortest sample, with weights of zero."""
+    shortest = min(samples, key=lambda sample: len(sample.tokens))
+    zero_weights = np.zeros(shortest.response_length)
+    return [replace(shortest, advantage=0.0, token_weights=zero_weights) for _ in range(count)]
 
 
 def store_scores(samples: list[Sample], scores: Scores) -> None:

@@ -7,6 +7,8 @@ A sample is named by its index, and `lengths` has each sample's number of tokens
 import math
 from collections.abc import Iterable
 
+import numpy as np
+
 from rocm_rl.config.settings import BatchingSettings
 from rocm_rl.rollout.sample import Sample
 
@@ -93,6 +95,14 @@ def pack(shard: list[int], lengths: list[int], budget: int, padded: bool) -> Ind
             micro_batches.append([index])
             token_counts.append(lengths[index])
     return micro_batches
+
+
+def mark_forward_only(batch: list[Sample], multiple: int) -> None:
+    """Mark the samples whose advantage is 0, and which therefore need no backward pass."""
+    has_gradient = [bool(np.any(sample.advantage)) for sample in batch]
+    with_backward = set(select_for_backward(has_gradient, multiple))
+    for index, sample in enumerate(batch):
+        sample.forward_only = index not in with_backward
 
 
 def select_for_backward(has_gradient: list[bool], multiple: int) -> list[int]:

@@ -107,10 +107,18 @@ class TrainerGroup(ActorGroup[TrainerWorker]):
         )
         return _in_sample_order(indices, scores)
 
-    def step(self, samples: list[Sample]) -> tuple[Metrics, Scores]:
+    def accumulate(self, samples: list[Sample]) -> Scores:
+        """Add the samples' gradients to the next step, and return the forward pass's scores."""
+        indices, scores = self._scatter(
+            samples, lambda actor, batches: actor.call(TrainerWorker.accumulate, batches)
+        )
+        return _in_sample_order(indices, scores)
+
+    def step(self, samples: list[Sample], accumulated_scale: float = 1.0) -> tuple[Metrics, Scores]:
         """Run one optimizer step. Samples without old log-probs use the step's own as those."""
         indices, results = self._scatter(
-            samples, lambda actor, batches: actor.call(TrainerWorker.step, batches)
+            samples,
+            lambda actor, batches: actor.call(TrainerWorker.step, batches, accumulated_scale),
         )
         metrics = next(rank_metrics for rank_metrics, _ in results if rank_metrics)
         scores = [rank_scores for _, rank_scores in results]

@@ -91,6 +91,7 @@ class TrainedRole(ModelRole):
         self.shape = shape
         self.hf_weights = hf_weights
         self.loss = loss
+        self._reduces_gradients = True
 
         family = Family(shape, hf_weights)
         # `rules` converts what is trained. In a LoRA job the adapters' rules take its place below.
@@ -134,8 +135,19 @@ class TrainedRole(ModelRole):
         )
         return DistributedDataParallel(self.model.config, ddp_config, self.model)
 
+    @contextmanager
+    def without_reduction(self) -> Iterator[None]:
+        """Leave each rank its own gradients. A second reduction would count them twice."""
+        self._reduces_gradients = False
+        try:
+            yield
+        finally:
+            self._reduces_gradients = True
+
     def _finalize_gradients(self, model: list[Any], num_tokens: Any, **options: Any) -> None:
         """Reduce the gradients. Tokens carry their own weights, so `num_tokens` is not applied."""
+        if not self._reduces_gradients:
+            return
         if self.adapters:
             self.adapters.sum_gradients(self.ddp)
         finalize_model_grads(model, **options)

@@ -58,13 +58,21 @@ class Trainer(Protocol):
         """Return each response's log-probs and entropy under one of the job's models.
 
         One rank of each data-parallel replica returns them, and the others return an empty list.
-        `before_step` promises that a step on the same micro-batches will follow.
+        `before_step` promises that `step` or `accumulate` will get the same micro-batches.
         """
 
-    def step(self, batches: MicroBatches) -> tuple[Metrics, Scores]:
+    def accumulate(self, batches: MicroBatches) -> Scores:
+        """Add these micro-batches' gradients to the next step. Scores are returned as by `score`.
+
+        No weight changes, and the gradients are not yet reduced over the ranks.
+        """
+
+    def step(self, batches: MicroBatches, accumulated_scale: float = 1.0) -> tuple[Metrics, Scores]:
         """Train the actor for one optimizer step. Return the metrics and the forward pass's scores.
 
         At least one rank returns the metrics. Scores are returned as by `score`.
+        The gradients and metrics include what `accumulate` was given, with its token weights
+        multiplied by `accumulated_scale`.
         """
 
     def weight_buckets(

@@ -1,6 +1,7 @@
 """One rank of the Megatron backend: its model roles, scoring passes and optimizer steps."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -32,6 +33,14 @@ from rocm_rl.trainer.weights.conversion import hf_buckets, stored_buckets
 from rocm_rl.trainer.weights.hf_folder import HfFolder
 
 SFT_METRICS = ("loss", "entropy_loss", "mtp_loss")
+
+
+@dataclass
+class _EarlierPasses:
+    """What a step's metrics need of the passes whose gradients it has accumulated."""
+
+    sums: list[dict[str, Tensor]] = field(default_factory=list)  # of each micro-batch
+    routing_counts: list[Tensor] = field(default_factory=list)
 
 
 class MegatronTrainer:
@@ -79,6 +88,7 @@ class MegatronTrainer:
         self._passes = ForwardBackward(self.layout, self.routing)
         self._offloader = Offloader(device, settings)
         self._attention_log = AttentionLog()
+        self._earlier: _EarlierPasses | None = None  # None unless gradients await a step
         # Results exist on the last pipeline stage, and are the same on its tensor-parallel ranks.
         self._returns_results = self.actor.model.post_process and groups.tp.rank() == 0
 
@@ -140,37 +150,61 @@ class MegatronTrainer:
 
     # Training
 
-    def step(self, batches: MicroBatches) -> tuple[Metrics, Scores]:
-        # The micro-batches that need no gradient come last.
-        trained_batches = [batch for batch in batches if not batch[0].forward_only]
-        forward_only_results = self._forward_only(batches[len(trained_batches) :])
-        with self.routing.replaying_record():
-            results = self.backward(trained_batches)
-        self._require_finite_loss(results)
+    def accumulate(self, batches: MicroBatches) -> Scores:
+        with self.actor.without_reduction():
+            results = self._run_training_passes(batches)
+        self._earlier = self._earlier or _EarlierPasses()
+        self._earlier.sums += [result.sums for result in results]
+        self._earlier.routing_counts += self.routing.mismatch_counts
+        if not self._returns_results:
+            return []
+        return self._split_by_sample([result.scores for result in results], batches)
+
+    def step(self, batches: MicroBatches, accumulated_scale: float = 1.0) -> tuple[Metrics, Scores]:
+        if self._earlier and accumulated_scale != 1:
+            self._scale_accumulated(self._earlier, accumulated_scale)
+        results = self._run_training_passes(batches)
+        earlier = self._earlier or _EarlierPasses()
+        self._earlier = None
 
         metrics: Metrics = {"step": self.actor.optimizer.steps}
         if self.settings.trains_mtp_only:
             metrics |= self._largest_gradients()
         if self.settings.algorithm.use_rollout_routing_replay:
-            metrics["routing_mismatch"] = self.routing.mismatch(self.device)
+            metrics["routing_mismatch"] = self.routing.mismatch(self.device, earlier.routing_counts)
         grad_norm, lr = self.actor.optimizer.step()
         if not self._returns_results:
             return {}, []
 
-        results += forward_only_results
         metrics |= {"grad_norm": grad_norm, "lr-pg_0": lr}
-        metrics |= self._loss_metrics(results)
+        metrics |= self._loss_metrics(earlier.sums + [result.sums for result in results])
         metrics = {f"train/{name}": value for name, value in metrics.items()}
         if self.device.type == "cuda":
             metrics["perf/trainer_peak_bytes"] = torch.cuda.max_memory_allocated()
         scores = [result.scores for result in results]
         return metrics, self._split_by_sample(scores, batches)
 
+    def _scale_accumulated(self, earlier: _EarlierPasses, scale: float) -> None:
+        self.actor.ddp.scale_gradients(scale)
+        for sums in earlier.sums:
+            for name in sums:
+                sums[name] = sums[name] * scale
+
+    def _run_training_passes(self, batches: MicroBatches) -> list[MicroBatchResult]:
+        """Return the result of each micro-batch. Those that need no gradient come last."""
+        trained_batches = [batch for batch in batches if not batch[0].forward_only]
+        forward_only_results = self._forward_only(batches[len(trained_batches) :])
+        with self.routing.replaying_record():
+            results = self.backward(trained_batches)
+        self._require_finite_loss(results)
+        return results + forward_only_results
+
     def backward(self, batches: MicroBatches) -> list[MicroBatchResult]:
-        """Run forward and backward passes. The reduced gradients stay in Megatron's buffers."""
+        """Run forward and backward passes. The gradients stay in Megatron's buffers."""
         actor = self.actor
         actor.ddp.train()
-        actor.ddp.zero_grad_buffer()
+        if not self._earlier:
+            actor.ddp.zero_grad_buffer()
         return self._passes.run(actor.ddp, batches, partial(actor.loss, actor.model))
 
     @torch.no_grad()
@@ -192,13 +226,13 @@ class MegatronTrainer:
                 "The weights were not changed."
             )
 
-    def _loss_metrics(self, results: list[MicroBatchResult]) -> Metrics:
+    def _loss_metrics(self, micro_batch_sums: list[dict[str, Tensor]]) -> Metrics:
         """Return the loss and its metrics, as weighted means over all tokens of the step."""
-        rows = [torch.stack(list(result.sums.values())) for result in results]
+        rows = [torch.stack(list(row.values())) for row in micro_batch_sums]
         totals = torch.stack(rows).sum(0)
         group = parallel_state.get_data_parallel_group(with_context_parallel=True)
         dist.all_reduce(totals, group=group)
-        sums = dict(zip(results[0].sums, totals.tolist(), strict=True))
+        sums = dict(zip(micro_batch_sums[0], totals.tolist(), strict=True))
 
         total_weight = sums.pop("weight")  # 1, unless a user's algorithm has its own token weights
         metrics: Metrics = {}

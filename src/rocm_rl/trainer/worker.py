@@ -79,8 +79,11 @@ class TrainerWorker:
     def score(self, batches: MicroBatches, role: RoleName, before_step: bool) -> Scores:
         return self.trainer.score(batches, role, before_step)
 
-    def step(self, batches: MicroBatches) -> tuple[Metrics, Scores]:
-        return self.trainer.step(batches)
+    def accumulate(self, batches: MicroBatches) -> Scores:
+        return self.trainer.accumulate(batches)
+
+    def step(self, batches: MicroBatches, accumulated_scale: float) -> tuple[Metrics, Scores]:
+        return self.trainer.step(batches, accumulated_scale)
 
     def offload_optimizer(self) -> None:
         self.trainer.offload_optimizer()

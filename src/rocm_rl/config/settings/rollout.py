@@ -96,6 +96,11 @@ class LoopSettings(Section):
         False,
         "train as soon as enough groups are complete. The others continue after the weight update",
     )
+    train_during_rollout: bool = flag(
+        False,
+        "in the synchronous loop, accumulate the gradients of finished groups while the others "
+        "generate (default: on, if the trainer has GPUs of its own and the step stays the same)",
+    )
     mask_offpolicy_in_partial_rollout: bool = flag(
         False,
         "if a response continued after a weight update, train only on its last part. "

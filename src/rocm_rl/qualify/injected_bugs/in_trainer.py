@@ -99,11 +99,11 @@ def _before_second_step(action: Callable[[MicroBatches], None]) -> Patch:
     """Make the last rank run `action` as its second step begins."""
     original = MegatronTrainer.step
 
-    def step(trainer: MegatronTrainer, batches: MicroBatches) -> Any:
+    def step(trainer: MegatronTrainer, batches: MicroBatches, *args: Any) -> Any:
         is_last_rank = dist.get_rank() == dist.get_world_size() - 1
         if is_last_rank and trainer.actor.optimizer.steps == 1:
             action(batches)
-        return original(trainer, batches)
+        return original(trainer, batches, *args)
 
     return patched(MegatronTrainer, "step", step)
 

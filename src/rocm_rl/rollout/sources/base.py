@@ -1,7 +1,7 @@
 """A rollout source gives the training loop the groups of each rollout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -31,6 +31,13 @@ class RolloutSource(ABC):
     @abstractmethod
     def take(self, rollout_id: int, version: int) -> Rollout:
         """Wait for a rollout's groups. `version` is that of the engines' weights."""
+
+    def early_groups(self, rollout_id: int) -> Iterator[list[Group]]:
+        """Start a rollout, and yield the groups that have finished while others still generate.
+
+        `take` must follow, and returns these groups too. A source need not yield any.
+        """
+        return iter(())
 
     @abstractmethod
     def mark_trained(self, rollout_id: int) -> None:

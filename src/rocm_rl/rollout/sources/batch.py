@@ -46,11 +46,15 @@ class BatchSource(RolloutSource):
         furthest = rollout_id + self.settings.loop.max_rollouts_ahead
         end = min(furthest + 1, self.settings.num_rollouts)
         for upcoming in range(rollout_id, end):
-            if upcoming not in self._scheduled:
-                self._scheduled[upcoming] = self.generation.loop.submit(self._produce(upcoming))
+            self._schedule(upcoming)
         rollout = self.waiter.wait(self._scheduled[rollout_id])
         del self._scheduled[rollout_id]
         return rollout
+
+    def _schedule(self, rollout_id: int) -> "Future[Rollout]":
+        if rollout_id not in self._scheduled:
+            self._scheduled[rollout_id] = self.generation.loop.submit(self._produce(rollout_id))
+        return self._scheduled[rollout_id]
 
     def mark_trained(self, rollout_id: int) -> None:
         self._next_to_train = rollout_id + 1

@@ -1,6 +1,7 @@
 """The default source generates and grades each rollout with the engines."""
 
 import asyncio
+from collections.abc import Iterator
 
 from rocm_rl.rollout.event_loop import cancel
 from rocm_rl.rollout.filters import MAX_WAVES, TOO_FEW_PASSED, GroupFilter
@@ -20,6 +21,35 @@ class GeneratedSource(BatchSource):
         self.passes_filter = passes_filter
         self.sampling = context.generation.sampler.training
         self._longest_first = LongestFirst()
+        # The running rollout's groups in the order in which they finished, for `early_groups`.
+        self._finished: list[Group] = []
+        self._has_news = asyncio.Event()
+
+    def early_groups(self, rollout_id: int) -> Iterator[list[Group]]:
+        self._finished = []
+        rollout = self._schedule(rollout_id)
+        # A rollout that fails must end the wait too. `take` then raises its error.
+        rollout.add_done_callback(lambda _: self.generation.loop.call_soon(self._has_news.set))
+        yielded_count = 0
+        while not rollout.done():
+            finished = self.waiter.run(self._wait_for_news())
+            if len(finished) == self.settings.rollout.rollout_batch_size:
+                return
+            if len(finished) > yielded_count:
+                yield finished[yielded_count:]
+                yielded_count = len(finished)
+
+    async def _wait_for_news(self) -> list[Group]:
+        """Wait until a group or a rollout has ended, and return all finished groups."""
+        await self._has_news.wait()
+        self._has_news.clear()
+        return list(self._finished)
+
+    def _announce(self, group: Group) -> None:
+        """Note a finished group that is sure to be in the rollout."""
+        if self.settings.loop.train_during_rollout:
+            self._finished.append(group)
+            self._has_news.set()
 
     async def make_rollout(
         self, rollout_id: int, cursor: Cursor, advance: ProgressCallback
@@ -34,12 +64,14 @@ class GeneratedSource(BatchSource):
         """Generate a wave of groups, and return them in the order in which they were drawn."""
         wave = self._draw_wave(cursor)
         if not self.settings.balances_engines:
-            return await self.generation.finish_groups(wave, self.sampling, advance)
+            return await self.generation.finish_groups(wave, self.sampling, advance, self._announce)
 
         rows = [self.prompts.row_at(group[0].group_index) for group in wave]
         order = self._longest_first.order(rows)
         started = [wave[position] for position in order]
-        finished = await self.generation.finish_groups(started, self.sampling, advance)
+        finished = await self.generation.finish_groups(
+            started, self.sampling, advance, self._announce
+        )
         for position, group in zip(order, finished, strict=True):
             wave[position] = group
             self._longest_first.remember(rows[position], group)
@@ -84,6 +116,7 @@ class GeneratedSource(BatchSource):
                 continue
             passed.append(group)
             advance()
+            self._announce(group)
             if len(passed) == wanted:
                 break
 

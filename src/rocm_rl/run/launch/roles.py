@@ -138,9 +138,9 @@ class Roles:
         """Give shared GPUs to the trainer. The next weight update gives them back."""
         self._handover.make_room_for_training()
 
-    def step(self, samples: list[Sample]) -> tuple[Metrics, Scores]:
+    def step(self, samples: list[Sample], accumulated_scale: float) -> tuple[Metrics, Scores]:
         """Make one optimizer step."""
-        metrics, scores = self.trainers.step(samples)
+        metrics, scores = self.trainers.step(samples, accumulated_scale)
         if not self.run.settings.layers.uses_own_attention:
             self._show_attention_backend()
         return metrics, scores

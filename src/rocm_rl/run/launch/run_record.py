@@ -47,6 +47,7 @@ FLAGS_IGNORED_ON_RESUME = (
     "max_failure_rate",
     "eval_reward_key",
     "score_first",
+    "train_during_rollout",
     "use_rollout_entropy",
     "optimizer_cpu_offload",
     "overlap_cpu_optimizer_d2h_h2d",

@@ -5,7 +5,7 @@ Under --use-rollout-routing-replay those are the engine's choices, which the sam
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -179,13 +179,14 @@ class RoutingReplay:
         table = torch.from_numpy(np.concatenate(rows))
         return table[batch.token_numbers()].to(batch.layout.device)
 
-    def mismatch(self, device: torch.device) -> float:
+    def mismatch(self, device: torch.device, earlier_counts: Sequence[Tensor] = ()) -> float:
         """Return the fraction of the last pass's routing that differed from the engine's.
 
-        It counts each token once in each layer. This is collective.
+        It counts each token once in each layer, and adds the `mismatch_counts` of earlier passes
+        that it is given. This is collective.
         """
         zeros = torch.zeros(2, dtype=torch.long, device=device)
-        totals = torch.stack([zeros, *self.mismatch_counts]).sum(0)
+        totals = torch.stack([zeros, *earlier_counts, *self.mismatch_counts]).sum(0)
         dist.all_reduce(totals)
         num_mismatched, num_known = totals.tolist()
         if num_known == 0:
