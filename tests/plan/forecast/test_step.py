@@ -10,6 +10,7 @@ from rocm_rl.config import flags
 from rocm_rl.config.errors import UsageError
 from rocm_rl.models.parameters import training_flops
 from rocm_rl.models.shape import read_config
+from rocm_rl.plan.forecast.decode import step_times
 from rocm_rl.plan.forecast.hardware import Hardware
 from rocm_rl.plan.forecast.training import TrainerTimes
 from rocm_rl.plan.layout import Layout, evaluate
@@ -52,6 +53,23 @@ def test_training_is_its_flops_over_the_rate(layout):
     rate = 4 * 989.4e12 * Hardware.of_host(HOST).efficiency.trainer_flops
     assert trainer.forward_backward() == pytest.approx(flops / rate, rel=1e-3)
     assert trainer.forward() == pytest.approx(flops / 3 / rate, rel=1e-3)
+
+
+@pytest.mark.parametrize(("tp", "kib"), [(1, 144), (4, 36)])
+def test_a_decode_step_reads_each_tokens_kv_cache(tp, kib):
+    """Qwen3-4B keeps keys and values of 8 heads x 128 in 36 layers, which is 144 KiB a token."""
+    hardware = Hardware.of_host(HOST)
+    times = step_times(evaluated(f"--rollout-num-gpus-per-engine {tp}").forecast_job, hardware)
+    rate = 4.8e12 * hardware.efficiency.kv_bandwidth
+    assert times.per_cached_token == pytest.approx(kib * 1024 / rate)
+
+
+@pytest.mark.parametrize(("requests", "parameters"), [(1, 3.04e9), (128, 30.2e9)])
+def test_a_decode_step_reads_the_experts_that_it_touches(requests, parameters):
+    """Qwen3-30B-A3B has 30.5B parameters and 3.35B active ones. Its embedding's are not read."""
+    hardware = Hardware.of_host(HOST)
+    times = step_times(evaluated(model=jobs.QWEN3_MOE).forecast_job, hardware)
+    assert times.weights(requests) == pytest.approx(2 * parameters / hardware.memory_rate, rel=0.01)
 
 
 def test_a_pipeline_waits_for_its_bubble():
