@@ -148,6 +148,13 @@ def test_an_asynchronous_step_is_its_slower_side(loop):
     assert step.seconds == pytest.approx(slower + step.parts["weight_update"])
 
 
+def test_training_during_the_rollout_hides_in_its_tail():
+    skewed = forecast("--forecast-response-len 1000 --train-during-rollout")
+    assert max(skewed.parts.values()) < skewed.seconds < 0.9 * sum(skewed.parts.values())
+    without_tail = forecast("--forecast-response-len 4096 --train-during-rollout")
+    assert without_tail.seconds == pytest.approx(sum(without_tail.parts.values()))
+
+
 def test_every_layout_that_can_be_placed_has_a_finite_forecast():
     """The search asks for layouts that break the rules, or do not fit, too."""
     sizes = [1, 2, 3, 4, 8]
@@ -170,6 +177,7 @@ def test_every_layout_that_can_be_placed_has_a_finite_forecast():
         "--lora-rank": [8],
         "--colocate": [""],
         "--partial-rollout": [""],
+        "--train-during-rollout": [""],
         "--no-use-dynamic-batch-size": [""],
     }
     rng = random.Random(0)

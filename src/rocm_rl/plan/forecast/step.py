@@ -34,13 +34,25 @@ def _trainer_parts(job: Job, hardware: Hardware) -> dict[str, float]:
     return parts
 
 
+def _trained_during_tail(job: Job, rollout_seconds: float, trainer_seconds: float) -> float:
+    """Return the trainer's seconds between the end of a typical group and that of the last."""
+    settings, lengths = job.settings, job.lengths
+    typical_group = lengths.longest_of(settings.rollout.n_samples_per_prompt)
+    tail_share = 1 - typical_group / lengths.longest_of(settings.rollout_samples)
+    all_but_last_group = 1 - 1 / settings.rollout.rollout_batch_size
+    return min(tail_share * rollout_seconds, all_but_last_group * trainer_seconds)
+
+
 def _overlapped_seconds(job: Job, parts: dict[str, float]) -> float:
     """Return the seconds in which the engines and the trainer both work."""
     loop = job.settings.loop
-    if not loop.asynchronous or loop.max_staleness == 0:
-        return 0
+    rollout_seconds = parts.get("rollout", 0)
     trainer_seconds = sum(parts.get(phase, 0) for phase in TRAINER_PHASES)
-    return min(parts.get("rollout", 0), trainer_seconds)
+    if loop.asynchronous and loop.max_staleness != 0:
+        return min(rollout_seconds, trainer_seconds)
+    if loop.train_during_rollout and job.placement.transfer == "broadcast":  # on GPUs of its own
+        return _trained_during_tail(job, rollout_seconds, trainer_seconds)
+    return 0
 
 
 def forecast_step(job: Job, hardware: Hardware) -> StepForecast:
