@@ -11,17 +11,15 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import gsm8k, ours, results, runner
+from benchmarks import gsm8k, ours, peers, results, runner
 from benchmarks.chart import write_chart
 from benchmarks.job import Job
 from benchmarks.workloads import WORKLOADS
 from rocm_rl.rocm.detect import detect_host
 
-PEER_SIDES: dict[str, list[str]] = {}
-
 
 def _sides_of(workload: str) -> list[str]:
-    return [*ours.SIDES[workload], *PEER_SIDES.get(workload, [])]
+    return [*ours.SIDES[workload], *peers.SIDES.get(workload, [])]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,7 +36,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("workload", choices=WORKLOADS)
-    add("--sides", nargs="+", help="default: our first side")
+    add("--sides", nargs="+", help="default: the first, and each peer that has a Python")
+    add("--trl-python", help="the command of a Python that has trl, vllm and liger-kernel")
+    add("--verl-python", help="the same with verl and TransferQueue, and without trl")
+    add(
+        "--peer-settings",
+        nargs="+",
+        default=[],
+        metavar="NAME=VALUE",
+        help="further arguments of TRL's GRPOConfig, or Hydra overrides for verl",
+    )
     add("--steps", type=int, help="steps after the warm-up (default: the workload's)")
     add("--seeds", type=int, nargs="+", help="default: 1 2 3 for learning, else 1")
     add("--model", type=Path, help="for learning: the folder of SmolLM2-135M-Instruct")
@@ -58,7 +65,9 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
     options, train_flags = parser.parse_known_args()
     workload = WORKLOADS[options.workload]
     known_sides = _sides_of(options.workload)
-    options.sides = options.sides or known_sides[:1]
+    options.pythons = {"trl": options.trl_python, "verl": options.verl_python}
+    runnable_peers = [side for side in known_sides if options.pythons.get(side)]
+    options.sides = options.sides or [known_sides[0], *runnable_peers]
     options.seeds = options.seeds or workload.seeds
     options.out = options.out.resolve()
     if options.steps is None:
@@ -69,6 +78,14 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
     for side in options.sides:
         if side not in known_sides:
             parser.error(f"{options.workload} has the sides {', '.join(known_sides)}, not {side}.")
+        peer = peers.peer_of(side)
+        if peer and not options.pythons[peer]:
+            parser.error(f"The side {side} needs --{peer}-python.")
+    frameworks = set(map(peers.peer_of, options.sides))
+    if train_flags and None not in frameworks:
+        parser.error(f"{train_flags[0]} would go to rocm-rl train, which none of these sides runs.")
+    if options.peer_settings and len(frameworks - {None}) != 1:
+        parser.error("--peer-settings needs the sides of exactly one peer.")
     if workload.learns:
         has_model = options.model and options.model.is_dir()
         has_data = options.gsm8k and options.gsm8k.is_file()
@@ -112,8 +129,13 @@ def main() -> None:
                 model=model,
                 prompts=prompts,
             )
-            extra_flags = train_flags
-            figures = runner.run_ours(job, extra_flags)
+            peer = peers.peer_of(side)
+            if peer:
+                extra_flags = options.peer_settings
+                figures = runner.run_peer(job, options.pythons[peer], extra_flags)
+            else:
+                extra_flags = train_flags
+                figures = runner.run_ours(job, extra_flags)
             results.add_run(results_file, job, machine | {"extra_flags": extra_flags}, figures)
 
     all_results = results.load(results_file)

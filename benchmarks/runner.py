@@ -14,9 +14,18 @@ from typing import Any
 from benchmarks import ours
 from benchmarks.figures import figures
 from benchmarks.job import Job, Step
+from benchmarks.peers import peer_of
 
 ROOT = Path(__file__).resolve().parent.parent
 POLL_SECONDS = 0.1
+# Without these, vLLM probes a public address to learn its own, and reports its use.
+PEERS_ON_LOOPBACK = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "MASTER_ADDR": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 
 
 def random_model(shape: str, cache: Path) -> Path:
@@ -27,10 +36,13 @@ def random_model(shape: str, cache: Path) -> Path:
     return model
 
 
-def _environment() -> dict[str, str]:
-    """Let the side's processes import this package."""
+def _environment(job: Job) -> dict[str, str]:
+    """Return the environment of a side's processes, in which they can import this package."""
     paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])
-    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    if peer_of(job.side):
+        environment |= PEERS_ON_LOOPBACK
+    return environment
 
 
 def run_command(
@@ -47,7 +59,7 @@ def run_command(
     launched_at = time.monotonic()
     launch_to_first_step = None
     was_stopped = False
-    with subprocess.Popen(command, stdout=sys.stderr, env=_environment()) as process:
+    with subprocess.Popen(command, stdout=sys.stderr, env=_environment(job)) as process:
         while process.poll() is None:
             time.sleep(POLL_SECONDS)
             steps = read_steps()
@@ -74,6 +86,6 @@ def run_ours(job: Job, extra_flags: list[str]) -> dict[str, Any]:
 
 def run_peer(job: Job, python: str, overrides: list[str]) -> dict[str, Any]:
     """Run a module of `peers/`. It records its steps, and stops by itself at the target reward."""
-    peer = job.side.partition("-")[0]
-    command = [*shlex.split(python), "-m", f"benchmarks.peers.{peer}_side", job.folder, *overrides]
+    module = f"benchmarks.peers.{peer_of(job.side)}_side"
+    command = [*shlex.split(python), "-m", module, job.folder, *overrides]
     return run_command(job, command, job.recorded_steps)
