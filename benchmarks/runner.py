@@ -67,6 +67,7 @@ def run_command(
                 launch_to_first_step = time.monotonic() - launched_at
             has_reached = any(job.workload.is_reached_by(step.reward) for step in steps)
             if stop_at_target and has_reached and not was_stopped:
+                print("The reward is reached, so the benchmark stops the job.", file=sys.stderr)
                 process.terminate()
                 was_stopped = True
     if process.returncode and not was_stopped:
