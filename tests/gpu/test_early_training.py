@@ -8,7 +8,8 @@ from tests.gpu.running import FOLDER, run
 # So hot that lengths are very uneven, and so few requests at once that groups finish in turn.
 JOB = (
     f"--hf-checkpoint {jobs.QWEN3} --rollout-temperature 3 --calculate-per-token-loss "
-    "--custom-rm-path rocm_rl.qualify.self_test.job.reward --sglang-max-running-requests 4"
+    "--custom-rm-path rocm_rl.qualify.self_test.job.reward --sglang-max-running-requests 4 "
+    "--no-use-tis"  # which the plan would choose for the replay
 )
 LAYOUTS = {"colocated": "--colocate", "dp2": "--actor-num-gpus-per-node 2"}
 

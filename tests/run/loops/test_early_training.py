@@ -67,7 +67,7 @@ def runs(tmp_path_factory):
         finally:
             process.send_signal(signal.SIGINT)
 
-    replay = f"{flags} --load-debug-rollout-data {dumps} --num-rollout 2 --no-save"
+    replay = f"{flags} --load-debug-rollout-data {dumps} --num-rollout 2 --no-save --no-use-tis"
     plain = jobs.train(folder / "plain", replay, model, prefix=("env", f"GATES={folder}"))
     return early, plain
 
