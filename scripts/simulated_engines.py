@@ -94,6 +94,7 @@ class SimulatedEngine:
         self.times = times
         self.kv_tokens = kv_tokens
         self.caches_prefixes = caches_prefixes
+        self.prefilled_tokens = 0
         self.abort_calls = 0
         self.interruptions = 0  # one can take several calls
         self._waiting: deque[_Job] = deque()
@@ -141,6 +142,7 @@ class SimulatedEngine:
             cached = self._cached.get(job.response) or self._cached.get(prompt, 0)
             seconds = seconds or self.times.prefill_pass
             seconds += (job.context - cached) * self.times.per_prefilled_token
+            self.prefilled_tokens += job.context - cached
             if self.caches_prefixes:
                 self._cached[prompt] = self.workload.prompt_tokens
             self._running.append(job)
@@ -181,6 +183,29 @@ class SimulatedEngine:
         is_truncated = not (has_stopped or aborted)
         log_probs = [-1.0] * len(tokens)
         job.done.set_result(Completion(tokens, log_probs, is_truncated, 0, aborted=aborted))
+
+
+class EvictingEngine(SimulatedEngine):
+    """Keeps finished turns cached, and evicts the least recently used when its pool is full.
+
+    No two responses may share a prompt.
+    """
+
+    def _reply(self, job: _Job, aborted: str | None = None) -> None:
+        super()._reply(job, aborted)
+        self._cached.pop(job.request.tokens[0], None)
+        self._cached.pop(job.response, None)  # the dictionary's order is that of the last uses
+        self._cached[job.response] = job.context
+
+    async def _decode(self) -> None:
+        await super()._decode()
+        running = {job.response for job in self._running}
+        idle = [response for response in self._cached if response > 0 and response not in running]
+        excess = self._used_tokens() + sum(map(self._cached.__getitem__, idle)) - self.kv_tokens
+        for response in idle:
+            if excess <= 0:
+                return
+            excess -= self._cached.pop(response)
 
 
 class _SimulatedActor:

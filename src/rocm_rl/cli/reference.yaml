@@ -153,6 +153,15 @@ flags:
       nothing and other turns are sent as actions. A first observation that has only metadata is
       shown if the row has no prompt. A rehearsal calls the first tool, if the server is up when the
       job is planned.
+  admit_episodes:
+    - >-
+      An episode that waits for a tool counts too, and a prompt that episodes share counts once.
+      The oldest episodes go first, and the others wait between turns. An engine with little to do
+      takes a turn in any case, and no turn waits over 300 s. `perf/prefilled_tokens` counts the
+      tokens that were not cached, since the start.
+    - >-
+      It needs SGLang's prefix cache, and is off in a deterministic job. A plug-in's requests count
+      only if they go through its `post` helper.
   max_concurrent_episodes:
     - >-
       OpenEnv servers accept one session by default. With `--partial-rollout` or `--fully-async`, an

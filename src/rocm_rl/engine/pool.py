@@ -49,6 +49,7 @@ class EnginePool(ActorGroup[Engine]):
         self.served = [0] * count  # the responses that it has finished
         self._loads = [EngineLoad() for _ in range(count)]
 
+        self.prefilled_tokens = 0
         self.moves_responses = moves_responses(site.run)
         self.moved = 0  # the responses that were sent to another engine
         self._move_policy = MovePolicy(site.run)
@@ -95,6 +96,9 @@ class EnginePool(ActorGroup[Engine]):
         was_asked_to_abort = batch.is_interrupted or abort_count != self._abort_count
         if abort_reasons and not was_asked_to_abort:
             raise RunError(f"SGLang aborted a request: {abort_reasons[0]}")
+        for request, completion in zip(requests, completions, strict=True):
+            if completion.tokens:
+                self.prefilled_tokens += len(request.tokens) - completion.cached_tokens
         self.served[batch.engine] += len(completions) - len(abort_reasons)
         if batch.is_interrupted:
             return await self._end_interruption(batch, completions)
@@ -287,6 +291,13 @@ class EnginePool(ActorGroup[Engine]):
             self._deadline.restart()
         else:
             self._deadline.check(busy_names)
+
+    def kv_pools(self) -> list[int]:
+        """Return the tokens of each engine's KV pool, or nothing if episodes are not admitted."""
+        if not self.site.run.settings.admits_episodes:
+            return []
+        pools = self.run(Engine.kv_pool_tokens)
+        return pools if all(pools) else []
 
     def idle_seconds(self) -> float:
         """Return the time so far in which an engine had no request, averaged over the engines."""

@@ -35,6 +35,9 @@ class Engine(Protocol):
     def notes(self) -> list[str]:
         """Return lines for the user about whatever runs differently from the plan."""
 
+    def kv_pool_tokens(self) -> int:
+        """Return how many tokens the KV pool holds. It is 0 if episodes need not be admitted."""
+
     def require_alive(self) -> None:
         """Raise `EngineDied` if the engine has died."""
 

@@ -55,6 +55,9 @@ class SglangEngine:
         self.client = SglangClient(self.server)
         if has_sampler_trial:
             self._run_sampler_trial()
+        self._kv_pool_tokens = 0
+        if run.settings.admits_episodes and "--disable-radix-cache" not in run.engine.args:
+            self._kv_pool_tokens = self.client.request("/server_info")["max_total_num_tokens"]
         # A full garbage collection over all that the server has imported would stall decoding.
         self.client.request("/freeze_gc", {})
 
@@ -152,6 +155,9 @@ class SglangEngine:
 
     def notes(self) -> list[str]:
         return self.server.notes
+
+    def kv_pool_tokens(self) -> int:
+        return self._kv_pool_tokens
 
     def require_alive(self) -> None:
         if not self.server.is_running():

@@ -73,6 +73,7 @@ def parse_completion(meta: dict[str, Any]) -> Completion:
         drafts_accepted=drafts_accepted,
         experts=_parse_routed_experts(meta.get("routed_experts")),
         aborted=abort_reason,
+        cached_tokens=meta.get("cached_tokens", 0),
         top=_parse_top_log_probs(meta.get("output_top_logprobs")),
     )
 

@@ -177,6 +177,9 @@ class TransformersEngine:
             log_probs = logits.float().log_softmax(-1)
             return log_probs.gather(1, token_ids[1:, None])[:, 0].tolist()
 
+    def kv_pool_tokens(self) -> int:
+        return 0
+
     def notes(self) -> list[str]:
         return []
 

@@ -54,10 +54,11 @@ class Completion:
     experts: np.ndarray | None = None
     aborted: str | None = None  # the reason, if the request was aborted
     top: np.ndarray | None = None  # [tokens, top_log_probs, 2]: a log-prob and its token
+    cached_tokens: int = 0  # of the request's own, which the engine did not have to prefill
     may_move: bool = False  # its engine was interrupted, so that it can continue on an idle one
 
 
-@dataclass
+@dataclass(eq=False)
 class Affinity:
     """Remembers the engine that has a prompt cached, so that later requests prefer it."""
 

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
@@ -93,10 +94,12 @@ class Sampler:
         tokenizer: Any,
         stops: tuple[int, ...],
         engines: Engines,
+        kv_pools: Sequence[int] = (),
     ) -> None:
         self.shape = shape
         self.tokenizer = tokenizer
         self.engines = engines
+        self.kv_pools = kv_pools  # each engine's, in tokens, if episodes are admitted by them
         self.model_stops = stops
         self.context_limit = settings.context_limit(shape.max_positions)
         self.masks_older_tokens = settings.loop.mask_offpolicy_in_partial_rollout

@@ -164,6 +164,8 @@ class Phases:
         """Log where the iteration's time went, and refresh the report of the running job."""
         engines = self.roles.engines
         metrics = self.timings.metrics(rollout_id, engines.idle_seconds())
+        if self.settings.multi_turn and self.settings.engine.engine == "sglang":
+            metrics["perf/prefilled_tokens"] = engines.prefilled_tokens
         if engines.moves_responses:
             metrics["perf/moved_responses"] = engines.moved
         seconds_left = self.time_left.after_rollout(rollout_id, metrics["perf/step_time"])

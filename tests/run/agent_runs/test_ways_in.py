@@ -17,6 +17,7 @@ EVALUATE = "--eval-interval 2 --skip-eval-before-train --eval-prompt-data sums s
 TOOL = f"--tools {EXAMPLES}/calculator.py:calculator"
 AGENT = f"--custom-agent-function-path {EXAMPLES}/openai_agent.py:agent"
 PLUGIN = f"--custom-generate-function-path {EXAMPLES}/slime_plugin.py:generate"
+SMALL_POOL = "--sglang-max-total-tokens 1024"  # so that episodes wait for admission
 MARKUP = "</pre><script>alert(1)</script>"
 
 
@@ -34,7 +35,10 @@ def test_a_tool_fully_async_with_an_evaluation(tmp_path):
 
 
 def test_an_agent_in_partial_rollouts_colocated(tmp_path):
-    run = jobs.train(tmp_path, f"{JOB} {AGENT} --partial-rollout --colocate {EVALUATE}")
+    run = jobs.train(
+        tmp_path, f"{JOB} {AGENT} --partial-rollout --colocate {EVALUATE} {SMALL_POOL}"
+    )
+    assert run.series("perf/prefilled_tokens")[0] > 0
     assert_trained_on_sampled_tokens_alone(run)
     assert min(run.series("rollout/turns") + run.series("eval/sums/turns")) > 1.5
     assert run.series("rollout/samples_per_episode") == [1, 1]

@@ -63,6 +63,9 @@ class EpisodeSettings(Section):
     max_concurrent_episodes: PositiveInt | None = flag(
         None, "episodes that run at once (default: all; 1 for an OpenEnv URL)"
     )
+    admit_episodes: bool = flag(
+        True, "let episodes take turns only while their contexts fit the engines' KV pools"
+    )
     tool_call_parser: str | None = flag(
         None, "SGLang's parser of tool calls (default: the one that fits the chat template)"
     )
@@ -116,12 +119,24 @@ class EpisodeSettings(Section):
                 "--generate-tool-specs-path and --generate-execute-tool-function-path go together."
             )
 
+    def why_not_admitted(self, job: "Settings") -> str:
+        """Return why the job ignores --admit-episodes, or nothing if it does not."""
+        if not (job.multi_turn and job.has_engines):
+            return "the job generates no episodes of several turns"
+        if job.engine.engine == "transformers" or "disable_radix_cache" in job.engine.passthrough:
+            return "SGLang's prefix cache is not in use"
+        if job.engine.is_deterministic or job.layers.deterministic_mode:
+            return "a deterministic job's samples must not depend on timing"
+        return ""
+
     def components(self, job: "Settings") -> Iterator[Component]:
         yield Component(
             reads=["max_turns", "step_timeout", "max_concurrent_episodes", "tool_call_parser"],
             is_on=job.multi_turn,
             why_off="the job has single turns",
         )
+        why_off = self.why_not_admitted(job)
+        yield Component(reads=["admit_episodes"], is_on=not why_off, why_off=why_off)
         yield Component(
             reads=["max_turns"],
             is_on=self.chats or not job.plugins.generates,

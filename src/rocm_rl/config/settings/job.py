@@ -81,6 +81,10 @@ class Settings(FrozenModel):
         return self.engine.balance_engines and not self.engine.why_not_balanced(self)
 
     @property
+    def admits_episodes(self) -> bool:
+        return self.episodes.admit_episodes and not self.episodes.why_not_admitted(self)
+
+    @property
     def multi_turn(self) -> bool:
         """Say whether anything but the built-in single turn generates the samples."""
         episodes = self.episodes

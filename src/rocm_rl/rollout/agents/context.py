@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rocm_rl.rollout.agents.admission import Admission
 from rocm_rl.rollout.agents.ledger import Ledger
 from rocm_rl.rollout.completion import Affinity, Sampling
 from rocm_rl.rollout.data.chat import ChatTemplate
@@ -102,6 +103,7 @@ class Context:
         self._sampler = batch.sampler
         self._template = template
         self._affinity = Affinity()  # an episode's turns prefer the engine that cached the last
+        self._admission = Admission()
 
     @property
     def template(self) -> ChatTemplate:
@@ -112,6 +114,11 @@ class Context:
     def vocab_size(self) -> int:
         """Return the model's, which may be larger than the tokenizer's."""
         return self._sampler.shape.vocab
+
+    def under_admission(self, admission: Admission) -> AbstractContextManager[None]:
+        """Return a block in which the episode's turns wait for room in an engine's KV pool."""
+        self._admission = admission
+        return admission.episode(self._affinity)
 
     def decode(self, sample: Sample) -> str:
         return self._sampler.decode(sample)
@@ -141,7 +148,8 @@ class Context:
     async def write_unrecorded(self, turn: Sample, sampling: Sampling) -> None:
         """Generate like `write`. The audit masks these tokens unless they are put in the ledger."""
         with self.step_timer.paused():
-            await self._sampler.write([turn], sampling, self._affinity, self.gate)
+            async with self._admission.turn(turn, self._affinity):
+                await self._sampler.write([turn], sampling, self._affinity, self.gate)
 
     async def generate(
         self, sample: Sample, max_new_tokens: int | None = None, stop: Sequence[str] = ()

@@ -12,6 +12,7 @@ import numpy as np
 
 from rocm_rl.config.errors import RunError
 from rocm_rl.config.settings import Settings
+from rocm_rl.rollout.agents.admission import Admission
 from rocm_rl.rollout.agents.audit import audit
 from rocm_rl.rollout.agents.context import Context, EpisodeOver, StepTimer
 from rocm_rl.rollout.agents.env import Step, checked_step
@@ -34,7 +35,7 @@ LEFT_OUT = (
 
 
 class EpisodeRunner:
-    """Wraps a rollout function with the concurrency limit, the step timeout and the audit."""
+    """Wraps a rollout function with the limits on concurrency, the step timeout and the audit."""
 
     def __init__(
         self,
@@ -51,6 +52,8 @@ class EpisodeRunner:
         # Evaluation has its own slots, since the paused episodes of a streaming loop keep theirs.
         self._training_slots = _episode_slots(settings)
         self._evaluation_slots = _episode_slots(settings)
+        self._training_admission = Admission(sampler.kv_pools)
+        self._evaluation_admission = Admission(sampler.kv_pools)
 
     async def run(
         self, function: UncheckedRollout, sample: Sample, context: Context
@@ -59,13 +62,15 @@ class EpisodeRunner:
         episode = context.episode
         timeout = self._settings.episodes.step_timeout
         slots = self._evaluation_slots if sample.evaluation else self._training_slots
+        admission = self._evaluation_admission if sample.evaluation else self._training_admission
         async with slots:
             context.max_turns = self._settings.episodes.max_turns
             sample.episode = episode
             sample.messages = list(sample.prompt) if isinstance(sample.prompt, list) else []
             try:
-                work = function(sample, context)
-                returned = await with_step_timeout(work, context.step_timer, timeout)
+                with context.under_admission(admission):
+                    work = function(sample, context)
+                    returned = await with_step_timeout(work, context.step_timer, timeout)
                 samples = _checked_samples(returned)
             except UserCodeTimedOut as failure:
                 return self._fail(sample, episode, f"{failure} That is --step-timeout.", "timeout")

@@ -43,6 +43,7 @@ FLAGS_IGNORED_ON_RESUME = (
     "num_epoch",
     "step_timeout",
     "max_concurrent_episodes",
+    "admit_episodes",
     "rm_max_concurrency",
     "max_failure_rate",
     "eval_reward_key",

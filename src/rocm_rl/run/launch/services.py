@@ -125,7 +125,8 @@ def services(
             stack.callback(gc.unfreeze)
 
         stops = stop_tokens(sources.model, data.tokenizer)
-        sampler = Sampler(settings, run.shape, data.tokenizer, stops, roles.engines)
+        kv_pools = roles.engines.kv_pools()
+        sampler = Sampler(settings, run.shape, data.tokenizer, stops, roles.engines, kv_pools)
         generation, plugin_host = stack.enter_context(
             user_parts.start_generation(
                 settings,
