@@ -24,6 +24,7 @@ GPU_PARTS = {
         "parity",
         "streaming",
         "early-training",
+        "draft-lengths",
         "self-test",
         "suites",
     )

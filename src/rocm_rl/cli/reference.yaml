@@ -582,6 +582,11 @@ commands:
       rollout; SGLang puts some back if its KV pool fills. With routing replay, GatedDeltaNet or
       `--sglang-max-total-tokens`, only as many run as fit at full length.
     - >-
+      With `--sglang-speculative-algorithm EAGLE` and no length, the MTP layer drafts 3 tokens. It
+      drafts 1 from 32 requests on, or while few are accepted, and `rollout/spec_accept_rate` then
+      reads too low. The length is fixed with LoRA, GatedDeltaNet, routing replay, deterministic
+      inference, or an SGLang other than 0.5.17 and 1.0.1.
+    - >-
       SGLang flags under which the engine would sample from another policy are refused, such as
       `--sglang-quantization`, `--sglang-json-model-override-args` and
       `--sglang-preferred-sampling-params`. `--sglang-config` may describe only the trained model,

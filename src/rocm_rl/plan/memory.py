@@ -9,6 +9,7 @@ from rocm_rl.models.blocks import ModelBlocks
 from rocm_rl.models.lora.targets import adapter_parameters
 from rocm_rl.models.parameters import stored_bytes
 from rocm_rl.models.shape import Config, ModelShape, shape_of
+from rocm_rl.plan.draft_lengths import adaptive_lengths
 from rocm_rl.plan.model import Memory, Placement
 from rocm_rl.plan.trainer_memory import BYTES, longest_sample, trainer_memory
 from rocm_rl.rocm.host import GIB, Host
@@ -29,6 +30,8 @@ OWN_GPU_FRACTION = 0.85
 # Above this context length, SGLang cuts its fraction to this share, to leave AITER a workspace.
 AITER_CONTEXT = 8192
 AITER_SHARE = 0.85
+AITER_PARTITION = 256  # its workspace has an fp32 output for each so many tokens of the context
+DRAFT_GRAPH_BYTES = GIB // 2  # assumed for the graphs of one draft length
 # What stays on the GPU beside the weights of a trainer that is idle, but not offloaded.
 RESIDENT_PARTS = ("gradients", "optimizer", "reference", "teacher")
 
@@ -64,6 +67,9 @@ def _engine_costs(
     if "speculative_algorithm" in server:
         attention.append(blocks.attention)  # the draft model's layer
         logit_rows = server.number("speculative_num_draft_tokens", 4)
+    lengths = adaptive_lengths(server)
+    if lengths:
+        logit_rows = lengths[-1] + 1
 
     kv_width = sum(block.kv_cache_width(tp, config) for block in attention)
     kv_bytes = 1 if server.text("kv_cache_dtype").startswith("fp8") else dtype_bytes
@@ -78,6 +84,29 @@ def _engine_costs(
         state=state_bytes / tp * state_slots / stages,
         logits=shape.vocab * LOGIT_BYTES * logit_rows,
     )
+
+
+def _draft_length_bytes(server: ServerFlags, shape: ModelShape, requests: int) -> float:
+    """Return what --speculative-adaptive takes beyond a draft of one length.
+
+    Each length has its own graphs and attention backends. A backend holds buffers for every request
+    at the model's full context: Triton's are KV indices, and AITER's is a workspace.
+    """
+    lengths = adaptive_lengths(server)
+    if not lengths:
+        return 0
+    first = server.number("speculative_num_steps", lengths[len(lengths) // 2])
+    positions = requests * server.number("context_length", shape.max_positions)
+    workspace = BYTES["fp32"] * shape.heads * shape.head_dim / server.tp / AITER_PARTITION
+    if shape.latent:  # that kernel needs none
+        workspace = 0
+
+    total = 0.0
+    for length in set(lengths) - {first}:
+        backends = max(2, length + 1)  # one verifies, one follows that, and the others draft
+        indices = 8 * (length + 1)  # an int64 for each verified token
+        total += DRAFT_GRAPH_BYTES + backends * positions * max(indices, workspace)
+    return total
 
 
 def admits_by_length(settings: Settings, shape: ModelShape) -> bool:
@@ -136,9 +165,11 @@ def server_memory(
         share: the part of that fraction that the weights and the pools get.
     """
     costs = _engine_costs(server, config, tokens, dtype_bytes, adapter_bytes)
-    free = capacity - trainer_bytes - RUNTIME_BYTES - costs.prefill
+    most_requests = server.number("max_running_requests", demand)
+    draft_lengths = _draft_length_bytes(server, shape_of(config), most_requests)
+    free = capacity - trainer_bytes - RUNTIME_BYTES - costs.prefill - draft_lengths
     if fraction is None:
-        logits = server.number("max_running_requests", demand) * costs.logits
+        logits = most_requests * costs.logits
         largest = math.floor(100 * (free - logits) / capacity) / 100
         ceiling = _fraction_ceiling(server, costs, capacity, share, is_shared=bool(trainer_bytes))
         fraction = max(0.01, min(ceiling, largest))
@@ -168,6 +199,8 @@ def server_memory(
         "prefill": costs.prefill,
         "logits": running * costs.logits,
     }
+    if draft_lengths:
+        parts["draft_lengths"] = draft_lengths
     if workspace > 0:
         parts["attention_workspace"] = workspace
     peak = round(trainer_bytes + RUNTIME_BYTES + sum(parts.values()))

@@ -7,6 +7,7 @@ from rocm_rl.config.flags import Flags
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.parameters import active_parameters
 from rocm_rl.models.shape import ModelShape
+from rocm_rl.plan.draft_lengths import draft_length_flags
 from rocm_rl.plan.early_training import trains_early_by_default
 from rocm_rl.plan.layout import Layout, evaluate
 from rocm_rl.plan.model import Memory
@@ -135,7 +136,8 @@ def tuned_flags(layout: Layout, is_validated: bool = False) -> Flags:
 
     A validated job, which is a suite's or a launcher's, keeps its offloading and its pausing.
     """
-    flags = _micro_batch_flags(layout)
+    flags = draft_length_flags(layout.settings, layout.shape, layout.host)
+    flags |= _micro_batch_flags(layout.with_flags(flags))
     if not is_validated:
         flags |= resident_flags(layout.with_flags(flags))
         flags |= partial_rollout_flags(layout.with_flags(flags))

@@ -17,7 +17,7 @@ EVALUATE = "--eval-interval 2 --skip-eval-before-train --eval-prompt-data sums s
 TOOL = f"--tools {EXAMPLES}/calculator.py:calculator"
 AGENT = f"--custom-agent-function-path {EXAMPLES}/openai_agent.py:agent"
 PLUGIN = f"--custom-generate-function-path {EXAMPLES}/slime_plugin.py:generate"
-SMALL_POOL = "--sglang-max-total-tokens 1024"  # so that episodes wait for admission
+SMALL_POOL = "--sglang-max-total-tokens 1024"  # it leaves admission little room
 MARKUP = "</pre><script>alert(1)</script>"
 
 
