@@ -76,7 +76,7 @@ SCENARIOS = {
 def planned_run(model: Path, scenario: Scenario, flag: str) -> Run:
     flags = f"""
         --prompt-data prompts.jsonl --rm-type math --num-rollout 1 --debug-rollout-only
-        --rollout-num-gpus {ENGINES} --rollout-batch-size {scenario.prompts}
+        --no-layout-search --rollout-num-gpus {ENGINES} --rollout-batch-size {scenario.prompts}
         --n-samples-per-prompt {GROUP_SIZE} --rollout-max-response-len {scenario.max_length} {flag}
     """
     argv = ["--hf-checkpoint", str(model), *flags.split()]

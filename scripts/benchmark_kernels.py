@@ -37,7 +37,7 @@ STEPS = 3
 def plan_of(model: Path, length: int, flags: list[str]) -> Plan:
     groups = max(1, STEP_TOKENS // (GROUP * length))
     job = f"""--hf-checkpoint {model} --prompt-data - --rm-type math --num-rollout 1 --colocate
-        --full --no-save
+        --full --no-save --no-layout-search
         --rollout-batch-size {groups} --n-samples-per-prompt {GROUP}
         --rollout-max-prompt-len {PROMPT} --rollout-max-response-len {length - PROMPT}"""
     return make_plan([*job.split(), *flags], detect_host())

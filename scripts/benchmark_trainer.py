@@ -97,7 +97,7 @@ def main() -> None:
     folder = write_model(options.model, options.folder / Path(options.model).name)
     flags = ["--hf-checkpoint", str(folder)]
     flags += ["--prompt-data", "-", "--rm-type", "math", "--num-rollout", "1", "--colocate"]
-    flags += job_flags
+    flags += ["--no-layout-search", *job_flags]
     flags += ["--rollout-batch-size", str(options.samples), "--rollout-max-prompt-len", str(PROMPT)]
     runs = [
         make_plan([*flags, "--rollout-max-response-len", str(length - PROMPT)], host).runs[0]

@@ -30,7 +30,7 @@ def check_gradients(folder, ranks, cases):
     host = detect_host()
     runs = {}
     for name, flags in cases.items():
-        layout = f"--colocate --actor-num-gpus-per-node {ranks}"
+        layout = f"--no-layout-search --colocate --actor-num-gpus-per-node {ranks}"
         argv = shlex.split(f"{jobs.JOB} --rehearse --self-test {layout} {flags}")
         runs[name] = make_plan(argv, host, rehearse_for=target_host("mi355x")).self_test
         assert len(runs[name].placement.trainer) == ranks

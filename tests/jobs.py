@@ -77,7 +77,10 @@ def config_folder(family, parent):
     return parent
 
 
-def plan(flags="", target="cpu", model=QWEN3, stack=None, env=None, **options):
+def plan(flags="", target="cpu", model=QWEN3, stack=None, env=None, search=False, **options):
+    """Plan a small job. Without `search` it has the layout that its flags name, on any target."""
+    if not search and (target != "cpu" or options.get("rehearse_for")):
+        flags = f"--no-layout-search {flags}"
     argv = ["--hf-checkpoint", str(model), *shlex.split(f"{JOB} {flags}")]
     return make_plan(argv, target_host(target, stack), env=env or {}, **options)
 

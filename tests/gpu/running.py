@@ -15,7 +15,8 @@ PORTABLE = (
     "--sglang-cuda-graph-bs 1 16 --sglang-max-running-requests 16 "
     "--sglang-sleep-on-idle"
 )
-JOB = f"{jobs.JOB} --num-rollout 2 --rehearse --rehearse-for mi355x {PORTABLE}"
+REHEARSAL = "--rehearse --rehearse-for mi355x --no-layout-search"  # each test names its layout
+JOB = f"{jobs.JOB} --num-rollout 2 {REHEARSAL} {PORTABLE}"
 TP2 = "--tensor-model-parallel-size 2 --sequence-parallel"
 EAGLE = (
     "--sglang-speculative-algorithm EAGLE "

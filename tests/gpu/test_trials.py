@@ -63,7 +63,8 @@ def test_with_a_wrong_a_crashing_and_a_hanging_candidate_another_is_picked(
     lengths = "--rollout-max-prompt-len 128 --rollout-max-response-len 256"
     # Without Dynamo, as on ROCm, no healthy candidate compiles for long enough to pass for a hung
     # one.
-    plan = make_plan(f"{jobs.JOB} {MOE} {lengths} --full --disable-jit-fuser".split(), host)
+    flags = f"{jobs.JOB} {MOE} {lengths} --full --disable-jit-fuser --no-layout-search"
+    plan = make_plan(flags.split(), host)
     with RunFolder.open(FOLDER / "trials-injected") as folder:
         layers = with_chosen_kernels(plan, folder, Screen(sys.stdout)).runs[0].settings.layers
 

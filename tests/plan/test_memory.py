@@ -45,7 +45,7 @@ def test_an_sft_job_without_a_limit_is_told_the_planned_length():
 def test_sft_rows_that_do_not_fit_are_advised_a_flag_that_limits_them():
     flags = f"{SFT} {RECOMPUTE} --optimizer-cpu-offload --rollout-max-context-len 262000"
     [fault] = jobs.plan(flags, "h100:1", "Qwen/Qwen3.5-9B").blocking
-    assert "It fits with --rollout-max-context-len" in fault.fix
+    assert "it fits with --rollout-max-context-len" in fault.fix
 
 
 @pytest.mark.parametrize(("backend", "measured"), [("auto", 16.01), ("torch", 15.43)])
@@ -183,7 +183,8 @@ def test_on_rocm_72_colocated_roles_stay_resident_and_share_the_gpu():
 def test_what_does_not_fit_is_blocked_with_a_change_that_does(model, target, flags, change):
     [fault] = jobs.plan(flags, target, model).blocking
     assert fault.id == "does-not-fit"
-    assert fault.fix.startswith(f"It fits with {change}")
+    assert fault.fix.startswith("It fits with ")
+    assert change in fault.fix
     assert not jobs.plan(
         f"{flags} {re.sub(r'^It fits with |.$', '', fault.fix)}", target, model
     ).blocking

@@ -51,7 +51,7 @@ def test_busy_gpus_are_passed_over(node):
     )
     plan = make_plan(ARGV, host)
     assert plan.scale == "full"
-    assert plan.runs[0].env["HIP_VISIBLE_DEVICES"] == "0,2"
+    assert plan.runs[0].env["HIP_VISIBLE_DEVICES"] == "0,2,3"
 
 
 def describe_first_gpu(node, facts):
@@ -67,7 +67,7 @@ def test_a_cpx_partition_is_not_taken_for_a_whole_gpu(node):
     )
     assert (host.gpu.memory, host.describe()) == (24 << 30, "3 x 1/8 of mi300x")
     assert {"gpu-partitioned", "does-not-fit"} <= {
-        fault.id for fault in make_plan(ARGV, host).faults
+        fault.id for fault in make_plan([*ARGV, "--no-layout-search"], host).faults
     }
     assert "gpu-partitioned" in {fault.id for fault in doctor.examine(host, {})[1]}
 

@@ -121,7 +121,7 @@ def test_what_the_plan_chose_is_chosen_again_for_another_machine(tmp_path):
     }
     assert replan(config).scale == "rehearsal"
     full = replan(config, "--full", "mi355x:8")
-    assert full.runs[0].settings == jobs.plan(target="mi355x:8").runs[0].settings
+    assert full.runs[0].settings == jobs.plan(target="mi355x:8", search=True).runs[0].settings
 
 
 SECRETS = {

@@ -19,7 +19,7 @@ from rocm_rl.config.hub import cache_dir
 from rocm_rl.config.settings import LoraSettings
 from rocm_rl.plan.build import plan_for_this_host
 from rocm_rl.qualify.parity.job import check_parity
-from rocm_rl.qualify.parity.planning import plan_first_layers, plan_parity, single_turn_flags
+from rocm_rl.qualify.parity.planning import plan_first_layers, plan_job_parity
 from rocm_rl.run.report.run_folder import new_run_dir
 from rocm_rl.run.report.screen import Screen
 
@@ -44,16 +44,17 @@ def main(argv: list[str]) -> int:
     )
     parity_options, train_argv = parser.parse_known_args(argv)
     options, words = launch_options(train_argv)
-    flags = single_turn_flags(plugin_flags.parse(words), parity_options.max_new_tokens)
+    flags = plugin_flags.parse(words)
+    plan_on = partial(plan_job_parity, flags, parity_options.max_new_tokens)
 
     screen = Screen(sys.stderr if options.json else sys.stdout)
     if options.dry_run:
         host = chosen_host(options)
-        plan = plan_parity(flags, host)
+        plan = plan_on(host)
     else:
         clear_leftovers(screen.say)
         host = chosen_host(options)
-        plan = plan_for_this_host(partial(plan_parity, flags), host)
+        plan = plan_for_this_host(plan_on, host)
     _warn_of_unchecked_weights(flags, screen)
 
     with ExitStack() as stack:

@@ -63,11 +63,12 @@ def plan_command(words: list[str], host: Host, skipped: list[str]) -> Plan | Com
         is_async = file_name == "train_async.py"
         is_our_command = previous in ("rocm-rl", "rocm_rl") and word == "train"
         if is_our_command or (is_script and _is_our_script(Path(word))):
-            _, flags = launch_options(command.arguments)
+            launch, flags = launch_options(command.arguments)
             if is_async:
                 flags.insert(0, "--async")
             flags += _skip_flags(skipped)
-            return with_import_warnings(make_plan(flags, host, env={**os.environ, **variables}))
+            env = {**os.environ, **variables}
+            return with_import_warnings(make_plan(flags, host, env=env, run_dir=launch.run_dir))
         if is_script:
             return plan_foreign_job(command, host, asynchronous=is_async)
         previous = file_name

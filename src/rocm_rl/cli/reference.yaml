@@ -622,7 +622,8 @@ commands:
       rule protects debug dumps, `junit.xml`, `report -o`, and `latest_checkpointed_iteration.txt`.
   plan:
     - >-
-      `--target` is `mi300x`, `mi325x`, `mi350x`, `mi355x`, `h100`, `h200` or `cpu`. An AMD target is
+      `--target` is `mi300x`, `mi325x`, `mi350x`, `mi355x`, `h100`, `h200` or `cpu`. A count that is a
+      multiple of 8, as in `mi355x:32`, is so many GPUs in nodes of eight. An AMD target is
       assumed to have the versions and environment variables of our Docker image. The configs of
       the suites' models ship with the package, and a model's path that does not exist on this
       machine is matched to them by its last component. Where a model's parameters cannot be

@@ -26,7 +26,12 @@ def _planner(
 ) -> Callable[[Host], Plan]:
     rehearse_for = target_host(options.rehearse_for) if options.rehearse_for else None
     return partial(
-        make_plan, flags, recipe=recipe, rehearse_for=rehearse_for, from_launcher=from_launcher
+        make_plan,
+        flags,
+        recipe=recipe,
+        rehearse_for=rehearse_for,
+        from_launcher=from_launcher,
+        run_dir=options.run_dir,
     )
 
 

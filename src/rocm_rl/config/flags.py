@@ -49,6 +49,10 @@ def _flag_fields() -> Iterator[tuple[str, tuple[str, FieldInfo]]]:
 
 # Each of our flags, with the name of its section and its field.
 FIELDS = dict(_flag_fields())
+REQUIRED = [
+    name for name, (_, field) in FIELDS.items() if field.is_required() or name == "num_rollout"
+]
+DEFAULTS = {name: field.default for name, (_, field) in FIELDS.items() if not field.is_required()}
 # Flags of other frameworks that are accepted, and have no setting.
 FOREIGN = {*WITHOUT_EFFECT, *MODEL_SWITCHES, *MODEL_VALUES}
 
@@ -202,9 +206,9 @@ def without(flags: Flags, names: Collection[str]) -> Flags:
 
 def _require_mandatory_flags(flags: Flags) -> None:
     missing = []
-    for name, (_, field) in FIELDS.items():
-        is_required = field.is_required() or (name == "num_rollout" and "num_epoch" not in flags)
-        if is_required and name not in flags:
+    for name in REQUIRED:
+        is_replaced = name == "num_rollout" and "num_epoch" in flags
+        if name not in flags and not is_replaced:
             missing.append(option(name))
     if missing:
         raise UsageError(f"Missing {', '.join(missing)}.")
@@ -235,8 +239,4 @@ def to_settings(flags: Flags) -> Settings:
 
 def with_defaults(flags: Flags) -> Flags:
     """Return the flags, with the default of each one that was not given."""
-    defaults = {}
-    for name, (_, field) in FIELDS.items():
-        if not field.is_required():
-            defaults[name] = field.default
-    return defaults | flags
+    return DEFAULTS | flags

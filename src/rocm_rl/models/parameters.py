@@ -1,8 +1,9 @@
 """Parameter counts, FLOPs and stored sizes of a whole model, added up from its blocks."""
 
 import re
+from functools import lru_cache
 
-from rocm_rl.models.blocks import ModelBlocks
+from rocm_rl.models.blocks import ModelBlocks, blocks_of
 from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.shape import Config, ModelShape, shape_of, text_config
 
@@ -41,6 +42,7 @@ FLOPS_PER_MULTIPLY_ADD = 6  # 2 in the forward pass and 4 in the backward pass
 FORWARD_SHARE = 1 / 3  # of the FLOPs of a forward and a backward pass
 
 
+@lru_cache(maxsize=32)
 def text_parameters(shape: ModelShape, mtp: bool = False) -> int:
     """Return the parameters of the text model, with or without its MTP layers."""
     blocks = ModelBlocks(shape)
@@ -51,6 +53,7 @@ def text_parameters(shape: ModelShape, mtp: bool = False) -> int:
     return in_layers + tables * shape.vocab * shape.hidden + final_norm
 
 
+@lru_cache(maxsize=32)
 def active_parameters(shape: ModelShape) -> float:
     """Return the parameters of the decoder's layers that one token meets."""
     layers = ModelBlocks(shape).layers
@@ -78,7 +81,7 @@ def training_flops(shape: ModelShape, lengths: list[tuple[int, int]]) -> float:
 def stored_parameters(config: Config) -> int:
     """Return all that the published checkpoint holds, including parts that are never trained."""
     shape = shape_of(config)
-    blocks = ModelBlocks(shape)
+    blocks = blocks_of(shape)
     total = text_parameters(shape, mtp=True)
     total += shape.mtp_layers * blocks.mtp.copied_parameters
     for layer in blocks.layers + blocks.mtp_layers:

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +99,10 @@ class ModelShape(_Frozen):
     experts: Experts | None
     unsupported: tuple[str, ...]  # settings that the trainer would silently get wrong
 
+    def __hash__(self) -> int:
+        """Hash a few fields, since `rope` has no hash. The planner caches sums by shape."""
+        return hash((self.family, self.layers, self.hidden))
+
     def has_experts(self, layer: int) -> bool:
         if not self.experts or layer < self.experts.first_k_dense_replace:
             return False
@@ -135,7 +140,7 @@ def text_config(config: Config) -> Config:
 def shape_of(config: Config) -> ModelShape:
     """Return the model's shape, or raise a `UsageError` that says what is wrong with the config."""
     try:
-        return _parse_shape(config)
+        return _shape_of_json(json.dumps(config))
     except KeyError as error:
         problem = f"lacks {error}"
     except ValidationError as error:
@@ -144,6 +149,12 @@ def shape_of(config: Config) -> ModelShape:
     except (TypeError, AttributeError, ZeroDivisionError, IndexError) as error:
         problem = f"has a value of the wrong kind: {error}"
     raise UsageError(f"The model's config.json {problem}.")
+
+
+@lru_cache(maxsize=32)
+def _shape_of_json(text: str) -> ModelShape:
+    """Parse a config only once. The layout search asks for its shape thousands of times."""
+    return _parse_shape(json.loads(text))
 
 
 def _parse_shape(config: Config) -> ModelShape:

@@ -2,7 +2,7 @@
 
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import Settings
-from rocm_rl.models.blocks import ModelBlocks
+from rocm_rl.models.blocks import blocks_of
 from rocm_rl.models.shape import ModelShape
 
 TRITON_HEAD_SIZES = (64, 128)
@@ -16,7 +16,7 @@ OWN_ATTENTION = {
 
 def _obstacle_to_packed_attention(settings: Settings, shape: ModelShape) -> str | None:
     """Return what keeps a job from attending to all its sequences in one call, if anything."""
-    attention = ModelBlocks(shape).attention
+    attention = blocks_of(shape).attention
     if settings.batching.qkv_format != "thd":
         return "--qkv-format bshd"
     if settings.parallel.context_parallel_size > 1:
@@ -36,7 +36,7 @@ def _unsupported_feature(backend: str, settings: Settings, shape: ModelShape) ->
     """Return a feature of the job that this kernel of our attention layer lacks, if any."""
     if backend == "sdpa":
         return None
-    head_size = ModelBlocks(shape).attention.value_dim
+    head_size = blocks_of(shape).attention.value_dim
     if backend == "triton" and head_size not in TRITON_HEAD_SIZES:
         return f"heads of size {head_size}"
     return _obstacle_to_packed_attention(settings, shape)

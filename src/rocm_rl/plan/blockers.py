@@ -35,10 +35,9 @@ def engine_tp_faults(server: ServerFlags, shape: ModelShape) -> list[ApplicableF
     return _tp_faults("The engine's TP", attention_tp, sizes, shape.heads)
 
 
-def job_tp_faults(
+def trainer_tp_faults(
     settings: Settings, shape: ModelShape, is_native: bool = True
 ) -> list[ApplicableFault]:
-    """Return the faults of the trainer's tensor parallelism, and of the engines'."""
     tp = settings.parallel.tensor_model_parallel_size
     sizes = ModelBlocks(shape).tp_split_sizes()
     # Other frameworks pad the vocabulary, and let several ranks share a KV head.
@@ -46,7 +45,14 @@ def job_tp_faults(
         sizes["vocabulary"] = shape.vocab
     elif tp % shape.kv_heads == 0:
         sizes.pop("KV heads", None)
-    trainer_faults = _tp_faults("TP", tp, sizes, shape.heads)
+    return _tp_faults("TP", tp, sizes, shape.heads)
+
+
+def job_tp_faults(
+    settings: Settings, shape: ModelShape, is_native: bool = True
+) -> list[ApplicableFault]:
+    """Return the faults of the trainer's tensor parallelism, and of the engines'."""
+    trainer_faults = trainer_tp_faults(settings, shape, is_native)
     return trainer_faults + engine_tp_faults(ServerFlags.of_job(settings), shape)
 
 
@@ -68,4 +74,15 @@ def too_few_gpus(host: Host, needed: int) -> list[ApplicableFault]:
     cause = f"Too few GPUs: the job needs {needed}, and {free} are free."
     if host.busy_gpus:
         cause += f" GPU {', '.join(host.busy_gpus)}: in use by other processes."
+    return [describe_fault("too-few-gpus", "blocking", cause=cause)]
+
+
+def too_few_nodes(host: Host, needed: int) -> list[ApplicableFault]:
+    """Return a fault if a target of several nodes has too few.
+
+    A single host stands for each node of a Ray cluster, whose size is known only at the launch.
+    """
+    if host.nodes == 1 or needed <= host.nodes:
+        return []
+    cause = f"Too few GPUs: the job needs {needed} nodes, and the target has {host.nodes}."
     return [describe_fault("too-few-gpus", "blocking", cause=cause)]

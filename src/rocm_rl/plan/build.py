@@ -1,12 +1,13 @@
 """Make the `Plan` of a training job.
 
-parse -> resolve (defaults, workarounds, rules) -> tune -> shrink, in a rehearsal -> Plan
+parse -> resolve (defaults, layout, workarounds, rules) -> tune -> shrink, in a rehearsal -> Plan
 """
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from rocm_rl.config import flags as flag_io
 from rocm_rl.config import plugin_flags
@@ -17,7 +18,7 @@ from rocm_rl.models.parameters import known_parameters
 from rocm_rl.models.shape import is_hub_id, read_config
 from rocm_rl.plan import blockers, notes, processes, rehearsal, rehearsal_layout, tuning
 from rocm_rl.plan.engines import plan_engines
-from rocm_rl.plan.fixes import job_memory_faults
+from rocm_rl.plan.fixes import does_not_fit
 from rocm_rl.plan.forecast.ranges import forecast_of
 from rocm_rl.plan.job_warnings import job_warnings
 from rocm_rl.plan.kernel_trials import kernel_notes
@@ -26,6 +27,8 @@ from rocm_rl.plan.model import ModelSummary, Plan, Run
 from rocm_rl.plan.needs import download_bytes, needs_of
 from rocm_rl.plan.residency import RESIDENT
 from rocm_rl.plan.resolve import ResolvedJob, resolve_job
+from rocm_rl.plan.search.advice import what_would_fit
+from rocm_rl.plan.search.choice import LayoutChoice
 from rocm_rl.plan.self_test import self_test_flags
 from rocm_rl.plan.unused_flags import flags_without_effect
 from rocm_rl.rocm import shared_gpu
@@ -55,12 +58,15 @@ def make_plan(
     rehearse_for: Host | None = None,
     env: Mapping[str, str] = os.environ,
     from_launcher: bool = False,
+    run_dir: Path | None = None,
 ) -> Plan:
     """Plan a training job, or raise a `UsageError` with all that is wrong with it.
 
     `argv` is the user's, and overrides a workaround. `recipe` is a suite's, and yields to one.
     A rehearsal runs the job as it would be planned for `rehearse_for`, with its workarounds.
+    `run_dir` is the run's folder, in which --load may name a checkpoint.
     """
+    is_validated = from_launcher or bool(recipe)
     problems = Problems()
     user_flags = plugin_flags.parse(argv, problems)
     resolve = partial(
@@ -71,6 +77,8 @@ def make_plan(
         rehearse_for=rehearse_for,
         env=env,
         problems=problems,
+        is_validated=is_validated,
+        run_dir=run_dir,
     )
     with problems.collecting():
         job = resolve()
@@ -78,9 +86,9 @@ def make_plan(
 
     keeps_fraction = MEMORY_FRACTION in user_flags
     layout = Layout(job.flags, job.config, job.target, keeps_memory_fraction=keeps_fraction)
-    tuned_flags = tuning.tuned_flags(layout, is_validated=from_launcher or bool(recipe))
+    tuned_flags = tuning.tuned_flags(layout, is_validated)
     if RESIDENT.items() <= tuned_flags.items():  # the workarounds for offloading no longer apply
-        job = resolve(chosen_flags=RESIDENT)
+        job = resolve(chosen_flags=RESIDENT, layout_choice=job.layout_choice)
         layout = replace(layout, flags=job.flags)
     layout = layout.with_flags(tuned_flags)
     if job.is_full_scale:
@@ -104,7 +112,10 @@ def _full_scale_run(job: ResolvedJob, layout: Layout, tuned_flags: Flags) -> _Ma
     _require_installed(layout.settings, job.host)
     run = _make_run(job, layout).model_copy(update={"converted_copies": job.converted_copies})
     faults = blockers.too_few_gpus(job.host, run.placement.per_node)
-    faults += job_memory_faults(layout, run.memory)
+    faults += blockers.too_few_nodes(job.host, run.placement.nodes)
+    if not run.memory.fits:
+        fix = what_would_fit(job.draft, layout, run.memory, was_searched=bool(job.layout_choice))
+        faults.append(does_not_fit(run.memory, fix))
     run_notes = notes.chosen_flag_notes(tuned_flags, layout.flags, run)
     run_notes += notes.idle_gpu_notes(run, job.host)
     return _MainRun(layout=layout, run=run, faults=faults, notes=run_notes)
@@ -114,6 +125,8 @@ def _rehearsal_run(job: ResolvedJob, full_layout: Layout) -> _MainRun:
     flags = rehearsal_layout.fit_platform(full_layout.flags, job.host)
     if "dtype" in job.given_flags:
         flags["dtype"] = job.given_flags["dtype"]
+    if "ray_address" not in job.given_flags:  # a target of several nodes has implied it
+        flags.pop("ray_address", None)
     fitted = rehearsal_layout.fit_parallelism(flag_io.to_settings(flags), job.host)
     layout = replace(
         full_layout, flags=flags | fitted.flags, host=job.host, on_one_gpu=fitted.on_one_gpu
@@ -153,7 +166,8 @@ def _make_run(job: ResolvedJob, layout: Layout) -> Run:
     flags = flag_io.without(layout.flags, ["scale"])
     if tuning.supports_fast_engine(layout.settings, host):
         flags.setdefault("fast_engine", True)
-    layout = replace(layout, flags=flags)
+    # The layout is settled by now. Only the command still needs the search's switch.
+    layout = replace(layout, flags=flag_io.without(flags, ["layout_search"]))
     settings = layout.settings
 
     evaluation = evaluate(layout)
@@ -207,7 +221,8 @@ def _model_download_bytes(job: ResolvedJob) -> int:
 
 
 def _assemble_plan(job: ResolvedJob, main: _MainRun) -> Plan:
-    run = main.run
+    choice = job.layout_choice or LayoutChoice()
+    run = main.run.model_copy(update={"alternatives": choice.alternatives})
     faults = job.faults + main.faults
     if not any(fault.action == "blocking" for fault in faults):
         run = run.model_copy(update={"forecast": forecast_of(run, job.host)})
@@ -220,6 +235,8 @@ def _assemble_plan(job: ResolvedJob, main: _MainRun) -> Plan:
         family=main.layout.shape.family,
         parameters=known_parameters(job.config),
     )
+    plan_notes = job.notes + choice.notes + main.notes
+    plan_notes += notes.run_notes(job.given_flags, run) + kernel_notes(run)
     return Plan(
         command=COMMAND + flag_io.render(job.given_flags),
         scale=run.scale,
@@ -231,7 +248,7 @@ def _assemble_plan(job: ResolvedJob, main: _MainRun) -> Plan:
         faults=faults,
         avoided=job.workarounds.avoided,
         warnings=job.workarounds.warnings + job_warnings(given, run, job.host),
-        notes=job.notes + main.notes + notes.run_notes(job.given_flags, run) + kernel_notes(run),
+        notes=plan_notes,
         without_effect=flags_without_effect(job.given_flags, run),
         dropped=dropped,
         job_flags=job.rerun_flags,

@@ -62,6 +62,8 @@ def with_host_defaults(flags: Flags, host: Host) -> Flags:
     uses_te = flags["transformer_impl"] == "transformer_engine"
     flags.setdefault("gradient_accumulation_fusion", uses_te and "wgrad_extension" in host.stack)
     flags.setdefault("qkv_format", "thd")
+    if host.nodes > 1:
+        flags.setdefault("ray_address", "auto")
     return flags
 
 

@@ -1,7 +1,11 @@
-"""Search for the smallest change of flags that makes a job or a server fit in GPU memory."""
+"""Search for the smallest change of flags that makes a job or a server fit in GPU memory.
+
+Our own jobs take only the fixes of `memory_flag_fixes` from here, since search/ finds their layout.
+"""
 
 import shlex
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, combinations, product
 
 from rocm_rl.config.errors import UsageError
@@ -43,18 +47,15 @@ def _smaller_micro_batches(settings: Settings) -> Fix:
     return [{"max_tokens_per_gpu": max(1, tokens // factor)} for factor in FACTORS]
 
 
-def _shorter_samples(settings: Settings) -> Fix:
+def shorter_samples(settings: Settings) -> Fix:
     if settings.multi_turn or settings.algorithm.is_supervised:
         return [{"rollout_max_context_len": tokens} for tokens in CONTEXT_LIMITS]
     tokens = settings.rollout.rollout_max_response_len
     return [{"rollout_max_response_len": max(1, tokens // factor)} for factor in (2, 4)]
 
 
-def job_fixes(settings: Settings, memory: Memory) -> list[Fix]:
-    """Return a job's candidate fixes, from those that cost speed to those that change training."""
-    tp = settings.parallel.tensor_model_parallel_size
-    engine_tp = settings.resources.rollout_num_gpus_per_engine
-    trainer_gpus, _ = gpu_counts(settings)
+def memory_flag_fixes(settings: Settings, memory: Memory) -> list[Fix]:
+    """Return the candidate fixes that leave a job's layout and its training as they are."""
     recompute = {
         "recompute_granularity": "full",
         "recompute_method": "uniform",
@@ -65,6 +66,16 @@ def job_fixes(settings: Settings, memory: Memory) -> list[Fix]:
         [{"sglang_max_running_requests": ["16"]}],
         [recompute],
         _smaller_micro_batches(settings),
+    ]
+
+
+def _foreign_job_fixes(settings: Settings, memory: Memory) -> list[Fix]:
+    """Return all candidate fixes, from those that cost speed to those that change training."""
+    tp = settings.parallel.tensor_model_parallel_size
+    engine_tp = settings.resources.rollout_num_gpus_per_engine
+    trainer_gpus, _ = gpu_counts(settings)
+    return [
+        *memory_flag_fixes(settings, memory),
         [
             {"tensor_model_parallel_size": tp * factor, "sequence_parallel": True}
             for factor in FACTORS
@@ -72,7 +83,7 @@ def job_fixes(settings: Settings, memory: Memory) -> list[Fix]:
         [{"optimizer_cpu_offload": True, "use_precision_aware_optimizer": True}],
         [{"rollout_num_gpus_per_engine": engine_tp * factor} for factor in FACTORS],
         [{"actor_num_gpus_per_node": trainer_gpus * factor} for factor in FACTORS],
-        _shorter_samples(settings),
+        shorter_samples(settings),
     ]
 
 
@@ -100,6 +111,27 @@ def _smallest_change(fixes: list[Fix], can_run_with: Callable[[Flags], bool]) ->
     return None
 
 
+def _job_can_run_with(layout: Layout, change: Flags) -> bool:
+    return evaluate(layout.with_flags(change)).can_run
+
+
+def smallest_job_change(layout: Layout, fixes: list[Fix]) -> Flags | None:
+    return _smallest_change(fixes, partial(_job_can_run_with, layout))
+
+
+def does_not_fit(memory: Memory, fix: str) -> ApplicableFault:
+    """Return the fault of a job or a server whose `memory` does not fit."""
+    capacity = memory.capacity or 0
+    if memory.peak > capacity:
+        cause = f"The job needs {memory.peak / GIB:.0f} GiB on a GPU that has {capacity / GIB:.0f}."
+    else:
+        cause = (
+            f"A memory fraction of {memory.mem_fraction_static} "
+            "does not hold the engine's weights and one request."
+        )
+    return describe_fault("does-not-fit", "blocking", cause=cause, fix=fix)
+
+
 def memory_faults(
     memory: Memory,
     fixes: list[Fix],
@@ -112,30 +144,16 @@ def memory_faults(
     """
     if memory.fits or not memory.capacity:
         return []
-    if memory.peak > memory.capacity:
-        cause = (
-            f"The job needs {memory.peak / GIB:.0f} GiB "
-            f"on a GPU that has {memory.capacity / GIB:.0f}."
-        )
-    else:
-        cause = (
-            f"A memory fraction of {memory.mem_fraction_static} "
-            "does not hold the engine's weights and one request."
-        )
-
     change = _smallest_change(fixes, can_run_with)
     if change:
         words = [word.replace("--sglang-", sglang_prefix) for word in render(change)]
         fix = f"It fits with {shlex.join(words)}."
     else:
         fix = "No small change makes it fit. It needs more GPUs, or larger ones."
-    return [describe_fault("does-not-fit", "blocking", cause=cause, fix=fix)]
+    return [does_not_fit(memory, fix)]
 
 
-def job_memory_faults(layout: Layout, memory: Memory) -> list[ApplicableFault]:
-    """Return a fault if a training job does not fit. `memory` is that of `layout`."""
-
-    def can_run_with(change: Flags) -> bool:
-        return evaluate(layout.with_flags(change)).can_run
-
-    return memory_faults(memory, job_fixes(layout.settings, memory), can_run_with)
+def foreign_job_memory_faults(layout: Layout, memory: Memory) -> list[ApplicableFault]:
+    """Return a fault if another framework's job does not fit. `memory` is that of `layout`."""
+    fixes = _foreign_job_fixes(layout.settings, memory)
+    return memory_faults(memory, fixes, partial(_job_can_run_with, layout))

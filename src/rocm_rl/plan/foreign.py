@@ -233,7 +233,7 @@ def plan_foreign_job(command: ForeignCommand, host: Host, asynchronous: bool) ->
     user_flags, unreadable = _parse_leniently(command.arguments)
     host = _with_visible_gpus(host, command)
     flags = ASSUMED_FLAGS | {"async": asynchronous} | user_flags
-    if flags.get("actor_num_nodes", 1) > 1:  # `host` then stands for each node
+    if flags.get("actor_num_nodes", 1) > 1 or host.nodes > 1:  # `host` then stands for each node
         flags = {"ray_address": "auto", "actor_num_gpus_per_node": 8} | flags
     settings = flag_io.to_settings(flags)
     config, notes = model_config(settings.model.hf_checkpoint)
@@ -258,8 +258,9 @@ def plan_foreign_job(command: ForeignCommand, host: Host, asynchronous: bool) ->
     knows_stages = not any("pipeline" in name for name in unreadable)
     faults = blockers.job_tp_faults(settings, shape, is_native=False)
     faults += blockers.too_few_gpus(host, evaluation.gpus_per_node)
+    faults += blockers.too_few_nodes(host, evaluation.placement.nodes)
     faults += blockers.megatron_split_faults(settings, shape, check_stages=knows_stages)
-    faults += fixes.job_memory_faults(layout, evaluation.memory)
+    faults += fixes.foreign_job_memory_faults(layout, evaluation.memory)
 
     if unreadable:
         notes.append(f"Passed over: {' '.join(unreadable)}.")

@@ -57,8 +57,12 @@ class LayoutEvaluation:
     placement: Placement
     gpus_per_node: int
     memory: Memory
-    problems: list[str]  # all but a lack of memory, which `memory.fits` shows
     layout: Layout = field(repr=False)
+
+    @cached_property
+    def problems(self) -> list[str]:
+        """All that keeps it from running, but a lack of memory, which `memory.fits` shows."""
+        return _find_problems(self.layout, self.gpus_per_node, self.placement.nodes)
 
     @property
     def can_run(self) -> bool:
@@ -98,8 +102,7 @@ def evaluate(layout: Layout) -> LayoutEvaluation:
         layout.keeps_memory_fraction,
         native=layout.is_native,
     )
-    problems = _find_problems(layout, gpus_per_node)
-    return LayoutEvaluation(placement, gpus_per_node, memory, problems, layout)
+    return LayoutEvaluation(placement, gpus_per_node, memory, layout)
 
 
 def _place(layout: Layout) -> Placement:
@@ -129,10 +132,11 @@ def _settings_for_memory(layout: Layout) -> Settings:
     return settings.model_copy(update={"episodes": EpisodeSettings(), "plugins": PluginSettings()})
 
 
-def _find_problems(layout: Layout, gpus_per_node: int) -> list[str]:
+def _find_problems(layout: Layout, gpus_per_node: int, nodes: int) -> list[str]:
     faults = blockers.job_tp_faults(layout.settings, layout.shape, is_native=layout.is_native)
     problems = []
     if layout.is_native and not faults:  # the rules assume that TP divides the heads
         problems = job_problems(layout.settings, layout.shape)
     faults += blockers.too_few_gpus(layout.host, gpus_per_node)
+    faults += blockers.too_few_nodes(layout.host, nodes)
     return problems + [fault.cause for fault in faults]

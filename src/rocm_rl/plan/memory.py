@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
-from rocm_rl.models.blocks import ModelBlocks
+from rocm_rl.models.blocks import blocks_of
 from rocm_rl.models.lora.targets import adapter_parameters
 from rocm_rl.models.parameters import stored_bytes
 from rocm_rl.models.shape import Config, ModelShape, shape_of
@@ -58,7 +58,7 @@ def _engine_costs(
 ) -> EngineCosts:
     """Return the costs of an engine whose requests have `tokens` tokens each."""
     shape = shape_of(config)
-    blocks = ModelBlocks(shape)
+    blocks = blocks_of(shape)
     tp = server.tp
     stages = server.number("pp_size", 1)
 
@@ -118,7 +118,7 @@ def admits_by_length(settings: Settings, shape: ModelShape) -> bool:
     if "max_running_requests" in passthrough or "max_total_tokens" in passthrough:
         return False
     # A recurrent state takes the same room at any length.
-    if ModelBlocks(shape).has_recurrent_state:
+    if blocks_of(shape).has_recurrent_state:
         return False
     # A request that was put back is prefilled again, and may then get other experts.
     return not settings.algorithm.use_rollout_routing_replay

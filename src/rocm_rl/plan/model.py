@@ -118,6 +118,14 @@ class Forecast(BaseModel, frozen=True):
     basis: list[str]  # sentences on what is assumed, and what is left out
 
 
+class Alternative(BaseModel, frozen=True):
+    """A layout that fits too, and that the search passed over."""
+
+    flags: list[str]
+    relative_time: float  # its step, as a multiple of the chosen layout's
+    faults: list[str]  # the known faults that it meets, and the chosen layout does not
+
+
 class Run(BaseModel, frozen=True):
     """One launch of the cluster."""
 
@@ -138,6 +146,7 @@ class Run(BaseModel, frozen=True):
     forecast: Forecast | None = None  # None in a rehearsal, and for a job that cannot run
     # Megatron conversions that must equal the model's weights, by the flag that named each.
     converted_copies: dict[str, str] = {}
+    alternatives: list[Alternative] = []  # the next best layouts
 
 
 class ModelSummary(BaseModel, frozen=True):

@@ -3,13 +3,15 @@
 import shutil
 from collections import Counter
 from pathlib import Path
+from typing import Protocol
 
 from rocm_rl.config.errors import RunError
 from rocm_rl.config.hub import cached_bytes, folder_of, hub_cache
+from rocm_rl.config.settings import Settings
 from rocm_rl.models.lora.targets import adapter_parameters
 from rocm_rl.models.parameters import stored_bytes, text_parameters
-from rocm_rl.models.shape import Config, is_hub_id
-from rocm_rl.plan.model import Needs, Plan, PlanBase, Run
+from rocm_rl.models.shape import Config, ModelShape, is_hub_id
+from rocm_rl.plan.model import Memory, Needs, Placement, Plan, PlanBase, Run
 from rocm_rl.plan.saving import most_checkpoints, scheduled_saves
 from rocm_rl.plan.trainer_memory import BYTES, optimizer_bytes
 from rocm_rl.rocm.host import GIB, Host
@@ -18,6 +20,19 @@ from rocm_rl.rocm.host import GIB, Host
 GPU_RANK_BYTES = 2 * GIB
 CPU_RANK_BYTES = GIB // 2
 HOW_TO_OVERRIDE = "--skip-space-check starts it anyway."
+
+
+class PlacedJob(Protocol):
+    """The parts of a `Run` that its host's memory depends on. The layout search has only these."""
+
+    @property
+    def settings(self) -> Settings: ...
+    @property
+    def shape(self) -> ModelShape: ...
+    @property
+    def placement(self) -> Placement: ...
+    @property
+    def memory(self) -> Memory: ...
 
 
 def format_gb(size: float) -> str:
@@ -43,17 +58,17 @@ def download_bytes(names: list[str | None], config: Config, host: Host) -> int:
     return total
 
 
-def _model_parameters(run: Run) -> int:
+def _model_parameters(run: PlacedJob) -> int:
     return text_parameters(run.shape, mtp=run.settings.algorithm.enable_mtp_training)
 
 
-def _trained_parameters(run: Run) -> int:
+def _trained_parameters(run: PlacedJob) -> int:
     if run.settings.lora.lora_rank:
         return sum(adapter_parameters(run.shape, run.settings.lora))
     return _model_parameters(run)
 
 
-def checkpoint_bytes(run: Run) -> int:
+def checkpoint_bytes(run: PlacedJob) -> int:
     """Return the size of one checkpoint: the trained weights and their optimizer state."""
     settings = run.settings
     per_parameter = BYTES[settings.model.dtype] + optimizer_bytes(settings.optimizer)
@@ -91,16 +106,16 @@ def _export_bytes(run: Run) -> int:
     return exports * _model_parameters(run) * BYTES[dtype]
 
 
-def _trainer_ranks_on_node(run: Run) -> int:
+def _trainer_ranks_on_node(run: PlacedJob) -> int:
     return len(run.placement.trainer) // run.settings.resources.actor_num_nodes
 
 
-def _optimizer_bytes_on_node(run: Run) -> int:
+def _optimizer_bytes_on_node(run: PlacedJob) -> int:
     total = _trained_parameters(run) * optimizer_bytes(run.settings.optimizer)
     return total // run.settings.resources.actor_num_nodes
 
 
-def _offloaded_bytes(run: Run) -> int:
+def _offloaded_bytes(run: PlacedJob) -> int:
     """Return what one node's trainer ranks offload while the engines generate."""
     settings = run.settings
     if not run.placement.offload_trainer:
@@ -121,7 +136,7 @@ def _offload_folder_bytes(run: Run) -> int:
     return total
 
 
-def _checkpoint_staging_bytes(run: Run) -> int:
+def _checkpoint_staging_bytes(run: PlacedJob) -> int:
     """Return one node's part of a checkpoint. The ranks of one replica copy it all to the host."""
     parallel = run.settings.parallel
     writers = max(parallel.model_ranks, parallel.expert_ranks)
@@ -129,7 +144,7 @@ def _checkpoint_staging_bytes(run: Run) -> int:
     return checkpoint_bytes(run) * writers_on_node // writers
 
 
-def _host_bytes(run: Run) -> int:
+def host_bytes(run: PlacedJob) -> int:
     """Return the host memory that the job needs on the trainer's first node."""
     settings = run.settings
     placement = run.placement
@@ -165,7 +180,7 @@ def needs_of(runs: list[Run], downloads: int) -> Needs:
     offloaded = max(_offload_folder_bytes(run) for run in runs)
     return Needs(
         disk_bytes=downloads + checkpoints + exports + offloaded,
-        host_bytes=max(_host_bytes(run) for run in runs),
+        host_bytes=max(host_bytes(run) for run in runs),
         download_bytes=downloads,
     )
 

@@ -47,7 +47,20 @@ def _fraction_with_margin(memory: Memory, capacity: int) -> Flags:
     return {MEMORY_FRACTION: [str(max(1, percent) / 100)]}
 
 
-def _engine_can_restart(memory: Memory, capacity: int) -> bool:
+def margin_flags(layout: Layout) -> Flags:
+    """Return a lower memory fraction for a searched job whose engines would fill the GPU."""
+    gpu = layout.host.gpu
+    if not gpu or layout.keeps_memory_fraction or not layout.settings.resources.layout_search:
+        return {}
+    memory = evaluate(layout).memory
+    if not (memory.engine and memory.fits):
+        return {}
+    flags = _fraction_with_margin(memory, gpu.memory)
+    lowered = evaluate(layout.with_flags(flags)).memory
+    return flags if lowered.fits and lowered.peak < memory.peak else {}
+
+
+def engine_can_restart(memory: Memory, capacity: int) -> bool:
     """Say whether an engine can start beside the trainer. It takes its fraction of what is free."""
     free = capacity - RUNTIME_BYTES - sum(memory.trainer.values())
     one_request = memory.engine["kv_pool"] / max(1, memory.requests_that_fit or 0)
@@ -72,7 +85,7 @@ def resident_flags(layout: Layout) -> Flags:
         flags |= _fraction_with_margin(memory, gpu.memory)
         memory = evaluate(layout.with_flags(flags)).memory
     has_margin = memory.fits and memory.peak <= (1 - MARGIN) * gpu.memory
-    if not (has_margin and _engine_can_restart(memory, gpu.memory)):
+    if not (has_margin and engine_can_restart(memory, gpu.memory)):
         return {}
 
     # If the pool is too small either way, staying resident must not make it smaller still.

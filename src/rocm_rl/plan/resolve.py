@@ -1,10 +1,12 @@
 """Turn the flags that a user gave into the complete flags of a valid job, or refuse the job."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
-from rocm_rl.config.errors import Problems, RunError
+from rocm_rl.config.errors import Problems, RunError, UsageError
 from rocm_rl.config.flags import Flags, to_settings
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.shape import Config, read_config, shape_of
@@ -12,12 +14,15 @@ from rocm_rl.plan import blockers, converted, defaults
 from rocm_rl.plan.attention_kernels import check_named_attention
 from rocm_rl.plan.corrections import with_default_corrections
 from rocm_rl.plan.facts import training_facts
+from rocm_rl.plan.layout import MEMORY_FRACTION, Layout
 from rocm_rl.plan.model_flags import model_flag_problems
 from rocm_rl.plan.placement import require_gpus
 from rocm_rl.plan.rules import family_problems, job_problems
 from rocm_rl.plan.saving import default_saving
+from rocm_rl.plan.search.choice import LayoutChoice, choose_layout
+from rocm_rl.plan.search.draft import Draft
 from rocm_rl.plan.start_weights import check_local_weights
-from rocm_rl.plan.workarounds import Workarounds, Workload, find_workarounds
+from rocm_rl.plan.workarounds import Workarounds, Workload
 from rocm_rl.rocm.catalogue import ApplicableFault
 from rocm_rl.rocm.host import Host
 
@@ -28,7 +33,7 @@ class ResolvedJob:
 
     rerun_flags: Flags  # those that a user would give to get this job
     given_flags: Flags  # those of the user and the suite, with what they imply
-    flags: Flags  # the same, with the host's defaults and the workarounds
+    flags: Flags  # the same, with the host's defaults, the chosen layout and the workarounds
     config: Config  # the model's config.json
     is_full_scale: bool
     host: Host  # where the job runs
@@ -38,6 +43,8 @@ class ResolvedJob:
     faults: list[ApplicableFault]
     converted_copies: dict[str, str]
     notes: list[str]
+    draft: Draft  # the job before its layout was chosen
+    layout_choice: LayoutChoice | None  # None if the plan does not search
 
 
 def _is_full_scale(settings: Settings, host: Host) -> bool:
@@ -65,11 +72,15 @@ def resolve_job(
     rehearse_for: Host | None,
     env: Mapping[str, str],
     problems: Problems,
+    is_validated: bool = False,
+    run_dir: Path | None = None,
     chosen_flags: Flags | None = None,
+    layout_choice: LayoutChoice | None = None,
 ) -> ResolvedJob:
     """Complete and check a job's flags. `problems` holds what parsing has found wrong so far.
 
-    `chosen_flags` are choices of the plan on which the workarounds depend.
+    A validated job, which is a suite's or a launcher's, names its own layout.
+    `chosen_flags` and `layout_choice` are earlier choices of the plan, on which workarounds depend.
     """
     # Read the model, and what the flags imply.
     given_flags = recipe_flags | user_flags
@@ -93,7 +104,7 @@ def resolve_job(
             host = host.without_gpus()
         target = rehearse_for or host
 
-    # Add that host's defaults and workarounds.
+    # Add that host's defaults, the layout that the flags leave open, and the workarounds.
     flags = defaults.with_host_defaults(given_flags | (chosen_flags or {}), target)
     flags |= default_saving(flags, is_full_scale)
     flags, dispatcher_notes = defaults.with_usable_dispatcher(flags, target)
@@ -107,8 +118,16 @@ def resolve_job(
         is_native=True,
         skipped=given.scale.skip_workaround,
     )
-    workarounds = find_workarounds(workload, target)
-    flags = workarounds.applied_to(flags)
+    keeps_fraction = MEMORY_FRACTION in user_flags
+    draft = Draft(Layout(flags, config, target, keeps_memory_fraction=keeps_fraction), workload)
+    searches = given_flags.get("layout_search", not is_validated)
+    if searches and target.gpu and not layout_choice and not problems.messages:
+        # Whatever keeps the search from evaluating the job is reported with its other problems.
+        with suppress(UsageError):
+            layout_choice = choose_layout(draft, run_dir)
+    layout_flags = layout_choice.flags if layout_choice else {}
+    layout, workarounds = draft.with_flags(layout_flags).with_workarounds()
+    flags = layout.flags
 
     # Check the rules, which assume that TP divides the heads. If it does not, the plan is blocked.
     settings = to_settings(flags)
@@ -125,8 +144,11 @@ def resolve_job(
     if target.gpu:
         check_named_attention(settings, shape)
 
+    rerun_flags = _as_yielded(recipe_flags, workarounds) | user_flags
+    if not searches:
+        rerun_flags["layout_search"] = False
     return ResolvedJob(
-        rerun_flags=_as_yielded(recipe_flags, workarounds) | user_flags,
+        rerun_flags=rerun_flags,
         given_flags=given_flags,
         flags=flags,
         config=config,
@@ -138,4 +160,6 @@ def resolve_job(
         faults=workarounds.faults + tp_faults,
         converted_copies=copies,
         notes=dispatcher_notes + correction_notes + converted.notes_on_copies(copies) + role_notes,
+        draft=draft,
+        layout_choice=layout_choice,
     )

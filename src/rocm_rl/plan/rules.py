@@ -39,6 +39,15 @@ def job_problems(settings: Settings, shape: ModelShape) -> list[str]:
     return problems.messages
 
 
+def layout_problems(settings: Settings, shape: ModelShape) -> Iterator[str]:
+    """Yield those of `job_problems` that another layout of the trainer could solve."""
+    yield from megatron_split_problems(settings, shape)
+    yield from trainer_split_problems(settings, shape)
+    yield from batch_problems(settings)
+    yield from _lora_problems(settings, shape)
+    yield from _teacher_problems(settings, shape)
+
+
 def family_problems(shape: ModelShape) -> Iterator[str]:
     """Yield what keeps the trainer from running this model at all."""
     is_known = shape.family in FAMILIES

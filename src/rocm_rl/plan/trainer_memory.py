@@ -1,5 +1,8 @@
 """What the trainer allocates on its fullest GPU, in bytes."""
 
+from collections.abc import Sequence
+from functools import lru_cache
+
 from rocm_rl.algorithms.choice import needs_reference
 from rocm_rl.config.settings import OptimizerSettings, Settings
 from rocm_rl.models.blocks import LayerSpec, ModelBlocks
@@ -78,7 +81,7 @@ def micro_batch_tokens(settings: Settings, shape: ModelShape, replicas: int) -> 
 
 
 def _saved_activations(
-    layer: LayerSpec, backends: list[str], tp: int, cp: int, hidden_on_rank: float
+    layer: LayerSpec, backends: Sequence[str], tp: int, cp: int, hidden_on_rank: float
 ) -> float:
     """Return the values per token that a layer keeps, with the most costly of the `backends`."""
     saved = layer.saved_activations(tp, cp, hidden_on_rank)
@@ -105,6 +108,29 @@ def layer_pass_bytes(settings: Settings, shape: ModelShape, tokens: int) -> int:
     return round(values * BYTES[settings.model.dtype])
 
 
+class _Layers:
+    """Consecutive layers of a model, with their sums."""
+
+    def __init__(self, shape: ModelShape, indices: range, with_mtp: bool) -> None:
+        blocks = ModelBlocks(shape)
+        self.specs = [blocks.layer(index) for index in indices]
+        if with_mtp:
+            self.specs.append(blocks.layer(shape.layers))
+        self.parameters = sum(layer.parameters for layer in self.specs)
+        self.expert_parameters = [layer.mlp.expert_parameters for layer in self.specs]
+
+
+# The layout search meets the same stages, split in the same ways, thousands of times.
+_layers_of = lru_cache(maxsize=1024)(_Layers)
+
+
+@lru_cache(maxsize=4096)
+def _saved_by_layer(
+    layers: _Layers, backends: tuple[str, ...], tp: int, cp: int, hidden_on_rank: float
+) -> list[float]:
+    return [_saved_activations(spec, backends, tp, cp, hidden_on_rank) for spec in layers.specs]
+
+
 class _Stage:
     """One pipeline stage of one model: its layers, and how its parameters are split."""
 
@@ -116,12 +142,8 @@ class _Stage:
         self.is_last = index == len(stages) - 1
         self.layer_indices = stages[index]
 
-        blocks = ModelBlocks(shape)
-        self.layers = [blocks.layer(layer) for layer in self.layer_indices]
-        if self.is_last and with_mtp:
-            self.layers.append(blocks.layer(shape.layers))
-
-        self.parameters = sum(layer.parameters for layer in self.layers)
+        self.layers = _layers_of(shape, self.layer_indices, self.is_last and with_mtp)
+        self.parameters = self.layers.parameters
         table = shape.vocab * shape.hidden
         if self.is_first:
             self.parameters += table
@@ -134,7 +156,7 @@ class _Stage:
         return expert_parameters / ranks
 
     def parameters_on_rank(self) -> float:
-        experts = sum(layer.mlp.expert_parameters for layer in self.layers)
+        experts = sum(self.layers.expert_parameters)
         dense = self.parameters - experts
         return dense / self.parallel.tensor_model_parallel_size + self.experts_on_rank(experts)
 
@@ -162,10 +184,9 @@ class _StageMemory:
         # Transformer Engine's.
         self.backends = ["auto"] if whole_logits else possible_backends(settings, shape)
         cp = parallel.context_parallel_size
-        self.saved_by_layer = [
-            _saved_activations(layer, self.backends, self.tp, cp, self.hidden_on_rank)
-            for layer in self.stage.layers
-        ]
+        self.saved_by_layer = _saved_by_layer(
+            self.stage.layers, tuple(self.backends), self.tp, cp, self.hidden_on_rank
+        )
 
     def parts(self) -> dict[str, int]:
         settings = self.settings
@@ -236,8 +257,8 @@ class _StageMemory:
         if recompute.recompute_granularity != "full":
             return 0
         if recompute.recompute_method == "block":
-            return min(len(self.stage.layers), recompute.recompute_num_layers)
-        return len(self.stage.layers)
+            return min(len(self.stage.layers.specs), recompute.recompute_num_layers)
+        return len(self.stage.layers.specs)
 
     def _activations(self) -> float:
         recomputed = self._recomputed_layers()
@@ -257,7 +278,7 @@ class _StageMemory:
             workspace += per_token * self.tokens * self.dtype_bytes
         if not self.is_lora:
             # The gradient of the experts' gate and up weights, before Megatron's buffer takes it.
-            experts = max((layer.mlp.expert_parameters for layer in self.stage.layers), default=0)
+            experts = max(self.stage.layers.expert_parameters, default=0)
             workspace += self.stage.experts_on_rank(2 / 3 * experts) * self.dtype_bytes
         return workspace
 

@@ -13,7 +13,7 @@ from rocm_rl.plan.layout import Layout, evaluate
 from rocm_rl.plan.model import Memory
 from rocm_rl.plan.partial_rollouts import partial_rollout_flags
 from rocm_rl.plan.placement import data_parallel_size, gpu_counts
-from rocm_rl.plan.residency import resident_flags
+from rocm_rl.plan.residency import margin_flags, resident_flags
 from rocm_rl.plan.trainer_memory import longest_sample
 from rocm_rl.rocm.host import GIB, Host
 from rocm_rl.rocm.sglang_versions import HOOKED_RELEASES, is_release
@@ -71,17 +71,22 @@ def _has_room(memory: Memory, smallest: Memory) -> bool:
     return memory.trainer["activations"] <= ACTIVATION_SHARE * (memory.capacity or 0)
 
 
-def _fastest_micro_batch(layout: Layout, peak_tflops: float) -> Flags:
-    """Return the flags of the fastest micro-batch that has room, or else of the smallest."""
+def _micro_batch_candidates(layout: Layout, peak_tflops: float) -> list[Flags]:
+    """Return the flags of each micro-batch to try, from the fastest to the smallest."""
     candidates: list[Flags] = [
         {"use_dynamic_batch_size": True, "max_tokens_per_gpu": tokens}
         for tokens in _token_budgets(layout.settings, layout.shape, peak_tflops)
     ]
-    if not any(name.startswith("recompute_") for name in layout.flags):
+    if not _names_recomputation(layout.flags):
         # Only the largest budget is tried without recomputation.
         recomputing = [candidate | {"recompute_granularity": "full"} for candidate in candidates]
         candidates = [candidates[0], *recomputing]
+    return candidates
 
+
+def _fastest_micro_batch(layout: Layout, peak_tflops: float) -> Flags:
+    """Return the flags of the fastest micro-batch that has room, or else of the smallest."""
+    candidates = _micro_batch_candidates(layout, peak_tflops)
     smallest = _memory_with(layout, candidates[-1])
     for candidate in candidates:
         if _has_room(_memory_with(layout, candidate), smallest):
@@ -89,13 +94,43 @@ def _fastest_micro_batch(layout: Layout, peak_tflops: float) -> Flags:
     return candidates[-1]
 
 
-def _micro_batch_flags(layout: Layout) -> Flags:
+def smallest_micro_batch(layout: Layout) -> Flags:
+    """Return the flags of the micro-batch with the least memory that tuning could choose."""
+    flags = layout.flags
+    if _has_static_batches(flags) or "max_tokens_per_gpu" in flags:
+        return micro_batch_flags(layout)
+    return _micro_batch_candidates(layout, peak_tflops=0)[-1]
+
+
+def micro_batch_without_recomputation(layout: Layout) -> Flags:
+    """Return the flags of the largest micro-batch that has room unrecomputed, or else none."""
+    flags = layout.flags
+    has_decided = "max_tokens_per_gpu" in flags or _names_recomputation(flags)
+    if has_decided or _has_static_batches(flags) or not layout.host.gpu:
+        return {}
+    for tokens in _token_budgets(layout.settings, layout.shape, layout.host.gpu.bf16_tflops or 0):
+        candidate = {"use_dynamic_batch_size": True, "max_tokens_per_gpu": tokens}
+        memory = _memory_with(layout, candidate)
+        if _has_room(memory, smallest=memory):
+            return candidate
+    return {}
+
+
+def _names_recomputation(flags: Flags) -> bool:
+    return any(name.startswith("recompute_") for name in flags)
+
+
+def _has_static_batches(flags: Flags) -> bool:
+    asks_for_dynamic = flags.get("use_dynamic_batch_size")
+    return asks_for_dynamic is False or (not asks_for_dynamic and "micro_batch_size" in flags)
+
+
+def micro_batch_flags(layout: Layout) -> Flags:
     """Choose the micro-batch. A user who sizes it keeps the choice of recomputation too."""
     flags = layout.flags
     gpu = layout.host.gpu
     asks_for_dynamic = flags.get("use_dynamic_batch_size")
-    is_static = asks_for_dynamic is False or (not asks_for_dynamic and "micro_batch_size" in flags)
-    if is_static or not layout.settings.has_trainer:
+    if _has_static_batches(flags) or not layout.settings.has_trainer:
         return {}
 
     if "max_tokens_per_gpu" in flags:
@@ -137,9 +172,10 @@ def tuned_flags(layout: Layout, is_validated: bool = False) -> Flags:
     A validated job, which is a suite's or a launcher's, keeps its offloading and its pausing.
     """
     flags = draft_length_flags(layout.settings, layout.shape, layout.host)
-    flags |= _micro_batch_flags(layout.with_flags(flags))
+    flags |= micro_batch_flags(layout.with_flags(flags))
     if not is_validated:
         flags |= resident_flags(layout.with_flags(flags))
+        flags |= margin_flags(layout.with_flags(flags))
         flags |= partial_rollout_flags(layout.with_flags(flags))
     flags |= _early_training_flags(layout.with_flags(flags))
     return flags | _weight_update_flags(layout.with_flags(flags))

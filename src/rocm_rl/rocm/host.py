@@ -67,6 +67,7 @@ GPU_MODELS = {
 # What we assume about a named target: its size, its packages and its environment.
 TARGET_GPUS = 8
 TARGET_CORES = 128
+TARGET_MEMORY = 2048 * GIB  # the layout search offloads no more than this to a node
 CPU_STACK = {"sglang": "1.0.1", "ray": "2.61.0", "transformers": "5.19.0", "megatron": "0.16.1"}
 GPU_STACK = CPU_STACK | {
     "sglang": "0.5.17",
@@ -97,6 +98,7 @@ class Host(BaseModel, frozen=True):
     gpu: GpuModel | None = None
     free_gpus: tuple[str, ...] = ()  # as entries of the visibility mask
     busy_gpus: tuple[str, ...] = ()
+    nodes: int = 1  # a named target may be several such machines. The other fields describe each
     cores: int
     stack: dict[str, str]  # installed package -> version
     facts: dict[str, Any] = {}  # a real host's set-up, for the catalogue: see health.py
@@ -133,6 +135,8 @@ class Host(BaseModel, frozen=True):
         return {"CUDA_VISIBLE_DEVICES": visible, self.mask_variable: visible}
 
     def describe(self) -> str:
+        if self.gpu and self.nodes > 1:
+            return f"{self.nodes} nodes of {len(self.free_gpus)} x {self.gpu.label}"
         if self.gpu:
             return f"{len(self.free_gpus)} x {self.gpu.label}"
         return f"CPU, {self.cores} cores"
@@ -161,6 +165,7 @@ def _target_stack(platform: Platform, overrides: Mapping[str, str] | None) -> di
 def target_host(target: str, stack: Mapping[str, str] | None = None) -> Host:
     """Return the host that `target` names: `cpu`, or a GPU with an optional count, as `mi355x:8`.
 
+    A multiple of eight GPUs is so many nodes of eight.
     `stack` overrides the assumed package versions. An empty version means "not installed".
     """
     match = re.fullmatch(r"(\w+)(?::([1-9]\d{0,2}))?", target.lower())
@@ -175,10 +180,12 @@ def target_host(target: str, stack: Mapping[str, str] | None = None) -> Host:
 
     gpu = GPU_MODELS[name]
     num_gpus = int(count or TARGET_GPUS)
+    nodes = num_gpus // TARGET_GPUS if num_gpus % TARGET_GPUS == 0 else 1
     return Host(
         platform=gpu.platform,
         gpu=gpu,
-        free_gpus=tuple(str(index) for index in range(num_gpus)),
+        free_gpus=tuple(str(index) for index in range(num_gpus // nodes)),
+        nodes=nodes,
         cores=TARGET_CORES,
         stack=_target_stack(gpu.platform, stack),
         presets=IMAGE_ENV if gpu.platform == "rocm" else {},

@@ -41,6 +41,10 @@ class LoraSettings(Section):
         "make each engine rank compare its adapter's checksums with the trainer's. Needs SGLang",
     )
 
+    def __hash__(self) -> int:
+        """Hash only the rank, since lists have no hash. The planner caches adapters' sizes."""
+        return hash(self.lora_rank)
+
     @property
     def scale(self) -> float:
         return self.lora_alpha / self.lora_rank

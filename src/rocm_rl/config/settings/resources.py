@@ -64,6 +64,12 @@ class ParallelSettings(Section):
 class ResourceSettings(Section):
     """Which GPUs the trainer and the engines get, how they share them, and the time limits."""
 
+    layout_search: bool = flag(
+        True,
+        "choose the GPU counts, parallel sizes and optimizer offloading that no flag gives, for "
+        "the shortest step on the free GPUs. When off, as on a CPU and in suites and launchers, "
+        "each has its stated default",
+    )
     ray_address: str | None = flag(
         None, "join this Ray cluster, HOST:PORT or auto, instead of starting a private one"
     )
@@ -71,7 +77,7 @@ class ResourceSettings(Section):
         None, "GPUs on each node of the Ray cluster (default: as many as this host has)"
     )
     actor_num_nodes: Annotated[int, Field(ge=1, le=4096)] = flag(
-        1, "the trainer's nodes. More than one needs --ray-address"
+        1, "the trainer's nodes. To run on more than one, give --ray-address"
     )
     actor_num_gpus_per_node: PositiveInt | None = flag(
         None, "the trainer's GPUs on each node (default: enough for one copy of the model)"
@@ -135,4 +141,7 @@ class ResourceSettings(Section):
                 "need --offload-train-disk-dir."
             )
         if self.actor_num_nodes > 1 and not self.ray_address:
-            yield "--actor-num-nodes above 1 needs a Ray cluster to join: give --ray-address."
+            yield (
+                "--actor-num-nodes above 1 needs a Ray cluster to join: give --ray-address. "
+                "To only plan, name all the GPUs, as in --target mi355x:32."
+            )

@@ -9,6 +9,6 @@ Start with `base.py`, which lists what a block must answer. `ModelBlocks(shape)`
 the one place that picks the blocks of a model.
 """
 
-from rocm_rl.models.blocks.layers import LayerSpec, ModelBlocks
+from rocm_rl.models.blocks.layers import LayerSpec, ModelBlocks, blocks_of
 
-__all__ = ["LayerSpec", "ModelBlocks"]
+__all__ = ["LayerSpec", "ModelBlocks", "blocks_of"]

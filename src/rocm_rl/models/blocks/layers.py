@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from rocm_rl.models.blocks.attention import GroupedQuerySpec
 from rocm_rl.models.blocks.base import (
@@ -155,3 +155,9 @@ class ModelBlocks:
         for block in self.kinds:
             sizes |= block.tp_split_sizes()
         return sizes
+
+
+@lru_cache(maxsize=32)
+def blocks_of(shape: ModelShape) -> ModelBlocks:
+    """Return a shared `ModelBlocks`, for code that the layout search runs thousands of times."""
+    return ModelBlocks(shape)

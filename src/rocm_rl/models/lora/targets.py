@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import LoraSettings
@@ -125,6 +126,7 @@ def _named_by_flag(
     return named
 
 
+@lru_cache(maxsize=16)
 def adapted_projections(shape: ModelShape, lora: LoraSettings) -> list[Projection]:
     """Return the linear layers that get an adapter, each with only the parts that get one."""
     candidates = projections(shape)
@@ -146,6 +148,7 @@ def adapted_projections(shape: ModelShape, lora: LoraSettings) -> list[Projectio
     return with_adapters
 
 
+@lru_cache(maxsize=1024)
 def adapter_parameters(
     shape: ModelShape, lora: LoraSettings, layers: range | None = None
 ) -> tuple[int, int]:

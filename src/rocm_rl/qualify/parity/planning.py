@@ -1,9 +1,12 @@
 """Turn a training job's flags into the plan of its parity check."""
 
 import json
+import os
+from contextlib import suppress
 from pathlib import Path
 
 from rocm_rl.config import flags as flag_io
+from rocm_rl.config.errors import Problems, UsageError
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.hub import fetch_model
 from rocm_rl.config.settings import (
@@ -21,6 +24,7 @@ from rocm_rl.models.miniature.cache import ensure_miniature
 from rocm_rl.models.shape import read_config
 from rocm_rl.plan.build import make_plan
 from rocm_rl.plan.model import Plan
+from rocm_rl.plan.resolve import resolve_job
 from rocm_rl.qualify.parity.cut import cut_config, cut_weights
 from rocm_rl.rocm.host import Host
 
@@ -46,6 +50,7 @@ USER_CODE_FLAGS = {
 }
 FIXED_FLAGS = {
     "self_test": False,
+    "layout_search": False,  # it runs on the layout of the job
     "check_weight_update_equal": True,
     "optimizer_cpu_offload": True,  # it never steps, so its state goes where there is room
     "save": False,
@@ -59,6 +64,31 @@ WHOLE_MODEL_PREFIXES = (
     "ref_load",
     *flag_io.MODEL_VALUES,
 )
+
+
+def _chosen_layout(flags: Flags, host: Host) -> Flags:
+    """Return the layout flags that the job's plan would add. The check must run on that layout."""
+    if not host.gpu:
+        return {}
+    # The check needs less than the job, so it may run where the job is refused.
+    with suppress(UsageError):
+        job = resolve_job(
+            recipe_flags={},
+            user_flags=flags,
+            host=host,
+            rehearse_for=None,
+            env=os.environ,
+            problems=Problems(),
+        )
+        if job.layout_choice:
+            return job.layout_choice.flags
+    return {}
+
+
+def plan_job_parity(job_flags: Flags, max_new_tokens: int, host: Host) -> Plan:
+    """Plan the check of a job, on the layout that the job would have on this host."""
+    flags = job_flags | _chosen_layout(job_flags, host)
+    return plan_parity(single_turn_flags(flags, max_new_tokens), host)
 
 
 def single_turn_flags(flags: Flags, max_new_tokens: int) -> Flags:

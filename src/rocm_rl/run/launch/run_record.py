@@ -1,7 +1,7 @@
 """Describe a job for its checkpoints' run.json, and compare two such descriptions.
 
-A record holds the flags that affect training, the chosen kernels, and hashes of the data and of the
-user's source files.
+A record holds the flags that affect training, the chosen kernels, the layout, and hashes of
+the data and of the user's source files.
 """
 
 import hashlib
@@ -16,6 +16,7 @@ from rocm_rl.config.flags import FIELDS, option
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.settings.episodes import is_mcp_server
 from rocm_rl.config.user_code import PICKLE
+from rocm_rl.plan.search.resumed import layout_record
 from rocm_rl.rollout.agents.mcp_server import listed_schemas
 from rocm_rl.rollout.data.prompts import PromptDataset
 
@@ -155,6 +156,7 @@ def make_record(settings: Settings, prompts: PromptDataset, num_rollouts: int) -
         "version": 1,
         "flags": secrets.redact_data(_map_values(_without_pickle_folder, flags)),
         "kernels": settings.layers.model_dump(include={"attention_backend", "moe_grouped_gemm"}),
+        "layout": layout_record(settings),
         "code": _code_hashes(flags),
         "mcp_tools": _mcp_tool_hashes(settings),
         "data": secrets.redact_data(data),

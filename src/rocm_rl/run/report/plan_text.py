@@ -127,6 +127,16 @@ def _environment_section(run: Run) -> list[str]:
     return section("Environment", lines)
 
 
+def _alternatives_section(run: Run) -> list[str]:
+    lines = []
+    for alternative in run.alternatives:
+        label = f"{alternative.relative_time - 1:+.0%}"
+        if alternative.faults:
+            label += f", meets {' and '.join(alternative.faults)}"
+        lines.append(f"{label}: {shlex.join(alternative.flags)}")
+    return section("Next best layouts, with the change in a step's time", lines)
+
+
 def _job_sections(plan: Plan) -> list[str]:
     """Describe a job of rocm-rl's own."""
     lines = []
@@ -143,6 +153,7 @@ def _job_sections(plan: Plan) -> list[str]:
     lines += _memory_section(first_run.memory)
     if first_run.forecast:
         lines += section("Forecast", forecast_text.forecast_lines(first_run.forecast))
+    lines += _alternatives_section(first_run)
     if plan.self_test:
         lines += section("Self-test", ["first, the miniature on this layout against transformers"])
     lines += section("Avoided by design", _labelled(plan.avoided))
