@@ -195,6 +195,17 @@ def test_a_rehearsal_has_the_chosen_layout_and_joins_no_cluster():
     assert small.settings.resources.ray_address is None
 
 
+def test_a_rehearsal_allows_for_the_checkpoints_that_only_the_full_job_saves():
+    # Offloading, which two GPUs need, fits in this host's memory only without a checkpoint's copy.
+    facts = {"memory_bytes": 500 * 10**9}
+    host = target_host("mi300x:2").model_copy(update={"facts": facts})
+    offloads = {}
+    for flags in ("", "--rehearse", "--no-save"):
+        [run] = make_plan(argv_of(f"--colocate {flags}", jobs.QWEN3_MOE), host, env={}).runs
+        offloads[flags] = run.settings.optimizer.optimizer_cpu_offload
+    assert offloads == {"": False, "--rehearse": False, "--no-save": True}
+
+
 def test_parity_checks_the_layout_that_the_job_would_have():
     flags = flag_io.parse(argv_of("--colocate", jobs.QWEN3_MOE))
     [check] = plan_job_parity(flags, 64, target_host("mi300x:8")).runs

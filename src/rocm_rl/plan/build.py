@@ -25,7 +25,7 @@ from rocm_rl.plan.kernel_trials import kernel_notes
 from rocm_rl.plan.layout import MEMORY_FRACTION, Layout, evaluate
 from rocm_rl.plan.model import ModelSummary, Plan, Run
 from rocm_rl.plan.needs import download_bytes, needs_of
-from rocm_rl.plan.residency import RESIDENT
+from rocm_rl.plan.residency import RESIDENT, resident_flags
 from rocm_rl.plan.resolve import ResolvedJob, resolve_job
 from rocm_rl.plan.search.advice import what_would_fit
 from rocm_rl.plan.search.choice import LayoutChoice
@@ -91,6 +91,9 @@ def make_plan(
         job = resolve(chosen_flags=RESIDENT, layout_choice=job.layout_choice)
         layout = replace(layout, flags=job.flags)
     layout = layout.with_flags(tuned_flags)
+    if is_validated and resident_flags(layout):
+        # Its config.yaml is planned as a user's job, which offloads only if a flag speaks of it.
+        job = replace(job, rerun_flags=job.rerun_flags | {"offload_train_target": "cpu"})
     if job.is_full_scale:
         return _assemble_plan(job, _full_scale_run(job, layout, tuned_flags))
     return _assemble_plan(job, _rehearsal_run(job, layout))

@@ -122,9 +122,11 @@ def resolve_job(
     draft = Draft(Layout(flags, config, target, keeps_memory_fraction=keeps_fraction), workload)
     searches = given_flags.get("layout_search", not is_validated)
     if searches and target.gpu and not layout_choice and not problems.messages:
+        # A rehearsal takes the layout of the full job, whose checkpoints need host memory.
+        full_job = draft.with_flags(default_saving(flags, full_scale=True))
         # Whatever keeps the search from evaluating the job is reported with its other problems.
         with suppress(UsageError):
-            layout_choice = choose_layout(draft, run_dir)
+            layout_choice = choose_layout(full_job, run_dir)
     layout_flags = layout_choice.flags if layout_choice else {}
     layout, workarounds = draft.with_flags(layout_flags).with_workarounds()
     flags = layout.flags
