@@ -3,7 +3,6 @@
 import pytest
 
 from rocm_rl.rocm.host import GIB
-from rocm_rl.rocm.sglang_versions import SHORT_VARIABLE
 from tests import jobs
 
 JOB = "--rollout-batch-size 32 --n-samples-per-prompt 8 --actor-num-gpus-per-node 4"
@@ -103,11 +102,3 @@ def test_the_plan_says_what_it_chose_and_those_flags_give_the_same_job():
 def test_a_cpu_takes_one_sample_at_a_time_unless_asked():
     assert chosen(SHORT, "cpu") == (None, None)
     assert chosen(f"{SHORT} --use-dynamic-batch-size", "cpu") == (1024, None)
-
-
-@pytest.mark.parametrize(("response", "is_short"), [(256, True), (2048, False)])
-def test_decode_attention_splits_sequences_unless_all_are_short(response, is_short):
-    plan = jobs.plan(
-        f"--rollout-max-prompt-len 128 --rollout-max-response-len {response}", "mi300x"
-    )
-    assert {SHORT_VARIABLE in env for env in plan.runs[0].engine.env} == {is_short}

@@ -7,7 +7,6 @@ Each kernel is used only if it passes its trial against SGLang's own.
 
 import importlib
 import importlib.metadata
-import os
 import runpy
 from functools import partial
 
@@ -17,11 +16,12 @@ from rocm_rl.engine.compat import (
     compact_replies,
     fast_decode,
     fast_sampler,
+    fused_layers,
     launch,
     quiet_steps,
 )
 from rocm_rl.engine.kernels import decode, sampling
-from rocm_rl.rocm.sglang_versions import SHORT_VARIABLE, is_release
+from rocm_rl.rocm.sglang_versions import is_release
 
 # SGLang's modules import each other in cycles, so the order of imports matters.
 FIRST_IMPORT = "sglang.srt.server_args"
@@ -36,10 +36,9 @@ def install_in_worker() -> None:
     importlib.import_module(FIRST_IMPORT)
     fast_sampler.install(sampling.draw, trial=trials.sampler_passes)
 
-    has_short_samples = bool(os.environ.get(SHORT_VARIABLE))
-    attend = decode.attend_unsplit if has_short_samples else decode.attend
-    attention_trial = partial(trials.decode_attention_passes, attend)
-    fast_decode.install(attend, supports=decode.is_supported, trial=attention_trial)
+    attention_trial = partial(trials.decode_attention_passes, decode.attend)
+    fast_decode.install(decode.attend, supports=decode.is_supported, trial=attention_trial)
+    fused_layers.install(trial=trials.fused_layers_pass)
 
     bucket_cache.install()
     if is_release(importlib.metadata.version("sglang"), quiet_steps.VERSION):

@@ -6,6 +6,7 @@ A trial runs once, on the engine's GPU and at the job's sizes.
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ MIN_GAIN = 0.02  # our kernel must save this share of the time, or SGLang's own 
 MIN_TIMED_VOCAB = 16_384
 MAX_SLOTS = 1 << 24  # of all sequences in the attention's trial. No KV pool holds more tokens
 POOL_BYTES = 256 << 20  # for the keys, and again for the values. It exceeds a GPU's caches
+# The largest relative errors. In bf16, two correct models differ by a few percent at their ends.
+MAX_KERNEL_ERROR = 0.02
+MAX_MODEL_ERROR = 0.1
 NO_FASTER = "it is no faster"
 
 # It takes logits, and returns the sampled tokens and their log-probs.
@@ -39,18 +43,33 @@ def decode_attention_passes(
     q: Tensor,
     keys: Tensor,
     scale: float,
-    max_splits: int,
-    sglang_attend: Callable[..., None],
+    sglang_kernels: list[Callable[..., None]],
+    in_graphs: bool,
 ) -> bool:
     """Say whether `attend` should replace SGLang's kernel, for tensors of these shapes.
 
-    `sglang_attend` takes the same tensors as `attend`, then the number of splits of a sequence.
+    `sglang_kernels` are that kernel in several settings. They take the same tensors as `attend`.
     """
-    return _run_trial(
-        "decode attention",
-        lambda: _try_decode_attention(attend, q, keys, scale, max_splits, sglang_attend),
-        q.device,
-    )
+    trial = partial(_try_decode_attention, attend, q, keys, scale, sglang_kernels, in_graphs)
+    return _run_trial("decode attention", trial, q.device)
+
+
+def fused_layers_pass(
+    our_step: Callable[[], Tensor],
+    sglang_step: Callable[[], Tensor],
+    results_of: Callable[[Callable[[], Tensor]], list[Tensor]],
+    device: torch.device,
+) -> bool:
+    """Say whether our decode step should replace SGLang's. `results_of` runs one to compare it."""
+
+    def trial() -> str | None:
+        pairs = zip(results_of(our_step), results_of(sglang_step), strict=True)
+        results_agree = all(_is_close(*pair, MAX_MODEL_ERROR) for pair in pairs)
+        sglang_seconds = measure_seconds(sglang_step, in_graph=True)
+        our_seconds = measure_seconds(our_step, in_graph=True)
+        return _failure(results_agree, our_seconds, sglang_seconds)
+
+    return _run_trial("fused decode step", trial, device)
 
 
 def _run_trial(kernel_name: str, trial: Callable[[], str | None], device: torch.device) -> bool:
@@ -71,15 +90,29 @@ def _run_trial(kernel_name: str, trial: Callable[[], str | None], device: torch.
     return False
 
 
-def measure_seconds(work: Callable[[], Any]) -> float:
-    """Return the time of `REPEATS` calls, after one to warm up."""
+def measure_seconds(work: Callable[[], Any], in_graph: bool = False) -> float:
+    """Return the time of `REPEATS` calls, after one to warm up.
+
+    In a graph, as in the engine's decode steps, the host's time to launch kernels does not count.
+    """
     work()
+    if in_graph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            work()
+        work = graph.replay
+        work()
     torch.cuda.synchronize()
     started = time.perf_counter()
     for _ in range(REPEATS):
         work()
     torch.cuda.synchronize()
     return time.perf_counter() - started
+
+
+def _is_close(result: Tensor, expected: Tensor, max_error: float) -> bool:
+    error = (result.float() - expected.float()).norm()
+    return bool(error < max_error * expected.float().norm())
 
 
 def _failure(results_agree: bool, our_seconds: float, sglang_seconds: float) -> str | None:
@@ -128,8 +161,8 @@ def _try_decode_attention(
     q: Tensor,
     keys: Tensor,
     scale: float,
-    max_splits: int,
-    sglang_attend: Callable[..., None],
+    sglang_kernels: list[Callable[..., None]],
+    in_graphs: bool,
 ) -> str | None:
     """Compare the kernels on random values. Only the shapes of `q` and `keys` are used."""
     batch_size = len(q)
@@ -147,18 +180,15 @@ def _try_decode_attention(
     output = torch.empty_like(q)
     expected = torch.empty_like(q)
 
-    def run_our_kernel() -> None:
-        attend(q, key_pool, value_pool, output, cu_seqlens, slots, scale)
+    our_run = partial(attend, q, key_pool, value_pool, output, cu_seqlens, slots, scale)
+    sglang_runs = [
+        partial(kernel, q, key_pool, value_pool, expected, cu_seqlens, slots)
+        for kernel in sglang_kernels
+    ]
+    sglang_runs[-1]()
+    our_run()
+    results_agree = _is_close(output, expected, MAX_KERNEL_ERROR)
 
-    def run_sglang(splits: int) -> None:
-        sglang_attend(q, key_pool, value_pool, expected, cu_seqlens, slots, splits)
-
-    run_sglang(max_splits)
-    run_our_kernel()
-    error = (output.float() - expected.float()).norm()
-    results_agree = bool(error < 0.02 * expected.float().norm())
-
-    unsplit_seconds = measure_seconds(lambda: run_sglang(1))
-    split_seconds = measure_seconds(lambda: run_sglang(max_splits))
-    our_seconds = measure_seconds(run_our_kernel)
-    return _failure(results_agree, our_seconds, min(unsplit_seconds, split_seconds))
+    sglang_seconds = min(measure_seconds(run, in_graphs) for run in sglang_runs)
+    our_seconds = measure_seconds(our_run, in_graphs)
+    return _failure(results_agree, our_seconds, sglang_seconds)

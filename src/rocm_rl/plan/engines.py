@@ -16,7 +16,6 @@ from rocm_rl.rocm.sglang_versions import (
     HOOKED_RELEASES,
     PATCHED_SERVER_MODULE,
     PATCHES_VARIABLE,
-    SHORT_VARIABLE,
     TOKENS_VARIABLE,
     is_release,
     lora_supports_speculation,
@@ -25,8 +24,6 @@ from rocm_rl.rocm.sglang_versions import (
 )
 
 FAST_ENGINE = "rocm_rl.engine.fast_server"
-# Up to so many tokens, decode attention loses more by splitting a sequence than it can gain.
-SHORT_SAMPLE = 768
 WEEK_SECONDS = 7 * 24 * 3600
 OWNED_FLAGS = processes.SET_AT_LAUNCH | {
     "model_path": "--hf-checkpoint",
@@ -165,10 +162,7 @@ def _common_env(layout: Layout, inherited: Mapping[str, str], patches: list[str]
     if patches:
         env[PATCHES_VARIABLE] = ",".join(patches)
     if settings.engine.fast_engine:
-        tokens = longest_sample(settings, layout.shape)
-        if tokens <= SHORT_SAMPLE:
-            env[SHORT_VARIABLE] = "1"
-        env[TOKENS_VARIABLE] = str(tokens)
+        env[TOKENS_VARIABLE] = str(longest_sample(settings, layout.shape))
     # The log-probs must be those at the sampling temperature.
     if "SGLANG_RETURN_ORIGINAL_LOGPROB" in inherited:
         env["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "0"

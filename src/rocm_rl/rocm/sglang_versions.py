@@ -21,7 +21,6 @@ PATCHED_SERVER_MODULE = "rocm_rl.engine.compat.launch"
 PATCHES_VARIABLE = "ROCM_RL_SGLANG_PATCHES"
 IMPORT_VARIABLE = "ROCM_RL_SGLANG_IMPORT"  # a module that each server process imports first
 
-SHORT_VARIABLE = "ROCM_RL_SHORT_SAMPLES"  # tells --fast-engine that no sequence is worth splitting
 TOKENS_VARIABLE = "ROCM_RL_SAMPLE_TOKENS"  # tells --fast-engine the length of the longest sample
 
 

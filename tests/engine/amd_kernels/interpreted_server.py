@@ -6,8 +6,9 @@ import os
 
 from rocm_rl.engine import fast_server, trials
 from rocm_rl.engine.compat import cpu as sglang_cpu
+from rocm_rl.engine.compat import graphs
 from rocm_rl.engine.compat.expert_copies import CachedBucket
-from rocm_rl.engine.kernels import decode, sampling
+from rocm_rl.engine.kernels import decode, projections, rotary, sampling
 from rocm_rl.rocm.sglang_versions import TOKENS_VARIABLE
 
 
@@ -38,14 +39,23 @@ sampling.draw, decode.attend, decode.is_supported = (
     _announced(decode.attend),
     lambda *_: True,
 )
+projections.norm_project = _announced(projections.norm_project)
+rotary.rotate_and_store = _announced(rotary.rotate_and_store)
+decode.compute_units = lambda device: 1
+graphs.is_preparing_graphs = lambda: True
+projections.MAX_TOKENS = 1  # so that a batch of two has many tokens
 # The interpreter's speed says nothing. Our kernels are timed last, so with these times they win.
 times = (0.5**count for count in itertools.count())
-trials.measure_seconds = lambda work: next(times)
+trials.measure_seconds = lambda work, in_graph=False: next(times)
 os.environ[TOKENS_VARIABLE] = "16"
 if os.environ.get("WRONG_KERNELS"):
     sample, attend = sampling.sample, decode.attend
     sampling.sample = lambda logits, temperatures, noise: sample(logits, 2 * temperatures, noise)
     decode.attend = lambda *args: attend(*args[:-1], 2 * args[-1])
+    rotate = rotary.rotate_and_store
+    rotary.rotate_and_store = lambda qkv, norms, cos_sin, positions, **more: rotate(
+        qkv, norms, cos_sin, positions + 1, **more
+    )
 fast_server.install_in_http_process()
 fast_server.install_in_worker()  # on a CPU, workers are forked
 sglang_cpu.main()

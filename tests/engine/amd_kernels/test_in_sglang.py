@@ -21,9 +21,6 @@ from rocm_rl.engine import trials
 from rocm_rl.engine.client import SglangClient
 from rocm_rl.engine.server import ServerProcess
 from rocm_rl.engine.sglang_format import parse_completion
-from rocm_rl.models.miniature.cache import ensure_miniature
-from rocm_rl.models.miniature.shrink import shrink_config
-from rocm_rl.models.shape import read_config
 from rocm_rl.plan.processes import small_server
 from rocm_rl.rocm.host import target_host
 from rocm_rl.rocm.sglang_versions import HOOKED_RELEASES, has_update_sessions
@@ -33,9 +30,9 @@ PROMPTS = [[20, 21, 22], [30, 31, 32, 33, 34]]
 
 
 @contextmanager
-def serving(version, log, name=jobs.QWEN3, **more_env):
+def serving(version, log, family="qwen3", **more_env):
     """Yield a client of the server, and the reference model."""
-    model = ensure_miniature(shrink_config(read_config(name)))
+    model = jobs.miniature(family)
     _, flags, env = small_server(target_host("cpu"))
     flags = ServerFlags(flags | {"attention_backend": ["triton"], "skip_tokenizer_init": []}).argv()
     env |= {
@@ -126,9 +123,9 @@ def update_weights(client, version, tensors, described=True):
 def test_a_wrong_kernel_fails_its_trial_and_sglangs_own_serves(tmp_path):
     with serving(HOOKED_RELEASES[0], tmp_path / "log", WRONG_KERNELS="1") as (client, reference):
         assert_right_log_probs(client, reference)
-    assert sorted(client.server.notes) == [
+    assert sorted(set(client.server.notes)) == [
         f"The {part} of --fast-engine stays off: its results differ from SGLang's."
-        for part in ("decode attention", "sampler")
+        for part in ("decode attention", "fused decode step", "sampler")
     ]
 
 
@@ -168,6 +165,10 @@ def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_p
         assert_right_log_probs(client, reference)
         assert "called draw" in log.read_text()
         assert not client.server.notes
+        layers = reference.config.num_hidden_layers
+        fused_layers = log.read_text().count("called rotate_and_store")
+        assert fused_layers > 15 * layers  # far more than their trials run
+        assert 5 * layers < log.read_text().count("called norm_project") < fused_layers
         [(greedy, *_), _] = responses(temperature=0, max_new_tokens=6)
         [(cut, *_), _] = responses(
             temperature=0, max_new_tokens=6, ignore_eos=False, stop_token_ids=[greedy[3]]
@@ -194,9 +195,20 @@ def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_p
             assert_right_log_probs(client, reference)
 
 
+@pytest.mark.parametrize(
+    ("version", "family"), list(zip(HOOKED_RELEASES, ["mimo", "llama"], strict=True))
+)
+def test_the_fused_step_serves_models_with_biases_or_scaled_rotary(version, family, tmp_path):
+    log = tmp_path / "log"
+    with serving(version, log, family) as (client, reference):
+        assert_right_log_probs(client, reference)
+    assert not client.server.notes
+    assert log.read_text().count("called norm_project") > 5 * reference.config.num_hidden_layers
+
+
 def test_the_copies_that_sglang_makes_of_experts_can_be_repeated(tmp_path):
     log = tmp_path / "log"
-    with serving(HOOKED_RELEASES[0], log, jobs.QWEN3_MOE) as (client, reference):
+    with serving(HOOKED_RELEASES[0], log, "qwen3_moe") as (client, reference):
         down = reference.model.layers[0].mlp.experts.down_proj.data.mul_(-3)
         gates, ups = reference.model.layers[0].mlp.experts.gate_up_proj.data.mul_(2).chunk(2, 1)
         by_name = {"gate": gates, "up": ups, "down": down}

@@ -1,10 +1,11 @@
 """Each case takes (device, dtype, size), and returns a kernel's and its plain version's results."""
 
 from itertools import accumulate
+from unittest.mock import patch
 
 import torch
 
-from rocm_rl.engine.kernels import decode, sampling
+from rocm_rl.engine.kernels import decode, projections, rotary, sampling
 from rocm_rl.trainer.kernels import (
     conv,
     flash,
@@ -177,7 +178,55 @@ def decode_case(device, dtype, sizes):
         )
         return out
 
-    return [output(decode.attend), output(decode.attend_unsplit)], [output(decode.plain_attend)] * 2
+    outputs = []
+    for units in (1, 20):  # with few chunks one holds several sequences, and with many the reverse
+        with patch.object(decode, "compute_units", return_value=units):
+            outputs.append(output(decode.attend))
+    return outputs, [output(decode.plain_attend)] * 2
+
+
+def _random_norm(size, device, dtype):
+    return projections.RmsNorm(torch.rand(size, device=device).add(0.5).to(dtype), eps=0.1)
+
+
+def _in_fp32(value):
+    if isinstance(value, projections.RmsNorm):
+        return projections.RmsNorm(value.weight.float(), value.eps)
+    return None if value is None else value.to(torch.float32, copy=True)
+
+
+def projections_case(device, dtype, sizes):
+    tokens, inputs, outputs, has_bias = sizes
+    x = 3 * torch.randn(tokens, inputs, device=device).to(dtype)
+    weight = (torch.randn(2 * outputs, inputs, device=device) / inputs**0.5).to(dtype)
+    bias = torch.randn(outputs, device=device).to(dtype) if has_bias else None
+    residual = torch.randn(tokens, outputs, device=device).to(dtype)
+    norm = _random_norm(inputs, device, dtype)
+    calls = {
+        "norm_project": (x, norm, weight[:outputs], bias),
+        "norm_project_gated": (x, norm, weight),
+        "add_projection": (residual, x, weight[outputs:]),
+    }
+    expected = [
+        getattr(projections, f"plain_{name}")(*map(_in_fp32, args)) for name, args in calls.items()
+    ]
+    return [getattr(projections, name)(*args) for name, args in calls.items()], expected
+
+
+def rotary_case(device, dtype, sizes):
+    """The last row pads the batch."""
+    num_heads, num_kv_heads, size, has_norms = sizes
+    qkv = torch.randn(3, num_heads + 2 * num_kv_heads, size, device=device).to(dtype)
+    norms = tuple(_random_norm(size, device, dtype) for _ in "qk") if has_norms else None
+    cos_sin = torch.randn(9, size, device=device)
+    positions, slots = torch.tensor([[8, 2, 0], [4, 1, 0]], device=device)
+    pools = torch.randn(2, 5, num_kv_heads, size, device=device).to(dtype)
+
+    def results(function):
+        written = tuple(pools.clone())
+        return [function(qkv, norms, cos_sin, positions, written, slots), *written]
+
+    return results(rotary.rotate_and_store), results(rotary.plain_rotate_and_store)
 
 
 # The real models' sizes, and some that fill no block.
@@ -203,4 +252,6 @@ CASES = [
         for cu_seqlens in [(0, 140), (0, 35, 70, 105, 140), (0, 2, 3, 28, 137, 140)]
     ),
     (decode_case, (1, 2, 64, (*range(130), 140))),
+    *((projections_case, sizes) for sizes in [(1, 2048, 32, False), (16, 576, 40, True)]),
+    *((rotary_case, sizes) for sizes in [(4, 2, 128, True), (3, 1, 64, False)]),
 ]

@@ -1,7 +1,8 @@
 """Put the decode attention of --fast-engine into SGLang 0.5.17 or 1.0.1.
 
-SGLang's Triton attention always takes two launches. Ours replaces it only for plain attention, and
-not for attention with sinks, logit caps or a scaled KV cache.
+SGLang's Triton attention splits a sequence into eight parts at most, so a rollout's last responses
+leave most of the GPU idle. Ours replaces it only for plain attention, and not for attention with
+sinks, logit caps or a scaled KV cache.
 
 SGLang passes these arguments to its kernel by position:
 
@@ -13,16 +14,18 @@ SGLang passes these arguments to its kernel by position:
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rocm_rl.engine.compat.fast_sampler import is_capturing_graph
+from rocm_rl.engine.compat import graphs
 
 # These options of SGLang's kernel change its result. The first have a value that turns them off.
 OFF_VALUES = {"logit_cap": 0, "xai_temperature_len": -1, "has_mla": False}
 OFF_WHEN_NONE = ("sinks", "score_mod", "lse_out", "gate_sink")
+SMALL_BATCH = 8  # batches up to this size are a rollout's tail, and have a trial of their own
 
 
 def _is_plain_attention(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
@@ -42,31 +45,33 @@ def install(
     supports: Callable[[Tensor, Tensor, Tensor], bool],
     trial: Callable[..., bool],
 ) -> None:
-    """Replace SGLang's kernel with `attend`, for each shape of heads at which it passes the trial.
+    """Replace SGLang's kernel with `attend`, for the shapes at which it passes the trial.
 
     `attend` takes arguments 0 to 5 and the softmax scale, and `supports` takes arguments 0 to 2.
-    `trial` takes q, the key pool, the scale, the maximum of splits, and SGLang's kernel.
+    `trial` takes q, the key pool, the scale, SGLang's kernel at each number of splits that is worth
+    timing, and whether the engine runs in graphs.
     """
     from sglang.kernels.ops.attention import decode_attention
 
     original_forward = decode_attention.decode_attention_fwd
-    trial_results: dict[tuple[torch.Size, torch.Size], bool] = {}
+    trial_results: dict[tuple[torch.Size, torch.Size, bool], bool] = {}
 
     def passes_trial(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
         q, key_pool = args[:2]
         scratch_logits, scratch_lse, num_splits, max_splits, scale = args[6:11]
 
-        def sglang_attend(*tensors_and_splits: Any) -> None:
-            *tensors, splits = tensors_and_splits
-            equal_splits = torch.full_like(num_splits, splits)
-            original_forward(
-                *tensors, scratch_logits, scratch_lse, equal_splits, *args[9:], **options
-            )
+        def sglang_attend(splits: Tensor, *tensors: Tensor) -> None:
+            original_forward(*tensors, scratch_logits, scratch_lse, splits, *args[9:], **options)
 
-        head_shapes = (q.shape[1:], key_pool.shape[1:])
-        if head_shapes not in trial_results and not is_capturing_graph(q):
-            trial_results[head_shapes] = trial(q, key_pool, scale, max_splits, sglang_attend)
-        return trial_results.get(head_shapes, False)
+        shapes = (q.shape[1:], key_pool.shape[1:], len(q) <= SMALL_BATCH)
+        if shapes not in trial_results and not graphs.is_capturing_graph(q):
+            sglang_kernels = [
+                partial(sglang_attend, torch.full_like(num_splits, splits))
+                for splits in (1, max_splits)
+            ]
+            in_graphs = graphs.is_preparing_graphs()
+            trial_results[shapes] = trial(q, key_pool, scale, sglang_kernels, in_graphs)
+        return trial_results.get(shapes, False)
 
     def forward(*args: Any, **options: Any) -> None:
         can_replace = _is_plain_attention(args, options) and supports(*args[:3])

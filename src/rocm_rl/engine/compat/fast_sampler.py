@@ -12,13 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-
-def is_capturing_graph(tensor: Tensor) -> bool:
-    """Say whether a graph is being captured, during which no trial can run.
-
-    SGLang runs each batch size once before it captures it.
-    """
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+from rocm_rl.engine.compat.graphs import is_capturing_graph
 
 
 def _is_plain_sampling(info: Any) -> bool:

@@ -1,12 +1,13 @@
-"""Decode attention over the KV pool, one new token a sequence, for batches that fill the GPU.
+"""Decode attention over the KV pool, with one new token a sequence.
 
 `q` and `out` are [sequences, heads, head_dim], and the pools are [slots, KV heads, head_dim].
 Sequence i's tokens lie in the slots `kv_indices[kv_indptr[i]:kv_indptr[i + 1]]`.
 
-One program for each sequence would keep the GPU waiting for the longest. So the sequences, laid end
-to end, are also cut into as many equal chunks as there are sequences. A piece is what sequence i
-and chunk j have in common, and has the number i + j. One launch attends to each piece, and a second
-merges each sequence's pieces. The kernels are in `decode_kernels.py`.
+One program for each sequence would keep the GPU waiting for the longest, and nearly idle in a
+rollout's tail. So the sequences are laid end to end, and cut into as many equal chunks as the GPU
+can work on at once. A piece is what sequence i and chunk j have in common, and has the number
+i + j. One launch attends to each chunk's pieces, and a second merges each sequence's pieces. The
+kernels are in `decode_kernels.py`.
 
     sequences  |0      |1                      |2  |
     chunks     |0          |1          |2          |
@@ -17,19 +18,16 @@ import torch
 import triton
 from torch import Tensor
 
-from rocm_rl.engine.kernels.decode_kernels import (
-    attend_to_piece_kernel,
-    attend_to_sequence_kernel,
-    merge_pieces_kernel,
-)
+from rocm_rl.engine.kernels import early_launch
+from rocm_rl.engine.kernels.decode_kernels import attend_to_chunk_kernel, merge_pieces_kernel
 
 HEAD_DIMS = (64, 128, 256)
 TILE = 4096  # BLOCK_N * HEAD_DIM: the values of the keys that a program reads at once
 # Of the settings that spill no register on gfx950, these are the fastest on an H200.
 NUM_WARPS = 1
 NUM_STAGES = 3
-# With fewer programs for each compute unit, SGLang's finer splits are faster.
-MIN_PROGRAMS_PER_UNIT = 3
+PROGRAMS_PER_UNIT = 4
+MERGE_TILE = 8192  # the most values of the pieces' outputs that a program merges at once
 
 
 def plain_attend(
@@ -52,44 +50,8 @@ def plain_attend(
         out[sequence] = grouped_out.flatten(0, 1)
 
 
-def _launch_arguments(q: Tensor, k_pool: Tensor) -> dict[str, int]:
-    """Return the strides, tiling and launch options that both attention kernels take."""
-    _, num_kv_heads, head_dim = k_pool.shape
-    group_size = q.shape[1] // num_kv_heads
-    return {
-        "stride_q": q.stride(0),
-        "stride_kv": k_pool.stride(0),
-        "GROUP_SIZE": group_size,
-        "BLOCK_H": max(16, triton.next_power_of_2(group_size)),
-        "HEAD_DIM": head_dim,
-        "BLOCK_N": max(16, TILE // head_dim),
-        "num_warps": NUM_WARPS,
-        "num_stages": NUM_STAGES,
-    }
-
-
-def attend_unsplit(
-    q: Tensor,
-    k_pool: Tensor,
-    v_pool: Tensor,
-    out: Tensor,
-    kv_indptr: Tensor,
-    kv_indices: Tensor,
-    scale: float,
-) -> None:
-    """Compute `plain_attend` in one launch, which is faster when all sequences are short."""
-    num_kv_heads = k_pool.shape[1]
-    attend_to_sequence_kernel[num_kv_heads, len(q)](
-        q,
-        k_pool,
-        v_pool,
-        out,
-        kv_indptr,
-        kv_indices,
-        scale,
-        stride_out=out.stride(0),
-        **_launch_arguments(q, k_pool),
-    )
+def compute_units(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def attend(
@@ -101,13 +63,22 @@ def attend(
     kv_indices: Tensor,
     scale: float,
 ) -> None:
-    """Compute `plain_attend` in two launches: over the pieces, and then to merge them."""
+    """Compute `plain_attend` in two launches: over the chunks, and then to merge their pieces."""
     batch_size, num_heads, head_dim = q.shape
     num_kv_heads = k_pool.shape[1]
-    num_pieces = 2 * batch_size - 1
+    group_size = num_heads // num_kv_heads
+    num_chunks = max(1, PROGRAMS_PER_UNIT * compute_units(q.device) // num_kv_heads)
+    num_pieces = batch_size + num_chunks - 1
     piece_out = q.new_empty(num_pieces, num_heads, head_dim, dtype=torch.float32)
     piece_lse = piece_out.new_empty(num_pieces, num_heads)
-    attend_to_piece_kernel[num_kv_heads, num_pieces](
+    common = {
+        "HEAD_DIM": head_dim,
+        "BLOCK_N": max(16, TILE // head_dim),
+        "NUM_CHUNKS": num_chunks,
+        **early_launch.launch_options(q.device),
+    }
+
+    attend_to_chunk_kernel[num_kv_heads, num_chunks](
         q,
         k_pool,
         v_pool,
@@ -117,9 +88,16 @@ def attend(
         kv_indices,
         scale,
         batch_size,
-        BLOCK_BATCH=triton.next_power_of_2(batch_size),
-        **_launch_arguments(q, k_pool),
+        stride_q=q.stride(0),
+        stride_kv=k_pool.stride(0),
+        GROUP_SIZE=group_size,
+        BLOCK_H=max(16, triton.next_power_of_2(group_size)),
+        num_warps=NUM_WARPS,
+        num_stages=NUM_STAGES,
+        **common,
     )
+    # In a small batch a sequence has many pieces, and in a large one mostly one or two.
+    has_many_pieces = num_chunks > 2 * batch_size
     merge_pieces_kernel[num_heads, batch_size](
         piece_out,
         piece_lse,
@@ -127,21 +105,16 @@ def attend(
         kv_indptr,
         batch_size,
         stride_out=out.stride(0),
-        HEAD_DIM=head_dim,
-        num_warps=1,
+        BLOCK_PIECES=MERGE_TILE // head_dim if has_many_pieces else 4,
+        num_warps=4 if has_many_pieces else 1,
+        **common,
     )
 
 
 def is_supported(q: Tensor, k_pool: Tensor, v_pool: Tensor) -> bool:
-    """Return whether the kernels support these tensors, and the batch is large enough to gain."""
+    """Return whether the kernels support these tensors."""
     if k_pool.dim() != 3 or k_pool.shape != v_pool.shape:
         return False
     if k_pool.stride() != v_pool.stride() or k_pool.stride()[1:] != q.stride()[1:]:
         return False
-    _, num_kv_heads, head_dim = k_pool.shape
-    if head_dim not in HEAD_DIMS:
-        return False
-    if not q.dtype == k_pool.dtype == torch.bfloat16:
-        return False
-    compute_units = torch.cuda.get_device_properties(q.device).multi_processor_count
-    return len(q) * num_kv_heads >= MIN_PROGRAMS_PER_UNIT * compute_units
+    return k_pool.shape[2] in HEAD_DIMS and q.dtype == k_pool.dtype == torch.bfloat16

@@ -7,7 +7,13 @@ tokens of the KV pool at a time. Scores are in base 2.
 import triton
 import triton.language as tl
 
+from rocm_rl.engine.kernels.early_launch import wait_for_inputs
+
 LOG2_E = tl.constexpr(1.4426950408889634)
+# Starting on a sequence takes as long as reading about so many tokens. So the sequences are laid
+# out with this gap between them, and a chunk of many short ones holds fewer tokens.
+GAP = tl.constexpr(64)
+BLOCK_BATCH = tl.constexpr(256)
 
 
 @triton.jit
@@ -56,48 +62,29 @@ def _attend(
 
 
 @triton.jit
-def attend_to_sequence_kernel(
-    q_ptr,
-    k_ptr,
-    v_ptr,
-    out_ptr,
-    kv_indptr,
-    kv_indices,
-    scale,
-    stride_q,
-    stride_out,
-    stride_kv,
-    GROUP_SIZE: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-):
-    """Attend over one whole sequence. The grid is (KV heads, sequences)."""
-    kv_head = tl.program_id(0)
-    sequence = tl.program_id(1)
-    kv_start = tl.load(kv_indptr + sequence)
-    kv_end = tl.load(kv_indptr + sequence + 1)
-    q_ptr += sequence * stride_q
-    out, _ = _attend(
-        q_ptr, k_ptr, v_ptr, kv_indices, kv_start, kv_end, scale, stride_kv,
-        GROUP_SIZE, BLOCK_H, HEAD_DIM, BLOCK_N,
-    )  # fmt: skip
-
-    offs_h = tl.arange(0, BLOCK_H)[:, None]
-    offs_d = tl.arange(0, HEAD_DIM)[None, :]
-    out_ptr += sequence * stride_out
-    heads = kv_head * GROUP_SIZE + offs_h
-    tl.store(out_ptr + heads * HEAD_DIM + offs_d, out, mask=offs_h < GROUP_SIZE)
+def _chunk_length(kv_indptr, batch_size, NUM_CHUNKS: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Return the length of a chunk, gaps included, which is a whole number of blocks."""
+    total_length = tl.load(kv_indptr + batch_size) + GAP * (batch_size - 1)
+    return BLOCK_N * tl.maximum(1, tl.cdiv(total_length, NUM_CHUNKS * BLOCK_N))
 
 
 @triton.jit
-def _chunk_length(kv_indptr, batch_size):
-    total_tokens = tl.load(kv_indptr + batch_size)
-    return tl.maximum(1, tl.cdiv(total_tokens, batch_size))
+def _sequences_in(chunk_start, chunk_end, kv_indptr, batch_size):
+    """Return the first sequence that ends after the chunk's start, and the first after its end."""
+    num_ended = 0
+    num_begun = 0
+    for first in range(0, batch_size, BLOCK_BATCH):
+        sequences = first + tl.arange(0, BLOCK_BATCH)
+        exists = sequences < batch_size
+        starts = tl.load(kv_indptr + sequences, mask=exists) + GAP * sequences
+        ends = tl.load(kv_indptr + sequences + 1, mask=exists) + GAP * sequences
+        num_ended += tl.sum((exists & (ends <= chunk_start)).to(tl.int32))
+        num_begun += tl.sum((exists & (starts < chunk_end)).to(tl.int32))
+    return num_ended, num_begun
 
 
 @triton.jit(do_not_specialize=["batch_size"])
-def attend_to_piece_kernel(
+def attend_to_chunk_kernel(
     q_ptr,
     k_ptr,
     v_ptr,
@@ -113,61 +100,75 @@ def attend_to_piece_kernel(
     BLOCK_H: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    BLOCK_BATCH: tl.constexpr,
+    NUM_CHUNKS: tl.constexpr,
+    LAUNCHED_EARLY: tl.constexpr,
 ):
-    """Attend over one piece of a sequence. The grid is (KV heads, pieces)."""
+    """Attend over each piece of one chunk. The grid is (KV heads, chunks)."""
+    wait_for_inputs(LAUNCHED_EARLY)
     kv_head = tl.program_id(0)
-    piece = tl.program_id(1)
-    chunk_length = _chunk_length(kv_indptr, batch_size)
-
-    # The piece belongs to the last sequence whose first piece is not after it.
-    sequences = tl.arange(0, BLOCK_BATCH)
-    starts = tl.load(kv_indptr + sequences, mask=sequences < batch_size, other=0)
-    first_pieces = sequences + starts // chunk_length
-    has_begun = (sequences < batch_size) & (first_pieces <= piece)
-    sequence = tl.max(tl.where(has_begun, sequences, 0))
-
-    chunk_start = (piece - sequence) * chunk_length
-    kv_start = tl.maximum(tl.load(kv_indptr + sequence), chunk_start)
-    kv_end = tl.minimum(tl.load(kv_indptr + sequence + 1), chunk_start + chunk_length)
-    if kv_start >= kv_end:  # where a sequence and a chunk end together, a piece is empty
-        return
-    q_ptr += sequence * stride_q
-    out, lse = _attend(
-        q_ptr, k_ptr, v_ptr, kv_indices, kv_start, kv_end, scale, stride_kv,
-        GROUP_SIZE, BLOCK_H, HEAD_DIM, BLOCK_N,
-    )  # fmt: skip
+    chunk = tl.program_id(1)
+    chunk_length = _chunk_length(kv_indptr, batch_size, NUM_CHUNKS, BLOCK_N)
+    chunk_start = chunk * chunk_length
+    chunk_end = chunk_start + chunk_length
+    first_sequence, end_sequence = _sequences_in(chunk_start, chunk_end, kv_indptr, batch_size)
 
     offs_h = tl.arange(0, BLOCK_H)
-    rows = (piece * tl.num_programs(0) + kv_head) * GROUP_SIZE + offs_h
-    out_ptrs = piece_out_ptr + rows[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
-    tl.store(out_ptrs, out, mask=offs_h[:, None] < GROUP_SIZE)
-    tl.store(piece_lse_ptr + rows, lse, mask=offs_h < GROUP_SIZE)
+    offs_d = tl.arange(0, HEAD_DIM)
+    for sequence in range(first_sequence, end_sequence):
+        gaps = GAP * sequence
+        kv_start = tl.maximum(tl.load(kv_indptr + sequence), chunk_start - gaps)
+        kv_end = tl.minimum(tl.load(kv_indptr + sequence + 1), chunk_end - gaps)
+        out, lse = _attend(
+            q_ptr + sequence * stride_q, k_ptr, v_ptr, kv_indices, kv_start, kv_end, scale,
+            stride_kv, GROUP_SIZE, BLOCK_H, HEAD_DIM, BLOCK_N,
+        )  # fmt: skip
+
+        piece = sequence + chunk
+        rows = (piece * tl.num_programs(0) + kv_head) * GROUP_SIZE + offs_h
+        out_ptrs = piece_out_ptr + rows[:, None] * HEAD_DIM + offs_d[None, :]
+        tl.store(out_ptrs, out, mask=offs_h[:, None] < GROUP_SIZE)
+        tl.store(piece_lse_ptr + rows, lse, mask=offs_h < GROUP_SIZE)
 
 
 @triton.jit(do_not_specialize=["batch_size"])
 def merge_pieces_kernel(
-    piece_out_ptr, piece_lse_ptr, out_ptr, kv_indptr, batch_size, stride_out, HEAD_DIM: tl.constexpr
+    piece_out_ptr,
+    piece_lse_ptr,
+    out_ptr,
+    kv_indptr,
+    batch_size,
+    stride_out,
+    BLOCK_PIECES: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    NUM_CHUNKS: tl.constexpr,
+    LAUNCHED_EARLY: tl.constexpr,
 ):
     """Merge the outputs of a sequence's pieces. The grid is (heads, sequences)."""
+    wait_for_inputs(LAUNCHED_EARLY)
     head = tl.program_id(0)
     sequence = tl.program_id(1)
-    chunk_length = _chunk_length(kv_indptr, batch_size)
-    first_chunk = tl.load(kv_indptr + sequence) // chunk_length
-    last_chunk = (tl.load(kv_indptr + sequence + 1) - 1) // chunk_length
+    chunk_length = _chunk_length(kv_indptr, batch_size, NUM_CHUNKS, BLOCK_N)
+    start = tl.load(kv_indptr + sequence) + GAP * sequence
+    end = tl.load(kv_indptr + sequence + 1) + GAP * sequence
+    first_piece = sequence + start // chunk_length
+    end_piece = sequence + tl.cdiv(end, chunk_length)
     offs_d = tl.arange(0, HEAD_DIM)
 
     m_i = -1e30
     l_i = 0.0
     acc = tl.zeros((HEAD_DIM,), tl.float32)
-    for piece in range(sequence + first_chunk, sequence + last_chunk + 1):
-        row = piece * tl.num_programs(0) + head
-        lse = tl.load(piece_lse_ptr + row)
-        m_new = tl.maximum(m_i, lse)
-        weight = tl.exp2(lse - m_new)
+    for first in range(first_piece, end_piece, BLOCK_PIECES):
+        pieces = first + tl.arange(0, BLOCK_PIECES)
+        exists = pieces < end_piece
+        rows = pieces * tl.num_programs(0) + head
+        lse = tl.load(piece_lse_ptr + rows, mask=exists, other=-float("inf"))
+        out_ptrs = piece_out_ptr + rows[:, None] * HEAD_DIM + offs_d[None, :]
+        outs = tl.load(out_ptrs, mask=exists[:, None], other=0)
+        m_new = tl.maximum(m_i, tl.max(lse))
+        weights = tl.exp2(lse - m_new)
         rescale = tl.exp2(m_i - m_new)
-        acc = acc * rescale + weight * tl.load(piece_out_ptr + row * HEAD_DIM + offs_d)
-        l_i = l_i * rescale + weight
+        acc = acc * rescale + tl.sum(weights[:, None] * outs, 0)
+        l_i = l_i * rescale + tl.sum(weights)
         m_i = m_new
-    out_ptrs = out_ptr + sequence * stride_out + head * HEAD_DIM + offs_d
-    tl.store(out_ptrs, acc / l_i)
+    tl.store(out_ptr + sequence * stride_out + head * HEAD_DIM + offs_d, acc / l_i)

@@ -1,0 +1,121 @@
+"""A dense model's decode step in fewer kernels, on the modules of SGLang 0.5.17 or 1.0.1.
+
+SGLang launches some thirteen kernels for a layer, most of which are too small to fill a GPU. On few
+tokens this launches seven, with SGLang's own weights and whichever attention backend it has. It
+serves Llama, Qwen2, Qwen3 and MiMo on one GPU, without adapters or quantization.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_rl.engine.kernels import decode, projections, rotary
+from rocm_rl.engine.kernels.projections import RmsNorm
+
+LAYER_CLASSES = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
+# These differ only in their tables of cosines and sines.
+ROTARY_CLASSES = ("RotaryEmbedding", "Llama3RotaryEmbedding", "YaRNScalingRotaryEmbedding")
+LINEAR_CLASSES = ("QKVParallelLinear", "MergedColumnParallelLinear", "RowParallelLinear")
+
+
+def kv_pool() -> Any:
+    from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
+
+    return get_token_to_kv_pool()
+
+
+def _norm_of(module: Any) -> RmsNorm:
+    return RmsNorm(module.weight, module.variance_epsilon)
+
+
+def _attend(attention: Any, qkv: Tensor, positions: Tensor, batch: Any) -> Tensor:
+    """Return the attention's output before its projection, from the QKV projection's."""
+    qk_norms = None
+    if hasattr(attention, "q_norm"):
+        qk_norms = (_norm_of(attention.q_norm), _norm_of(attention.k_norm))
+    q = rotary.rotate_and_store(
+        qkv.view(len(qkv), -1, attention.head_dim),
+        qk_norms,
+        attention.rotary_emb.cos_sin_cache,
+        positions,
+        pools=kv_pool().get_kv_buffer(attention.attn.layer_id),
+        slots=batch.out_cache_loc,
+    )
+    output: Tensor = attention.attn(q.flatten(1), None, None, batch, save_kv_cache=False)
+    return output.reshape(len(qkv), -1).contiguous()
+
+
+def _layer_on_few_tokens(layer: Any, hidden: Tensor, positions: Tensor, batch: Any) -> None:
+    """Add a layer's outputs to `hidden`, with our matrix products."""
+    attention = layer.self_attn
+    input_norm = _norm_of(layer.input_layernorm)
+    qkv_proj = attention.qkv_proj
+    qkv = projections.norm_project(hidden, input_norm, qkv_proj.weight, qkv_proj.bias)
+    attended = _attend(attention, qkv, positions, batch)
+    projections.add_projection(hidden, attended, attention.o_proj.weight)
+
+    mlp_norm = _norm_of(layer.post_attention_layernorm)
+    activated = projections.norm_project_gated(hidden, mlp_norm, layer.mlp.gate_up_proj.weight)
+    projections.add_projection(hidden, activated, layer.mlp.down_proj.weight)
+
+
+def step_on_few_tokens(model: Any, input_ids: Tensor, positions: Tensor, batch: Any) -> Tensor:
+    hidden = model.embed_tokens(input_ids)
+    for layer in model.layers:
+        _layer_on_few_tokens(layer, hidden, positions, batch)
+    normed: Tensor = model.norm(hidden)
+    return normed
+
+
+def step_on_many_tokens(model: Any, input_ids: Tensor, positions: Tensor, batch: Any) -> Tensor:
+    """Run SGLang's norms and matrix products, and fuse only what lies before the attention."""
+    residual = model.embed_tokens(input_ids)
+    next_norms = [*(layer.input_layernorm for layer in model.layers[1:]), model.norm]
+    normed: Tensor = model.layers[0].input_layernorm(residual)
+    for layer, next_norm in zip(model.layers, next_norms, strict=True):
+        attention = layer.self_attn
+        qkv, _ = attention.qkv_proj(normed)
+        attention_output, _ = attention.o_proj(_attend(attention, qkv, positions, batch))
+        normed, residual = layer.post_attention_layernorm(attention_output, residual)
+        normed, residual = next_norm(layer.mlp(normed), residual)
+    return normed
+
+
+def _is_plain_linear(linear: Any) -> bool:
+    """Say whether this is a whole, unquantized matrix. LoRA wraps it in another class."""
+    return (
+        type(linear).__name__ in LINEAR_CLASSES
+        and type(linear.quant_method).__name__ == "UnquantizedLinearMethod"
+        and linear.tp_size == 1
+        and linear.weight.is_contiguous()
+    )
+
+
+def _is_plain_layer(layer: Any) -> bool:
+    if type(layer).__name__ not in LAYER_CLASSES:
+        return False
+    attention = layer.self_attn
+    without_bias = [attention.o_proj, layer.mlp.gate_up_proj, layer.mlp.down_proj]
+    rope = attention.rotary_emb
+    return (
+        all(_is_plain_linear(linear) for linear in [attention.qkv_proj, *without_bias])
+        and all(linear.bias is None for linear in without_bias)
+        and type(rope).__name__ in ROTARY_CLASSES
+        and rope.is_neox_style
+        and rope.rotary_dim == attention.head_dim
+        and attention.head_dim in decode.HEAD_DIMS
+    )
+
+
+def is_supported(model: Any) -> bool:
+    if model.layers_to_capture or not all(_is_plain_layer(layer) for layer in model.layers):
+        return False
+    pool = kv_pool()
+    if type(pool).__name__ != "MHATokenToKVPool" or pool.post_capture_active:
+        return False
+    k_pool, v_pool = pool.get_kv_buffer(0)
+    dtype = model.embed_tokens.weight.dtype
+    # In fp16, a value times its norm's weight could overflow before the norm divides it.
+    has_same_dtype = pool.dtype == k_pool.dtype == dtype != torch.float16
+    return has_same_dtype and k_pool.dim() == 3 and k_pool.stride() == v_pool.stride()
