@@ -10,6 +10,7 @@ import importlib.metadata
 import runpy
 from functools import partial
 
+from rocm_rl.cluster.compat import import_hooks
 from rocm_rl.engine import trials
 from rocm_rl.engine.compat import (
     bucket_cache,
@@ -18,6 +19,7 @@ from rocm_rl.engine.compat import (
     fast_sampler,
     fused_layers,
     launch,
+    multi_step,
     quiet_steps,
 )
 from rocm_rl.engine.kernels import decode, sampling
@@ -41,8 +43,11 @@ def install_in_worker() -> None:
     fused_layers.install(trial=trials.fused_layers_pass)
 
     bucket_cache.install()
-    if is_release(importlib.metadata.version("sglang"), quiet_steps.VERSION):
+    version = importlib.metadata.version("sglang")
+    if is_release(version, quiet_steps.VERSION):
         quiet_steps.install()
+    if is_release(version, multi_step.VERSION):
+        import_hooks.after_import("sglang.srt.managers.scheduler", multi_step.patch_scheduler)
 
 
 if __name__ == "__mp_main__":  # in each worker that SGLang spawns

@@ -6,16 +6,16 @@ import os
 
 from rocm_rl.engine import fast_server, trials
 from rocm_rl.engine.compat import cpu as sglang_cpu
-from rocm_rl.engine.compat import graphs
+from rocm_rl.engine.compat import graphs, multi_step
 from rocm_rl.engine.compat.expert_copies import CachedBucket
 from rocm_rl.engine.kernels import decode, projections, rotary, sampling
 from rocm_rl.rocm.sglang_versions import TOKENS_VARIABLE
 
 
 def _announced(kernel):
-    def call(*args):
+    def call(*args, **options):
         print("called", kernel.__name__, flush=True)
-        return kernel(*args)
+        return kernel(*args, **options)
 
     return call
 
@@ -39,11 +39,15 @@ sampling.draw, decode.attend, decode.is_supported = (
     _announced(decode.attend),
     lambda *_: True,
 )
-projections.norm_project = _announced(projections.norm_project)
+# The interpreter is slow at these, and test_values.py checks them.
+projections.norm_project = _announced(projections.plain_norm_project)
+projections.norm_project_gated = projections.plain_norm_project_gated
+projections.add_projection = projections.plain_add_projection
 rotary.rotate_and_store = _announced(rotary.rotate_and_store)
 decode.compute_units = lambda device: 1
 graphs.is_preparing_graphs = lambda: True
 projections.MAX_TOKENS = 1  # so that a batch of two has many tokens
+multi_step.StepClock.steps_in_burst = lambda clock: 3
 # The interpreter's speed says nothing. Our kernels are timed last, so with these times they win.
 times = (0.5**count for count in itertools.count())
 trials.measure_seconds = lambda work, in_graph=False: next(times)

@@ -37,7 +37,9 @@ def serving(version, log, family="qwen3", **more_env):
     flags = ServerFlags(flags | {"attention_backend": ["triton"], "skip_tokenizer_init": []}).argv()
     env |= {
         "TRITON_INTERPRET": "1",
-        "PYTHONPATH": os.pathsep.join(map(str, [jobs.sglang_source(version), jobs.ROOT])),
+        "PYTHONPATH": os.pathsep.join(
+            map(str, [jobs.sglang_source(version), jobs.ROOT, jobs.ROOT / "src"])
+        ),
     }
     with launches.launch() as scratch, log.open("w") as file:
         server = ServerProcess(
@@ -168,7 +170,7 @@ def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_p
         layers = reference.config.num_hidden_layers
         fused_layers = log.read_text().count("called rotate_and_store")
         assert fused_layers > 15 * layers  # far more than their trials run
-        assert 5 * layers < log.read_text().count("called norm_project") < fused_layers
+        assert 5 * layers < log.read_text().count("called plain_norm_project") < fused_layers
         [(greedy, *_), _] = responses(temperature=0, max_new_tokens=6)
         [(cut, *_), _] = responses(
             temperature=0, max_new_tokens=6, ignore_eos=False, stop_token_ids=[greedy[3]]
@@ -195,15 +197,18 @@ def test_they_serve_plain_requests_and_leave_the_others_to_sglang(version, tmp_p
             assert_right_log_probs(client, reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("version", "family"), list(zip(HOOKED_RELEASES, ["mimo", "llama"], strict=True))
+    ("version", "family"), list(zip(HOOKED_RELEASES, ["qwen2", "llama"], strict=True))
 )
 def test_the_fused_step_serves_models_with_biases_or_scaled_rotary(version, family, tmp_path):
     log = tmp_path / "log"
     with serving(version, log, family) as (client, reference):
         assert_right_log_probs(client, reference)
     assert not client.server.notes
-    assert log.read_text().count("called norm_project") > 5 * reference.config.num_hidden_layers
+    assert (
+        log.read_text().count("called plain_norm_project") > 5 * reference.config.num_hidden_layers
+    )
 
 
 def test_the_copies_that_sglang_makes_of_experts_can_be_repeated(tmp_path):

@@ -83,11 +83,10 @@ def step_on_many_tokens(model: Any, input_ids: Tensor, positions: Tensor, batch:
 
 
 def _is_plain_linear(linear: Any) -> bool:
-    """Say whether this is a whole, unquantized matrix. LoRA wraps it in another class."""
+    """Say whether this is an unquantized matrix. LoRA wraps it in another class."""
     return (
         type(linear).__name__ in LINEAR_CLASSES
         and type(linear.quant_method).__name__ == "UnquantizedLinearMethod"
-        and linear.tp_size == 1
         and linear.weight.is_contiguous()
     )
 
@@ -109,7 +108,9 @@ def _is_plain_layer(layer: Any) -> bool:
 
 
 def is_supported(model: Any) -> bool:
-    if model.layers_to_capture or not all(_is_plain_layer(layer) for layer in model.layers):
+    if torch.distributed.get_world_size() > 1 or model.layers_to_capture:
+        return False
+    if not all(_is_plain_layer(layer) for layer in model.layers):
         return False
     pool = kv_pool()
     if type(pool).__name__ != "MHATokenToKVPool" or pool.post_capture_active:
