@@ -4,9 +4,9 @@ A trial runs once, on the engine's GPU and at the job's sizes.
 """
 
 import os
-import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -91,7 +91,7 @@ def _run_trial(kernel_name: str, trial: Callable[[], str | None], device: torch.
 
 
 def measure_seconds(work: Callable[[], Any], in_graph: bool = False) -> float:
-    """Return the time of `REPEATS` calls, after one to warm up.
+    """Return the shortest time of `REPEATS` calls, since the trainer may be using the GPU too.
 
     In a graph, as in the engine's decode steps, the host's time to launch kernels does not count.
     """
@@ -101,13 +101,13 @@ def measure_seconds(work: Callable[[], Any], in_graph: bool = False) -> float:
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             work()
         work = graph.replay
+
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPEATS + 1)]
+    for event in events:
         work()
+        event.record()
     torch.cuda.synchronize()
-    started = time.perf_counter()
-    for _ in range(REPEATS):
-        work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - started
+    return float(min(start.elapsed_time(end) for start, end in pairwise(events))) / 1000
 
 
 def _is_close(result: Tensor, expected: Tensor, max_error: float) -> bool:

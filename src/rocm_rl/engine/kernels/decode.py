@@ -25,7 +25,7 @@ HEAD_DIMS = (64, 128, 256)
 TILE = 4096  # BLOCK_N * HEAD_DIM: the values of the keys that a program reads at once
 # Of the settings that spill no register on gfx950, these are the fastest on an H200.
 NUM_WARPS = 1
-NUM_STAGES = 3
+NUM_STAGES = 5
 PROGRAMS_PER_UNIT = 4
 MERGE_TILE = 8192  # the most values of the pieces' outputs that a program merges at once
 

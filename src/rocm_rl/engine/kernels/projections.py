@@ -37,9 +37,9 @@ class Tiling:
     num_stages: int
 
 
-NORMED_TILING = Tiling(block_n=16, block_k=64, num_warps=4, num_stages=4)
-GATED_TILING = Tiling(block_n=16, block_k=64, num_warps=4, num_stages=3)
-RESIDUAL_TILING = Tiling(block_n=16, block_k=64, num_warps=4, num_stages=5)
+NORMED_TILING = Tiling(block_n=16, block_k=64, num_warps=2, num_stages=5)
+GATED_TILING = Tiling(block_n=16, block_k=128, num_warps=1, num_stages=3)
+RESIDUAL_TILING = Tiling(block_n=16, block_k=128, num_warps=4, num_stages=4)
 
 
 def plain_norm_project(x: Tensor, norm: RmsNorm, weight: Tensor, bias: Tensor | None) -> Tensor:
