@@ -119,7 +119,7 @@ def _failure(results_agree: bool, our_seconds: float, sglang_seconds: float) -> 
     if not results_agree:
         return "its results differ from SGLang's"
     if our_seconds > (1 - MIN_GAIN) * sglang_seconds:
-        return f"{NO_FASTER}, at {our_seconds / sglang_seconds:.1f} times the time of SGLang's"
+        return f"{NO_FASTER}, at {our_seconds / sglang_seconds:.2f} times the time of SGLang's"
     return None
 
 

@@ -149,7 +149,7 @@ def test_a_kernel_that_is_slower_or_raises_fails_its_trial(monkeypatch, capsys):
     assert passes(1, 2, vocab=50)
     assert torch.get_rng_state().equal(state)
     _, slower, raised = capsys.readouterr().out.splitlines()
-    assert "2.0 times the time" in slower
+    assert "2.00 times the time" in slower
     assert not slower.startswith(trials.NOTE_PREFIX)  # only lines with that prefix become warnings
     assert raised.startswith(trials.NOTE_PREFIX)
     assert "RuntimeError: out of registers" in raised

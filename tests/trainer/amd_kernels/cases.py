@@ -252,6 +252,6 @@ CASES = [
         for cu_seqlens in [(0, 140), (0, 35, 70, 105, 140), (0, 2, 3, 28, 137, 140)]
     ),
     (decode_case, (1, 2, 64, (*range(130), 140))),
-    *((projections_case, sizes) for sizes in [(1, 2048, 32, False), (16, 576, 40, True)]),
-    *((rotary_case, sizes) for sizes in [(4, 2, 128, True), (3, 1, 64, False)]),
+    *((projections_case, sizes) for sizes in [(1, 2048, 32, False), (20, 576, 40, True)]),
+    *((rotary_case, sizes) for sizes in [(16, 8, 128, True), (9, 3, 64, False)]),
 ]

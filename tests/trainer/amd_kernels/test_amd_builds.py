@@ -42,6 +42,7 @@ def launches():
             "run",
             lambda kernel, *args, **more: seen.append((kernel, args, more)),
         )
+        patch.setattr(torch.version, "hip", "7.2")
         for case, size in CASES:
             case("cpu", torch.bfloat16, size)
     return seen

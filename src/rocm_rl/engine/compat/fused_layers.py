@@ -66,12 +66,19 @@ def _passes_trial(
     )
 
 
+def _step_for(num_tokens: int) -> tuple[Callable[..., Tensor], int | None]:
+    """Return our step for this batch, and the tile of its kernels. Each pair has its own trial."""
+    if num_tokens <= projections.MAX_TOKENS:
+        return dense_step.step_on_few_tokens, projections.padded_tokens(num_tokens)
+    return dense_step.step_on_many_tokens, None
+
+
 def _patch_model(class_name: str, trial: Callable[..., bool], module: Any) -> None:
     model_class = getattr(module, class_name)
     if "forward" not in vars(model_class):  # it inherits one that is patched
         return
     original_forward = model_class.forward
-    trial_results: dict[tuple[int, Callable[..., Tensor]], bool] = {}
+    trial_results: dict[tuple[int, int | None], bool] = {}
 
     def forward(
         model: Any,
@@ -88,11 +95,8 @@ def _patch_model(class_name: str, trial: Callable[..., bool], module: Any) -> No
             and graphs.is_preparing_graphs()
         )
         if is_plain_step:
-            has_few_tokens = len(input_ids) <= projections.MAX_TOKENS
-            our_step = (
-                dense_step.step_on_few_tokens if has_few_tokens else dense_step.step_on_many_tokens
-            )
-            key = (id(model), our_step)
+            our_step, tile = _step_for(len(input_ids))
+            key = (id(model), tile)
             if key not in trial_results and not graphs.is_capturing_graph(input_ids):
                 trial_results[key] = dense_step.is_supported(model) and _passes_trial(
                     trial, our_step, original_forward, model, forward_batch

@@ -18,12 +18,12 @@ import torch
 import triton
 from torch import Tensor
 
-from rocm_rl.engine.kernels import early_launch
+from rocm_rl.engine.kernels import launching
 from rocm_rl.engine.kernels.decode_kernels import attend_to_chunk_kernel, merge_pieces_kernel
 
 HEAD_DIMS = (64, 128, 256)
 TILE = 4096  # BLOCK_N * HEAD_DIM: the values of the keys that a program reads at once
-# Of the settings that spill no register on gfx950, these are the fastest on an H200.
+# These are the fastest on an H200.
 NUM_WARPS = 1
 NUM_STAGES = 5
 PROGRAMS_PER_UNIT = 4
@@ -75,7 +75,7 @@ def attend(
         "HEAD_DIM": head_dim,
         "BLOCK_N": max(16, TILE // head_dim),
         "NUM_CHUNKS": num_chunks,
-        **early_launch.launch_options(q.device),
+        **launching.launch_options(q.device),
     }
 
     attend_to_chunk_kernel[num_kv_heads, num_chunks](
@@ -93,7 +93,7 @@ def attend(
         GROUP_SIZE=group_size,
         BLOCK_H=max(16, triton.next_power_of_2(group_size)),
         num_warps=NUM_WARPS,
-        num_stages=NUM_STAGES,
+        num_stages=launching.pipeline_stages(NUM_STAGES),
         **common,
     )
     # In a small batch a sequence has many pieces, and in a large one mostly one or two.

@@ -7,7 +7,7 @@ tokens of the KV pool at a time. Scores are in base 2.
 import triton
 import triton.language as tl
 
-from rocm_rl.engine.kernels.early_launch import wait_for_inputs
+from rocm_rl.engine.kernels.launching import wait_for_inputs
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Starting on a sequence takes as long as reading about so many tokens. So the sequences are laid
@@ -104,13 +104,13 @@ def attend_to_chunk_kernel(
     LAUNCHED_EARLY: tl.constexpr,
 ):
     """Attend over each piece of one chunk. The grid is (KV heads, chunks)."""
-    wait_for_inputs(LAUNCHED_EARLY)
     kv_head = tl.program_id(0)
     chunk = tl.program_id(1)
     chunk_length = _chunk_length(kv_indptr, batch_size, NUM_CHUNKS, BLOCK_N)
     chunk_start = chunk * chunk_length
     chunk_end = chunk_start + chunk_length
     first_sequence, end_sequence = _sequences_in(chunk_start, chunk_end, kv_indptr, batch_size)
+    wait_for_inputs(LAUNCHED_EARLY)
 
     offs_h = tl.arange(0, BLOCK_H)
     offs_d = tl.arange(0, HEAD_DIM)
@@ -145,7 +145,6 @@ def merge_pieces_kernel(
     LAUNCHED_EARLY: tl.constexpr,
 ):
     """Merge the outputs of a sequence's pieces. The grid is (heads, sequences)."""
-    wait_for_inputs(LAUNCHED_EARLY)
     head = tl.program_id(0)
     sequence = tl.program_id(1)
     chunk_length = _chunk_length(kv_indptr, batch_size, NUM_CHUNKS, BLOCK_N)
@@ -154,6 +153,7 @@ def merge_pieces_kernel(
     first_piece = sequence + start // chunk_length
     end_piece = sequence + tl.cdiv(end, chunk_length)
     offs_d = tl.arange(0, HEAD_DIM)
+    wait_for_inputs(LAUNCHED_EARLY)
 
     m_i = -1e30
     l_i = 0.0

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rocm_rl.engine.kernels import early_launch
-from rocm_rl.engine.kernels.early_launch import wait_for_inputs
+from rocm_rl.engine.kernels import launching
+from rocm_rl.engine.kernels.launching import wait_for_inputs
 
 # Every program reads all of `x`. With more tokens that costs more than the fusion saves.
-MAX_TOKENS = 16
+MAX_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,9 @@ class Tiling:
     num_stages: int
 
 
+# These are the fastest on an H200, for Qwen3-1.7B.
 NORMED_TILING = Tiling(block_n=16, block_k=64, num_warps=2, num_stages=5)
-GATED_TILING = Tiling(block_n=16, block_k=128, num_warps=1, num_stages=3)
+GATED_TILING = Tiling(block_n=16, block_k=64, num_warps=1, num_stages=5)
 RESIDUAL_TILING = Tiling(block_n=16, block_k=128, num_warps=4, num_stages=4)
 
 
@@ -125,6 +126,11 @@ def _project_kernel(
     tl.store(out_ptrs, out, mask=is_output)
 
 
+def padded_tokens(num_tokens: int) -> int:
+    """Return the tokens that a program computes. Each such number is a kernel of its own."""
+    return int(max(16, triton.next_power_of_2(num_tokens)))
+
+
 def _project(
     x: Tensor,
     weight: Tensor,
@@ -148,13 +154,13 @@ def _project(
         K=x.shape[1],
         IS_GATED=len(weight) == 2 * num_outputs,
         ADDS_TO_OUTPUT=adds_to_output,
-        BLOCK_M=max(16, triton.next_power_of_2(num_tokens)),
+        BLOCK_M=padded_tokens(num_tokens),
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,
         SPLIT_K=tiling.num_warps,
         num_warps=tiling.num_warps,
-        num_stages=tiling.num_stages,
-        **early_launch.launch_options(x.device),
+        num_stages=launching.pipeline_stages(tiling.num_stages),
+        **launching.launch_options(x.device),
     )
     return out
 

@@ -10,9 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rocm_rl.engine.kernels import early_launch
-from rocm_rl.engine.kernels.early_launch import wait_for_inputs
+from rocm_rl.engine.kernels import launching
+from rocm_rl.engine.kernels.launching import wait_for_inputs
 from rocm_rl.engine.kernels.projections import RmsNorm
+
+BLOCK_H = 8  # the heads of one program
 
 
 def plain_rotate_and_store(
@@ -43,21 +45,23 @@ def plain_rotate_and_store(
 
 
 @triton.jit
-def _rotate_head(in_ptr, out_ptr, norm_ptr, cos_sin_ptr, eps, HEAD_DIM: tl.constexpr):
-    first_half = tl.arange(0, HEAD_DIM // 2)
-    second_half = first_half + HEAD_DIM // 2
-    x1 = tl.load(in_ptr + first_half).to(tl.float32)
-    x2 = tl.load(in_ptr + second_half).to(tl.float32)
-    cos = tl.load(cos_sin_ptr + first_half).to(tl.float32)
-    sin = tl.load(cos_sin_ptr + second_half).to(tl.float32)
+def _load_halves(ptrs, HEAD_DIM: tl.constexpr):
+    """Load the first and the second half of the heads at `ptrs`."""
+    ptrs += tl.arange(0, HEAD_DIM // 2)[None, :]
+    return tl.load(ptrs).to(tl.float32), tl.load(ptrs + HEAD_DIM // 2).to(tl.float32)
+
+
+@triton.jit
+def _rotate_heads(in_ptrs, out_ptrs, mask, norm_ptr, eps, cos, sin, HEAD_DIM: tl.constexpr):
+    x1, x2 = _load_halves(in_ptrs, HEAD_DIM)
     if norm_ptr is not None:
-        weight1 = tl.load(norm_ptr + first_half).to(tl.float32)
-        weight2 = tl.load(norm_ptr + second_half).to(tl.float32)
-        inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2) / HEAD_DIM + eps)
+        weight1, weight2 = _load_halves(norm_ptr, HEAD_DIM)
+        inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1) / HEAD_DIM + eps)[:, None]
         x1 *= inverse_rms * weight1
         x2 *= inverse_rms * weight2
-    tl.store(out_ptr + first_half, x1 * cos - x2 * sin)
-    tl.store(out_ptr + second_half, x2 * cos + x1 * sin)
+    out_ptrs += tl.arange(0, HEAD_DIM // 2)[None, :]
+    tl.store(out_ptrs, x1 * cos - x2 * sin, mask=mask)
+    tl.store(out_ptrs + HEAD_DIM // 2, x2 * cos + x1 * sin, mask=mask)
 
 
 @triton.jit
@@ -77,24 +81,36 @@ def _rotate_and_store_kernel(
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    BLOCK_H: tl.constexpr,
     LAUNCHED_EARLY: tl.constexpr,
 ):
-    """Handle one query head, or one key head with its value head. The grid is (tokens, heads)."""
-    wait_for_inputs(LAUNCHED_EARLY)
+    """Handle a block of one token's query heads, or of its key and value heads.
+
+    The grid is (tokens, blocks), and the queries' blocks come first.
+    """
     token = tl.program_id(0)
-    head = tl.program_id(1)
-    head_ptr = qkv_ptr + (token * (NUM_HEADS + 2 * NUM_KV_HEADS) + head) * HEAD_DIM
-    cos_sin_ptr += tl.load(positions_ptr + token) * HEAD_DIM
+    kv_block = tl.program_id(1) - tl.cdiv(NUM_HEADS, BLOCK_H)
+    cos, sin = _load_halves(cos_sin_ptr + tl.load(positions_ptr + token) * HEAD_DIM, HEAD_DIM)
     slot = tl.load(slots_ptr + token).to(tl.int64)
-    if head < NUM_HEADS:
-        q_head_ptr = q_ptr + (token * NUM_HEADS + head) * HEAD_DIM
-        _rotate_head(head_ptr, q_head_ptr, q_norm_ptr, cos_sin_ptr, q_eps, HEAD_DIM)
-    elif slot != 0:
-        offs_d = tl.arange(0, HEAD_DIM)
-        v = tl.load(head_ptr + NUM_KV_HEADS * HEAD_DIM + offs_d)
-        pool_offset = slot * stride_kv + (head - NUM_HEADS) * HEAD_DIM
-        _rotate_head(head_ptr, k_pool_ptr + pool_offset, k_norm_ptr, cos_sin_ptr, k_eps, HEAD_DIM)
-        tl.store(v_pool_ptr + pool_offset + offs_d, v)
+    qkv_ptr += token * (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_DIM
+    wait_for_inputs(LAUNCHED_EARLY)
+
+    # Past the last head the first ones are read again, and are not stored.
+    if kv_block < 0:
+        heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+        q_ptrs = qkv_ptr + heads % NUM_HEADS * HEAD_DIM
+        out_ptrs = q_ptr + (token * NUM_HEADS + heads) * HEAD_DIM
+        _rotate_heads(q_ptrs, out_ptrs, heads < NUM_HEADS, q_norm_ptr, q_eps, cos, sin, HEAD_DIM)
+    else:
+        heads = kv_block * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+        k_ptrs = qkv_ptr + (NUM_HEADS + heads % NUM_KV_HEADS) * HEAD_DIM
+        offs_d = tl.arange(0, HEAD_DIM)[None, :]
+        v = tl.load(k_ptrs + NUM_KV_HEADS * HEAD_DIM + offs_d)
+        offsets = slot * stride_kv + heads * HEAD_DIM
+        is_stored = (heads < NUM_KV_HEADS) & (slot != 0)
+        out_ptrs = k_pool_ptr + offsets
+        _rotate_heads(k_ptrs, out_ptrs, is_stored, k_norm_ptr, k_eps, cos, sin, HEAD_DIM)
+        tl.store(v_pool_ptr + offsets + offs_d, v, mask=is_stored)
 
 
 def rotate_and_store(
@@ -112,7 +128,8 @@ def rotate_and_store(
     q = qkv.new_empty(len(qkv), num_heads, head_dim)
     norm_weights = [norm.weight for norm in qk_norms] if qk_norms else [None, None]
     norm_eps = [norm.eps for norm in qk_norms] if qk_norms else [0.0, 0.0]
-    _rotate_and_store_kernel[len(qkv), num_heads + num_kv_heads](
+    num_blocks = triton.cdiv(num_heads, BLOCK_H) + triton.cdiv(num_kv_heads, BLOCK_H)
+    _rotate_and_store_kernel[len(qkv), num_blocks](
         qkv,
         q,
         k_pool,
@@ -126,7 +143,8 @@ def rotate_and_store(
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
-        num_warps=1,
-        **early_launch.launch_options(qkv.device),
+        BLOCK_H=BLOCK_H,
+        num_warps=2,
+        **launching.launch_options(qkv.device),
     )
     return q
