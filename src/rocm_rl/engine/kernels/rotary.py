@@ -45,17 +45,18 @@ def plain_rotate_and_store(
 
 
 @triton.jit
-def _load_halves(ptrs, HEAD_DIM: tl.constexpr):
-    """Load the first and the second half of the heads at `ptrs`."""
-    ptrs += tl.arange(0, HEAD_DIM // 2)[None, :]
+def _load_halves(ptrs, HEAD_DIM: tl.constexpr, BLOCK_H: tl.constexpr):
+    """Load the first and the second half of the heads at `ptrs`, or of one row for every head."""
+    ptrs += tl.arange(0, HEAD_DIM // 2)[None, :].broadcast_to(BLOCK_H, HEAD_DIM // 2)
     return tl.load(ptrs).to(tl.float32), tl.load(ptrs + HEAD_DIM // 2).to(tl.float32)
 
 
 @triton.jit
 def _rotate_heads(in_ptrs, out_ptrs, mask, norm_ptr, eps, cos, sin, HEAD_DIM: tl.constexpr):
-    x1, x2 = _load_halves(in_ptrs, HEAD_DIM)
+    BLOCK_H: tl.constexpr = in_ptrs.shape[0]
+    x1, x2 = _load_halves(in_ptrs, HEAD_DIM, BLOCK_H)
     if norm_ptr is not None:
-        weight1, weight2 = _load_halves(norm_ptr, HEAD_DIM)
+        weight1, weight2 = _load_halves(norm_ptr, HEAD_DIM, BLOCK_H)
         inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1) / HEAD_DIM + eps)[:, None]
         x1 *= inverse_rms * weight1
         x2 *= inverse_rms * weight2
@@ -90,7 +91,8 @@ def _rotate_and_store_kernel(
     """
     token = tl.program_id(0)
     kv_block = tl.program_id(1) - tl.cdiv(NUM_HEADS, BLOCK_H)
-    cos, sin = _load_halves(cos_sin_ptr + tl.load(positions_ptr + token) * HEAD_DIM, HEAD_DIM)
+    position = tl.load(positions_ptr + token)
+    cos, sin = _load_halves(cos_sin_ptr + position * HEAD_DIM, HEAD_DIM, BLOCK_H)
     slot = tl.load(slots_ptr + token).to(tl.int64)
     qkv_ptr += token * (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_DIM
     wait_for_inputs(LAUNCHED_EARLY)
