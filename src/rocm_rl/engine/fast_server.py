@@ -8,7 +8,6 @@ Each kernel is used only if it passes its trial against SGLang's own.
 import importlib
 import importlib.metadata
 import runpy
-from functools import partial
 
 from rocm_rl.cluster.compat import import_hooks
 from rocm_rl.engine import trials
@@ -22,7 +21,7 @@ from rocm_rl.engine.compat import (
     multi_step,
     quiet_steps,
 )
-from rocm_rl.engine.kernels import decode, sampling
+from rocm_rl.engine.kernels import sampling
 from rocm_rl.rocm.sglang_versions import is_release
 
 # SGLang's modules import each other in cycles, so the order of imports matters.
@@ -37,9 +36,7 @@ def install_in_http_process() -> None:
 def install_in_worker() -> None:
     importlib.import_module(FIRST_IMPORT)
     fast_sampler.install(sampling.draw, trial=trials.sampler_passes)
-
-    attention_trial = partial(trials.decode_attention_passes, decode.attend)
-    fast_decode.install(decode.attend, supports=decode.is_supported, trial=attention_trial)
+    fast_decode.install(trial=trials.decode_attention_passes)
     fused_layers.install(trial=trials.fused_layers_pass)
 
     bucket_cache.install()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocm_rl.engine.kernels import sampling
+from rocm_rl.engine.kernels import decode, sampling
 from rocm_rl.engine.server import NOTE_PREFIX
 from rocm_rl.rocm.sglang_versions import TOKENS_VARIABLE
 
@@ -39,18 +39,17 @@ def sampler_passes(logits: Tensor, temperatures: Tensor, sglang_sample: SampleFu
 
 
 def decode_attention_passes(
-    attend: Callable[..., None],
     q: Tensor,
     keys: Tensor,
     scale: float,
     sglang_kernels: list[Callable[..., None]],
     in_graphs: bool,
 ) -> bool:
-    """Say whether `attend` should replace SGLang's kernel, for tensors of these shapes.
+    """Say whether our kernel should replace SGLang's kernel, for tensors of these shapes.
 
-    `sglang_kernels` are that kernel in several settings. They take the same tensors as `attend`.
+    `sglang_kernels` are that kernel in several settings. They take the same tensors as ours.
     """
-    trial = partial(_try_decode_attention, attend, q, keys, scale, sglang_kernels, in_graphs)
+    trial = partial(_try_decode_attention, q, keys, scale, sglang_kernels, in_graphs)
     return _run_trial("decode attention", trial, q.device)
 
 
@@ -157,14 +156,13 @@ def _trial_seq_len(batch_size: int) -> int:
 
 
 def _try_decode_attention(
-    attend: Callable[..., None],
     q: Tensor,
     keys: Tensor,
     scale: float,
     sglang_kernels: list[Callable[..., None]],
     in_graphs: bool,
 ) -> str | None:
-    """Compare the kernels on random values. Only the shapes of `q` and `keys` are used."""
+    """Compare the kernels on random values. `q` gives only its shape."""
     batch_size = len(q)
     seq_len = _trial_seq_len(batch_size)
     total_tokens = batch_size * seq_len
@@ -180,7 +178,10 @@ def _try_decode_attention(
     output = torch.empty_like(q)
     expected = torch.empty_like(q)
 
-    our_run = partial(attend, q, key_pool, value_pool, output, cu_seqlens, slots, scale)
+    # For AMD GPUs, Triton builds another kernel if a tensor exceeds 2 GB, as the real pool may.
+    decode.attend(q, keys, keys, output, cu_seqlens, slots % len(keys), scale)
+
+    our_run = partial(decode.attend, q, key_pool, value_pool, output, cu_seqlens, slots, scale)
     sglang_runs = [
         partial(kernel, q, key_pool, value_pool, expected, cu_seqlens, slots)
         for kernel in sglang_kernels

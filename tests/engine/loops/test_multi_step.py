@@ -1,4 +1,4 @@
-"""Real SGLang decodes in bursts, in a KV pool so small that it retracts requests."""
+"""Real SGLang decodes in bursts, in a small KV pool, and retracts requests in between."""
 
 import os
 import random
@@ -39,6 +39,7 @@ def client(log):
     _, flags, env = small_server(target_host("cpu"))
     paths = [jobs.sglang_source(multi_step.VERSION), jobs.ROOT, jobs.ROOT / "src"]
     env["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+    env |= {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
     argv = ServerFlags(flags | FLAGS).argv()
     with launches.launch() as scratch, log.open("w") as file:
         module = "tests.engine.loops.burst_server"
@@ -90,7 +91,7 @@ def test_responses_end_where_they_should_with_the_right_log_probs(client, log):
             assert not set(completion.tokens[:-1]) & set(STOP_TOKENS)
     assert any(completion.tokens[-1] in STOP_TOKENS for completion in completions[1::2])
     assert "burst of 8 with overlap True" in log.read_text()
-    assert "Retract requests" in log.read_text()
+    assert "#retracted_reqs: 1" in log.read_text()
     assert_no_slot_is_lost(client)
 
 

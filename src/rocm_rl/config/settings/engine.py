@@ -80,7 +80,7 @@ class EngineSettings(Section):
     )
     fast_engine: bool = flag(
         False,
-        "use our sampler, decode attention and shortcuts in SGLang (default: on, on a GPU). "
+        "use our sampler, decode kernels and shortcuts in SGLang (default: on, on a GPU). "
         "Not with SGLang's deterministic inference",
     )
     sglang_server_concurrency: PositiveInt = flag(

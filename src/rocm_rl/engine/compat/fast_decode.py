@@ -21,11 +21,11 @@ import torch
 from torch import Tensor
 
 from rocm_rl.engine.compat import graphs
+from rocm_rl.engine.kernels import decode
 
 # These options of SGLang's kernel change its result. The first have a value that turns them off.
 OFF_VALUES = {"logit_cap": 0, "xai_temperature_len": -1, "has_mla": False}
 OFF_WHEN_NONE = ("sinks", "score_mod", "lse_out", "gate_sink")
-SMALL_BATCH = 8  # batches up to this size are a rollout's tail, and have a trial of their own
 
 
 def _is_plain_attention(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
@@ -40,14 +40,9 @@ def _is_plain_attention(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
     return cache_scales == (1.0, 1.0) and output.dtype == q.dtype
 
 
-def install(
-    attend: Callable[..., None],
-    supports: Callable[[Tensor, Tensor, Tensor], bool],
-    trial: Callable[..., bool],
-) -> None:
-    """Replace SGLang's kernel with `attend`, for the shapes at which it passes the trial.
+def install(trial: Callable[..., bool]) -> None:
+    """Replace SGLang's kernel with ours, for the shapes at which it passes the trial.
 
-    `attend` takes arguments 0 to 5 and the softmax scale, and `supports` takes arguments 0 to 2.
     `trial` takes q, the key pool, the scale, SGLang's kernel at each number of splits that is worth
     timing, and whether the engine runs in graphs.
     """
@@ -63,7 +58,7 @@ def install(
         def sglang_attend(splits: Tensor, *tensors: Tensor) -> None:
             original_forward(*tensors, scratch_logits, scratch_lse, splits, *args[9:], **options)
 
-        shapes = (q.shape[1:], key_pool.shape[1:], len(q) <= SMALL_BATCH)
+        shapes = (q.shape[1:], key_pool.shape[1:], decode.is_small_batch(q, key_pool))
         if shapes not in trial_results and not graphs.is_capturing_graph(q):
             sglang_kernels = [
                 partial(sglang_attend, torch.full_like(num_splits, splits))
@@ -74,10 +69,10 @@ def install(
         return trial_results.get(shapes, False)
 
     def forward(*args: Any, **options: Any) -> None:
-        can_replace = _is_plain_attention(args, options) and supports(*args[:3])
+        can_replace = _is_plain_attention(args, options) and decode.is_supported(*args[:3])
         if can_replace and passes_trial(args, options):
             scale = args[10]
-            attend(*args[:6], scale)
+            decode.attend(*args[:6], scale)
         else:
             original_forward(*args, **options)
 

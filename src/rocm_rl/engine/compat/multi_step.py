@@ -151,11 +151,11 @@ def _run_burst(worker: Any, batch: Any, burst: Burst, forward: Any) -> Any:
         step_batch.out_cache_loc = burst.slots[step]
         results.append(forward(worker, None, forward_batch=step_batch))
 
-    # SGLang waits for its own copies, which it starts after these.
+    # The overlap scheduler waits for its own copies, which follow these. The other does not wait.
     tokens = torch.stack([result.next_token_ids for result in results])
     log_probs = torch.stack([result.logits_output.next_token_logprobs for result in results])
-    burst.tokens = tokens.to("cpu", non_blocking=True)
-    burst.log_probs = log_probs.to("cpu", non_blocking=True)
+    burst.tokens = tokens.to("cpu", non_blocking=batch.enable_overlap)
+    burst.log_probs = log_probs.to("cpu", non_blocking=batch.enable_overlap)
     results[-1].burst = burst
     return results[-1]
 

@@ -54,6 +54,16 @@ def compute_units(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def _num_chunks(k_pool: Tensor) -> int:
+    num_kv_heads = k_pool.shape[1]
+    return max(1, PROGRAMS_PER_UNIT * compute_units(k_pool.device) // num_kv_heads)
+
+
+def is_small_batch(q: Tensor, k_pool: Tensor) -> bool:
+    """Say whether a sequence has many pieces. Another build of the kernel then merges them."""
+    return _num_chunks(k_pool) > 2 * len(q)
+
+
 def attend(
     q: Tensor,
     k_pool: Tensor,
@@ -67,7 +77,7 @@ def attend(
     batch_size, num_heads, head_dim = q.shape
     num_kv_heads = k_pool.shape[1]
     group_size = num_heads // num_kv_heads
-    num_chunks = max(1, PROGRAMS_PER_UNIT * compute_units(q.device) // num_kv_heads)
+    num_chunks = _num_chunks(k_pool)
     num_pieces = batch_size + num_chunks - 1
     piece_out = q.new_empty(num_pieces, num_heads, head_dim, dtype=torch.float32)
     piece_lse = piece_out.new_empty(num_pieces, num_heads)
@@ -96,8 +106,7 @@ def attend(
         num_stages=launching.pipeline_stages(NUM_STAGES),
         **common,
     )
-    # In a small batch a sequence has many pieces, and in a large one mostly one or two.
-    has_many_pieces = num_chunks > 2 * batch_size
+    has_many_pieces = is_small_batch(q, k_pool)
     merge_pieces_kernel[num_heads, batch_size](
         piece_out,
         piece_lse,

@@ -10,7 +10,6 @@ import functools
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 HOPPER = (9, 0)
 AMD_STAGES = 2  # a deeper pipeline's tiles would not fit an MI300X's 64 KiB of LDS
@@ -36,5 +35,5 @@ def wait_for_inputs(LAUNCHED_EARLY: tl.constexpr):
     Until then a kernel may write nothing, and read only what was written before the step began.
     """
     if LAUNCHED_EARLY:
-        gdc_wait()
-        gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
