@@ -15,6 +15,7 @@ GPU_PARTS = {
     name: f"tests/gpu/test_{name.replace('-', '_')}.py"
     for name in (
         "kernels",
+        "fast-engine",
         "trials",
         "optimizer",
         "probes",
