@@ -146,7 +146,7 @@ def test_a_converted_reference_gives_way_to_the_original(tmp_path):
     assert "converted copy" in plan.notes[0]
 
 
-def test_roles_are_laid_over_nodes_and_no_engine_spans_two():
+def test_roles_are_laid_over_nodes():
     nodes = "--ray-address auto --actor-num-nodes 2 --rollout-num-gpus-per-engine 4"
     nodes += " --actor-num-gpus-per-node"
     run = jobs.plan(f"{nodes} 4 --rollout-num-gpus 12", "mi300x").runs[0]

@@ -60,6 +60,10 @@ class ServerFlags(dict[str, list[str]]):
         return self.number("tp_size", 1)
 
     @property
+    def nodes(self) -> int:
+        return self.number("nnodes", 1)
+
+    @property
     def attention_dp(self) -> int:
         """Return into how many data-parallel groups attention splits the TP ranks."""
         return self.number("dp_size", 1) if "enable_dp_attention" in self else 1
@@ -69,7 +73,7 @@ class ServerFlags(dict[str, list[str]]):
         """Return how many GPUs the server takes on one node."""
         replicas = 1 if "enable_dp_attention" in self else self.number("dp_size", 1)
         total = self.tp * self.number("pp_size", 1) * replicas
-        return max(1, total // self.number("nnodes", 1))
+        return max(1, total // self.nodes)
 
     @property
     def prefill_chunk(self) -> int:

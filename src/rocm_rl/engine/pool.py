@@ -14,6 +14,7 @@ from rocm_rl.cluster.actors import ConcurrentActor
 from rocm_rl.cluster.calls import Actor, ActorContext, ActorGroup, Call, as_ended
 from rocm_rl.cluster.watchdog import Deadline
 from rocm_rl.config.errors import EngineDied, RunError
+from rocm_rl.engine.followers import Follower
 from rocm_rl.engine.load import EngineLoad, SentBatch
 from rocm_rl.engine.moves import MovePolicy, moves_responses
 from rocm_rl.engine.protocol import Engine
@@ -38,6 +39,7 @@ class EnginePool(ActorGroup[Engine]):
         self.concurrency = site.run.settings.engine.sglang_server_concurrency
         count = len(site.run.placement.engines)
         self.actors = [self._new_actor(index) for index in range(count)]
+        self.followers = [self._new_followers(index) for index in range(count)]
 
         self.dead: dict[int, EngineDied] = {}
         self._awaiting_weights: set[int] = set()  # replacements, which get no request yet
@@ -75,6 +77,31 @@ class EnginePool(ActorGroup[Engine]):
             died=EngineDied,
             max_concurrency=self.concurrency + SPARE_CALLS,
         )
+
+    def _new_followers(self, index: int) -> list[Actor[Follower]]:
+        """Return an actor for each of an engine's nodes but the first."""
+        run = self.site.run
+        slots_by_node = run.placement.by_node(run.placement.engines[index])
+        return [
+            Actor(
+                ConcurrentActor,
+                name=f"engine {index} part {node_rank}",
+                site=self.site,
+                slot=slots[0],
+                env=run.engine.env[index],
+                died=EngineDied,
+            )
+            for node_rank, slots in enumerate(slots_by_node[1:], start=1)
+        ]
+
+    def _kill(self, index: int) -> None:
+        self.actors[index].kill()
+        for follower in self.followers[index]:
+            follower.kill()
+
+    def stop(self) -> None:
+        for index in range(len(self.actors)):
+            self._kill(index)
 
     # Generation
 
@@ -267,8 +294,9 @@ class EnginePool(ActorGroup[Engine]):
     def replace(self, index: int) -> None:
         """Give a dead engine a new actor, which gets no request until `admit_replaced`."""
         self._awaiting_weights.add(index)
-        self.actors[index].kill()
+        self._kill(index)
         self.actors[index] = self._new_actor(index)
+        self.followers[index] = self._new_followers(index)
         del self.dead[index]
 
     def admit_replaced(self) -> None:

@@ -2,12 +2,15 @@
 
 import gc
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 
 from rocm_rl.plan.model import Run
 from rocm_rl.rollout.completion import Completion, Request
+
+if TYPE_CHECKING:
+    from rocm_rl.engine.followers import Followers  # it imports Ray
 
 MemoryTag = Literal["weights", "kv_cache"]
 
@@ -83,13 +86,15 @@ class Engine(Protocol):
         """Return, for each rank, the checksum of each tensor."""
 
 
-def start_engine(run: Run, model: Path, scratch: Path, seed: int) -> Engine:
+def start_engine(
+    run: Run, model: Path, scratch: Path, seed: int, followers: "Followers | None" = None
+) -> Engine:
     """Start the kind of engine that the plan names. This runs in the engine's actor."""
     engine: Engine
     if run.engine.kind == "sglang":
         from rocm_rl.engine.sglang import SglangEngine
 
-        engine = SglangEngine(run, model, seed, scratch)
+        engine = SglangEngine(run, model, seed, scratch, followers)
     else:
         from rocm_rl.engine.transformers_engine import TransformersEngine
 

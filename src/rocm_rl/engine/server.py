@@ -12,6 +12,7 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
 from typing import TextIO
@@ -34,6 +35,7 @@ ERROR_LINE = re.compile(r"Error:|error:|Exception:|ERROR:")
 HEALTH_POLL_SECONDS = 0.2
 HEALTH_TIMEOUT_SECONDS = 60
 STATUS_INTERVAL_SECONDS = 60
+RANK_PORT_OFFSET = 20000  # from a claimed port to the one that SGLang gets for its ranks
 
 PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
@@ -57,6 +59,16 @@ async def _is_healthy(url: str) -> bool:
         return False
 
 
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the ranks of a server meet."""
+
+    address: str
+    store_port: int
+    # Under data-parallel attention, SGLang on several nodes uses the few ports after this one.
+    base_port: int
+
+
 class ServerProcess:
     """An SGLang server that has been started. The launch that owns it ends the process."""
 
@@ -70,11 +82,12 @@ class ServerProcess:
         log: TextIO | None = None,
         port: int = 0,
         is_public: bool = False,
+        rendezvous: Rendezvous | None = None,
     ) -> None:
         """Run `python -m module`, and copy its output to `log` or else to our standard output.
 
         Without a `port`, a free one is chosen. A public server needs its key only on the routes
-        that change it.
+        that change it. A server that follows one on another node gets that one's `rendezvous`.
         """
         self.key = f"k{token_hex(24)}"
         secrets.remember_secrets([self.key])  # SGLang logs all its arguments
@@ -97,10 +110,16 @@ class ServerProcess:
         command = [sys.executable, "-m", module, "--model-path", str(model)]
         command += ["--host", "127.0.0.1", "--port", str(port), "--config", str(key_file)]
         # This port is not used, but SGLang would bind every interface to look for one.
-        command += ["--nccl-port", str(claimed_port + 20000)]
+        command += ["--nccl-port", str(claimed_port + RANK_PORT_OFFSET)]
         command += args
 
-        server_env = os.environ | (env or {}) | self._rendezvous_env(args, private_folder)
+        flags = ServerFlags(dict(split(args)))
+        self.rendezvous = rendezvous or self._open_rendezvous(flags, claimed_port)
+        if self.rendezvous and flags.nodes > 1:
+            address = f"{self.rendezvous.address}:{self.rendezvous.base_port}"
+            command += ["--dist-init-addr", address]
+
+        server_env = os.environ | (env or {}) | self._rendezvous_env(private_folder)
         server_env["PYTHONFAULTHANDLER"] = "1"
         server_env[api_key.KEY_FILE_VARIABLE] = str(key_file)
         no_proxy = no_proxy_with_loopback(server_env)  # the server calls itself to warm up
@@ -121,22 +140,31 @@ class ServerProcess:
         self.batches_logged = 0  # the scheduler logs one every few dozen steps
         self.notes: list[str] = []
         self._log = log
+        self._cause_of_kill: str | None = None
         self._last_lines: deque[str] = deque(maxlen=200)
         self._output_reader = threading.Thread(target=self._read_output, daemon=True)
         self._output_reader.start()
 
-    def _rendezvous_env(self, args: list[str], private_folder: Path) -> dict[str, str]:
-        """Say where the server's ranks meet. SGLang's own store would listen on every interface."""
-        flags = ServerFlags(dict(split(args)))
+    def _open_rendezvous(self, flags: ServerFlags, claimed_port: int) -> Rendezvous | None:
+        """Open a store for several ranks. SGLang's own would listen on every interface."""
         if flags.tp == 1:
-            return {INIT_METHOD_VARIABLE: f"file://{private_folder}/ranks"}
+            return None
 
         from rocm_rl.cluster.compat.torch_groups import open_store  # it imports torch
 
+        address = "127.0.0.1"
+        if flags.nodes > 1:
+            address = os.environ.get("SGLANG_HOST_IP", address)  # an actor sets it to its node's
+        self._store = open_store(address)
+        return Rendezvous(address, self._store.port, base_port=claimed_port + RANK_PORT_OFFSET)
+
+    def _rendezvous_env(self, private_folder: Path) -> dict[str, str]:
+        """Say where the server's ranks meet."""
+        if not self.rendezvous:
+            return {INIT_METHOD_VARIABLE: f"file://{private_folder}/ranks"}
         # AITER's all-reduce needs a TCP store. As under torchrun, every rank is a client of ours.
-        self._store = open_store("127.0.0.1")
         return {
-            INIT_METHOD_VARIABLE: f"tcp://127.0.0.1:{self._store.port}",
+            INIT_METHOD_VARIABLE: f"tcp://{self.rendezvous.address}:{self.rendezvous.store_port}",
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             "TORCHELASTIC_RESTART_COUNT": "0",
         }
@@ -159,6 +187,12 @@ class ServerProcess:
 
     def is_running(self) -> bool:
         return self.process.poll() is None
+
+    def kill(self, cause: str) -> None:
+        """End the server, unless it has ended by itself. `died` then reports this cause."""
+        if self.is_running():
+            self._cause_of_kill = cause
+            self.process.kill()
 
     def wait_until_ready(
         self, seconds: float = 3600, on_status: Callable[[str], None] = lambda line: None
@@ -200,7 +234,9 @@ class ServerProcess:
                 errors.append(line.strip())
 
         status = self.process.poll()
-        if errors:
+        if self._cause_of_kill:
+            cause = self._cause_of_kill
+        elif errors:
             cause = errors[-1]
         elif status is not None and status < 0:
             cause = f"it was ended by signal {-status} ({signal.strsignal(-status)})."

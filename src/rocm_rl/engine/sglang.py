@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tenacity
@@ -20,6 +20,9 @@ from rocm_rl.plan.model import Run
 from rocm_rl.rocm.sglang_versions import has_update_sessions
 from rocm_rl.rollout.completion import Completion, Request
 
+if TYPE_CHECKING:
+    from rocm_rl.engine.followers import Followers  # it imports Ray
+
 # By default /health generates a token too, and sleeps for a second.
 SERVER_ENV = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
 FLUSH_ATTEMPTS = 50
@@ -29,7 +32,9 @@ FLUSH_RETRY_SECONDS = 0.1
 class SglangEngine:
     """Starts an SGLang server, and turns each call into a request to it."""
 
-    def __init__(self, run: Run, model: Path, seed: int, scratch: Path) -> None:
+    def __init__(
+        self, run: Run, model: Path, seed: int, scratch: Path, followers: "Followers | None" = None
+    ) -> None:
         self.run = run
         self.version = -1
         self._is_frozen = False
@@ -44,13 +49,16 @@ class SglangEngine:
         if run.settings.lora.lora_rank and run.settings.has_trainer:
             from rocm_rl.engine.sglang_adapter import ServedAdapter  # it imports torch
 
-            self.adapter = ServedAdapter(run.shape, run.settings.lora, scratch)
+            adapter_folder = followers.shared_folder if followers else scratch
+            self.adapter = ServedAdapter(run.shape, run.settings.lora, adapter_folder)
             args += self.adapter.launch_args()
         has_sampler_trial = run.settings.engine.fast_engine and bool(run.placement.devices)
         if has_sampler_trial:
             args.append("--skip-server-warmup")
 
         self.server = ServerProcess(run.engine.module, model, args, scratch, SERVER_ENV)
+        if followers:
+            followers.start(self.server, run.engine.module, model, args, scratch)
         self.server.wait_until_ready(math.inf)  # the driver's watchdog ends a hang
         self.client = SglangClient(self.server)
         if has_sampler_trial:

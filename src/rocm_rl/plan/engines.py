@@ -28,6 +28,9 @@ WEEK_SECONDS = 7 * 24 * 3600
 OWNED_FLAGS = processes.SET_AT_LAUNCH | {
     "model_path": "--hf-checkpoint",
     "tp_size": "--rollout-num-gpus-per-engine",
+    "nnodes": "--rollout-num-gpus-per-engine",
+    "node_rank": "the launcher",
+    "dist_init_addr": "the launcher",
 }
 
 
@@ -44,6 +47,10 @@ def plan_engines(
     common_env = _common_env(layout, inherited, patches)
     env = [common_env | _engine_env(layout, placement, slots) for slots in placement.engines]
     if settings.engine.engine == "transformers":
+        if placement.nodes_per_engine > 1:
+            raise UsageError(
+                "Only SGLang's engines can span nodes. Lower --rollout-num-gpus-per-engine."
+            )
         version = layout.host.stack["transformers"]
         return EnginePlan(kind="transformers", version=version, module="", args=[], env=env)
 
@@ -85,8 +92,8 @@ def _check_passthrough(settings: Settings) -> None:
     server = ServerFlags.of_job(settings)
     if server.gpus != server.tp:
         raise UsageError(
-            "An engine is one copy of the model on one node, so SGLang's --dp-size, --pp-size and "
-            "--nnodes cannot be passed through. --rollout-num-gpus sets the number of engines."
+            "An engine is one copy of the model, so SGLang's --dp-size and --pp-size "
+            "cannot be passed through. --rollout-num-gpus sets the number of engines."
         )
 
 
@@ -117,6 +124,8 @@ def _default_flags(layout: Layout, evaluation: LayoutEvaluation) -> dict[str, ob
         "skip_tokenizer_init": True,  # engines take and return token ids
         "enable_return_routed_experts": settings.algorithm.use_rollout_routing_replay,
     }
+    if placement.nodes_per_engine > 1:
+        flags["nnodes"] = placement.nodes_per_engine
     if on_gpu:
         flags["enable_memory_saver"] = placement.offload_engines
         # Each group's first request goes first, and the others reuse its prompt.
@@ -170,11 +179,14 @@ def _common_env(layout: Layout, inherited: Mapping[str, str], patches: list[str]
 
 
 def _engine_env(layout: Layout, placement: Placement, slots: list[int]) -> dict[str, str]:
-    """Return the further variables of the engine on these slots."""
+    """Return the further variables of the engine on these slots. Its nodes all get the same."""
     settings = layout.settings
     if not placement.devices:
         ranks = len(placement.engines) * len(slots)
         env = processes.thread_env(settings, layout.host, placement, ranks)
+        if len(slots) > 1:  # else SGLang demands a NUMA node for each rank
+            all_cores = f"0-{layout.host.cores - 1}"
+            env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([all_cores] * len(slots))
         return env | processes.CPU_ENV | {"SGLANG_MAMBA_CONV_DTYPE": _sglang_dtype(settings)}
 
     env = {
@@ -185,7 +197,7 @@ def _engine_env(layout: Layout, placement: Placement, slots: list[int]) -> dict[
         env |= shared_gpu.ENGINE_ENV
     # The engine's own GPUs come first. The others must be visible too, because an IPC handle names
     # its device by the exporter's number.
-    own = [slot % placement.per_node for slot in slots]
+    own = [slot % placement.per_node for slot in placement.by_node(slots)[0]]
     others = [index for index in range(placement.per_node) if index not in own]
     return env | layout.host.mask([placement.devices[index] for index in own + others])
 

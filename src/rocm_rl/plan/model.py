@@ -51,6 +51,14 @@ class Placement(BaseModel, frozen=True):
     def node_of(self, slot: int) -> int:
         return slot // self.per_node
 
+    def by_node(self, slots: list[int]) -> list[list[int]]:
+        """Split a role's slots into those of each node."""
+        return [list(node_slots) for _, node_slots in groupby(slots, self.node_of)]
+
+    @property
+    def nodes_per_engine(self) -> int:
+        return len(self.by_node(self.engines[0])) if self.engines else 0
+
     def describe(self) -> dict[str, str]:
         """Return where each role runs, as in {"trainer": "GPU 0,1", "engine 0": "GPU 2"}."""
         roles = {"trainer": self.trainer}

@@ -1,5 +1,6 @@
 """Count the GPUs of the trainer and of the engines, and decide where each of them runs."""
 
+import math
 from itertools import pairwise
 
 from rocm_rl.config.errors import RunError, UsageError
@@ -143,16 +144,55 @@ def _first_slots(nodes: int, count: int, per_node: int) -> list[int]:
     return slots
 
 
+def nodes_per_engine(engine_tp: int, gpus_per_node: int) -> int:
+    """Return the fewest nodes that hold an engine, if each has so many GPUs for it."""
+    return math.ceil(engine_tp / gpus_per_node)
+
+
+def _spanning_engine_slots(
+    first_node: int, *, room: int, per_node: int, engine_tp: int, count: int
+) -> list[list[int]]:
+    """Give each engine nodes of its own, and equally many of the first `room` slots of each."""
+    nodes = nodes_per_engine(engine_tp, room)
+    if engine_tp % nodes:
+        raise UsageError(
+            f"An engine of --rollout-num-gpus-per-engine {engine_tp} needs {nodes} nodes of "
+            f"{room} GPUs, and does not divide evenly among them. Use a multiple of {room}."
+        )
+    slots = _first_slots(nodes, engine_tp // nodes, per_node)
+    engines = []
+    for index in range(count):
+        offset = (first_node + index * nodes) * per_node
+        engines.append([offset + slot for slot in slots])
+    return engines
+
+
 def _engine_slots(
     trainer_slots: list[int], *, colocated: bool, per_node: int, engine_tp: int, count: int
 ) -> list[list[int]]:
-    """Put engines on the trainer's slots, or on the first that it leaves. None spans two nodes."""
+    """Put engines on the trainer's slots, or on the first that it leaves.
+
+    An engine spans nodes only if no single node can hold it.
+    """
     nodes = trainer_slots[-1] // per_node + 1
+    trainer_gpus_per_node = sum(slot < per_node for slot in trainer_slots)
+    room = trainer_gpus_per_node if colocated else per_node
+    if engine_tp > room:
+        first_node = 0 if colocated else nodes
+        engines = _spanning_engine_slots(
+            first_node, room=room, per_node=per_node, engine_tp=engine_tp, count=count
+        )
+        if colocated and engines[-1][-1] > trainer_slots[-1]:
+            raise UsageError(
+                f"The trainer's nodes hold fewer than {count} engines of {engine_tp} GPUs."
+            )
+        return engines
+
     if not colocated:
         nodes += count  # at worst, each engine takes a node of its own
     taken = set(trainer_slots)
 
-    engines: list[list[int]] = []
+    engines = []
     for node in range(nodes):
         node_slots = range(node * per_node, (node + 1) * per_node)
         usable = [slot for slot in node_slots if (slot in taken) == colocated]
@@ -169,6 +209,17 @@ def _engine_slots(
 def _cluster_node_gpus(settings: Settings, host: Host) -> int:
     """Return the GPUs on each node of the Ray cluster to join, or 0 if that is unknown."""
     return settings.resources.num_gpus_per_node or len(host.free_gpus)
+
+
+def engines_span_nodes(settings: Settings, host: Host) -> bool:
+    """Say whether the job joins a Ray cluster, and no single node of it can hold an engine."""
+    resources = settings.resources
+    if not (resources.ray_address and settings.has_engines):
+        return False
+    room = _cluster_node_gpus(settings, host)
+    if resources.colocate and settings.has_trainer:
+        room = _trainer_gpus(settings) // resources.actor_num_nodes
+    return 0 < room < resources.rollout_num_gpus_per_engine
 
 
 def _place_one_role(settings: Settings, host: Host) -> Placement:
@@ -234,12 +285,12 @@ def place(settings: Settings, host: Host, may_colocate: bool = False) -> Placeme
     trainer_per_node = trainer // resources.actor_num_nodes
     engine_tp = resources.rollout_num_gpus_per_engine
     lacks_gpus = host.platform != "cpu" and trainer + rollout > len(host.free_gpus)
-    colocated = resources.colocate or (may_colocate and lacks_gpus)
+    colocated = resources.colocate or (may_colocate and lacks_gpus and rollout <= trainer)
 
     per_node = max(trainer, rollout) if colocated else trainer + rollout
     if resources.ray_address:
         per_node = _cluster_node_gpus(settings, host) or per_node
-        per_node = max(per_node, trainer_per_node, engine_tp)
+        per_node = max(per_node, trainer_per_node)
 
     offload_engines = _offloads_engines(settings, host)
     devices = devices_for(host, per_node)

@@ -6,7 +6,7 @@ from math import gcd
 from rocm_rl.config.flags import PASSTHROUGH, Flags
 from rocm_rl.config.settings import Settings
 from rocm_rl.plan.needs import GPU_RANK_BYTES
-from rocm_rl.plan.placement import gpu_counts, slots_needed
+from rocm_rl.plan.placement import engines_span_nodes, gpu_counts, slots_needed
 from rocm_rl.rocm import shared_gpu
 from rocm_rl.rocm.host import GIB, Host
 
@@ -69,6 +69,11 @@ def fit_platform(flags: Flags, host: Host) -> Flags:
 
 def fit_parallelism(settings: Settings, host: Host) -> FittedParallelism:
     """Keep all of the job's ranks if the host's GPUs can hold them, and else use fewer."""
+    if engines_span_nodes(settings, host):
+        note = "The engines span nodes, so the rehearsal keeps all of the job's ranks."
+        return FittedParallelism(
+            {"expert_tensor_parallel_size": settings.parallel.expert_tp_size}, notes=[note]
+        )
     if not host.gpu or settings.resources.ray_address:
         return FittedParallelism(_fewer_ranks(settings, host))
     gpus = slots_needed(settings)

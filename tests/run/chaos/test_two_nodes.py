@@ -1,4 +1,4 @@
-"""Two Ray nodes in network namespaces of their own, joined by a veth pair and to nothing else."""
+"""Ray nodes in network namespaces of their own, joined to each other and to nothing else."""
 
 import contextlib
 import json
@@ -7,18 +7,24 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from rocm_rl.cluster import launches
 from tests import jobs
 from tests.run.chaos.running import running
 
-ADDRESSES = ("10.77.0.1", "10.77.0.2")
+pytestmark = pytest.mark.slow
+
+HEAD = "10.77.0.1:6379"
+CLUSTER = f"--ray-address {HEAD} --num-gpus-per-node 1"
 # Without its API server, which asks cloud metadata addresses.
 RAY = (
     "import ray._private.node as n, ray.scripts.scripts as s; "
     "n.Node.start_api_server = lambda *a, **k: 0; s.main()"
 )
+# SGLang takes ranks that share /dev/shm to be on one node.
+OWN_SHM = ["sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh"]
 ALIVE = (
     "import ray; ray.init('10.77.0.1:6379'); "
     "print(len(ray.nodes()), ray.available_resources()['CPU'])"
@@ -29,64 +35,102 @@ def ip(words):
     subprocess.run(["ip", *words.split()], check=True)
 
 
-@pytest.fixture
-def namespaces():
-    names = [f"rocm-rl-{secrets.token_hex(3)}" for _ in ADDRESSES]
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
+def address_of(node):
+    return f"10.77.0.{node + 1}"
+
+
+@contextlib.contextmanager
+def namespaces(count):
+    """Yield the command prefix of each namespace. The first has the bridge that joins them."""
+    names = [f"rocm-rl-{secrets.token_hex(3)}" for _ in range(count)]
+    first = names[0]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", first]).returncode:
         pytest.skip("needs iproute2, and the right to make network namespaces")
     with contextlib.ExitStack() as stack:
-        stack.callback(ip, f"netns delete {names[0]}")
-        ip(f"netns add {names[1]}")
-        stack.callback(ip, f"netns delete {names[1]}")
-        if subprocess.run(
-            f"ip -n {names[0]} link add wire type veth peer name wire netns {names[1]}".split()
-        ).returncode:
-            pytest.skip("this kernel has no veth")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            for words in (
-                f"address add {address}/24 dev wire",
-                "link set wire up",
-                "link set lo up",
-            ):
-                ip(f"-n {name} {words}")
+        stack.callback(ip, f"netns delete {first}")
+        try:
+            ip(f"-n {first} link add wire type bridge")
+            for node, name in enumerate(names[1:], start=1):
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+                ip(f"-n {first} link add port{node} type veth peer name wire netns {name}")
+                ip(f"-n {first} link set port{node} master wire up")
+        except subprocess.CalledProcessError:
+            pytest.skip("this kernel has no veth or no bridge")
+        for node, name in enumerate(names):
+            ip(f"-n {name} address add {address_of(node)}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
         yield [["ip", "netns", "exec", name] for name in names]
 
 
-@pytest.mark.slow
-def test_trainer_on_one_node_and_engine_on_the_other(namespaces, tmp_path, monkeypatch):
-    for name, value in {
-        "USAGE_STATS_ENABLED": "0",
-        "AUTH_MODE": "token",
-        "AUTH_TOKEN": secrets.token_hex(32),
-    }.items():
-        monkeypatch.setenv(f"RAY_{name}", value)
+@contextlib.contextmanager
+def cluster(nodes):
+    """Start Ray in so many namespaces, and yield the command prefix of the head's."""
     jobs.miniature("qwen3")
-    with launches.launch() as scratch:
-        roles = (
-            ["--head", "--port", "6379", "--temp-dir", scratch],
-            ["--address", "10.77.0.1:6379"],
-        )
-        for inside, address, role in zip(namespaces, ADDRESSES, roles, strict=True):
-            start = [
-                "start",
-                *role,
-                "--node-ip-address",
-                address,
-                "--num-cpus",
-                "2",
-                "--object-store-memory",
-                "200000000",
-            ]
-            subprocess.run([*inside, sys.executable, "-c", RAY, *start], check=True)
-        with running(
-            tmp_path,
-            "--ray-address 10.77.0.1:6379 --num-gpus-per-node 1 --num-rollout 2",
-            namespaces[0],
-        ) as job:
+    with namespaces(nodes) as prefixes, launches.launch() as scratch:
+        for node, inside in enumerate(prefixes):
+            role = ["--address", HEAD]
+            if node == 0:
+                role = ["--head", "--port", "6379", "--temp-dir", scratch]
+            start = ["start", *role, "--node-ip-address", address_of(node)]
+            start += ["--num-cpus", "2", "--object-store-memory", "200000000"]
+            subprocess.run([*inside, *OWN_SHM, sys.executable, "-c", RAY, *start], check=True)
+        yield prefixes[0]
+
+
+@pytest.fixture(autouse=True)
+def private_ray(monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+def node_of(folder, actor):
+    return json.loads((folder / f"logs/{actor}.progress").read_text())["node"]
+
+
+def test_trainer_on_one_node_and_engine_on_the_other(tmp_path):
+    with cluster(2) as head:
+        with running(tmp_path, f"{CLUSTER} --num-rollout 2", head) as job:
             run = job.finish()
-        after = subprocess.check_output([*namespaces[0], sys.executable, "-c", ALIVE], text=True)
+        after = subprocess.check_output([*head, sys.executable, "-c", ALIVE], text=True)
     assert after.split()[-2:] == ["2", "4.0"]  # the cluster lives on, and has its CPUs back
-    nodes = {json.loads(file.read_text())["node"] for file in tmp_path.glob("logs/*.progress")}
-    assert len(nodes) == 2
+    assert node_of(tmp_path, "trainer-0") != node_of(tmp_path, "engine-0")
     assert run.result["engine"] == "sglang"
     assert run.checks["log_prob_gap_after_push"]["status"] == "passed"
+
+
+def test_an_engine_spans_two_nodes_and_survives_its_follower(tmp_path):
+    flags = f"{CLUSTER} --rollout-num-gpus-per-engine 2 --num-rollout 4 --max-restarts 1"
+    with cluster(3) as head, running(tmp_path, f"{flags} --check-weight-update-equal", head) as job:
+        job.until("perf/step_time", times=2)
+        follower = job.actor("engine-0-part-1")
+        old_processes = [job.actor("engine-0"), follower]
+        for actor in list(old_processes):
+            old_processes += actor.children(recursive=True)
+        follower.kill()
+        run = job.finish()
+        _, survivors = psutil.wait_procs(old_processes, timeout=0)
+        survivors = [process for process in survivors if process.status() != psutil.STATUS_ZOMBIE]
+
+    actors = ("trainer-0", "engine-0", "engine-0-part-1")
+    assert len({node_of(tmp_path, actor) for actor in actors}) == 3
+    assert run.result["engine_restarts"] + run.result["restarts"] == 1
+    assert not survivors
+    for check in ("weight_update_equal", "push_verified", "log_prob_gap_after_push"):
+        assert run.checks[check]["status"] == "passed"
+
+
+def test_a_colocated_engine_spans_two_nodes_with_an_adapter(tmp_path):
+    flags = (
+        f"{CLUSTER} --colocate --actor-num-nodes 2 --actor-num-gpus-per-node 1 "
+        "--rollout-num-gpus-per-engine 2 --lora-rank 4 --num-rollout 2"
+    )
+    with cluster(2) as head, running(tmp_path, flags, head) as job:
+        run = job.finish()
+    assert node_of(tmp_path, "engine-0") == node_of(tmp_path, "trainer-0")
+    assert node_of(tmp_path, "engine-0-part-1") == node_of(tmp_path, "trainer-1")
+    for check in ("adapter_applied", "log_prob_gap_after_push"):
+        assert run.checks[check]["status"] == "passed"
+    assert not (tmp_path / ".engines").exists()

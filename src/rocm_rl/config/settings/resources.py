@@ -95,7 +95,7 @@ class ResourceSettings(Section):
         None, "GPUs of all engines together (default: one engine; the trainer's with --colocate)"
     )
     rollout_num_gpus_per_engine: PositiveInt = flag(
-        1, "tensor-parallel size of one engine. An engine cannot span nodes"
+        1, "tensor-parallel size of one engine. Above a node's GPUs, an engine spans nodes"
     )
     resource: dict[str, tuple[NonNegativeInt, NonNegativeInt]] = flag(
         {}, "JSON, as in Relax: each role's [replicas, GPUs]"

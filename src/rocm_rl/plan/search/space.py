@@ -12,9 +12,10 @@ from itertools import product
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.flags import Flags
 from rocm_rl.models.blocks import ModelBlocks
+from rocm_rl.models.parameters import text_parameters
 from rocm_rl.plan.layout import Layout
-from rocm_rl.plan.placement import place
-from rocm_rl.plan.trainer_memory import longest_sample
+from rocm_rl.plan.placement import nodes_per_engine, place
+from rocm_rl.plan.trainer_memory import BYTES, longest_sample
 
 TRAINER_FLAGS = (
     "actor_num_nodes",
@@ -32,6 +33,7 @@ ENGINE_FLAGS = ("rollout_num_gpus", "rollout_num_gpus_per_engine")
 LAYOUT_FLAGS = TRAINER_FLAGS + ENGINE_FLAGS
 
 MAX_STAGES = 16
+CROWDED = 0.4  # weights that take more of an engine's GPUs leave little for the KV cache
 MIN_CONTEXT_TOKENS = 8192  # context parallelism leaves each rank at least so many of a sample's
 
 
@@ -172,8 +174,31 @@ def trainer_splits(job: Layout, gpus: Gpus) -> Iterator[Flags]:
             yield flags | expert_flags
 
 
+def _widest_engine(job: Layout, available: Gpus) -> int:
+    """Return the most GPUs to try for an engine.
+
+    Across nodes every layer waits for the network, so only a model that crowds a node gets more.
+    """
+    gpu = job.host.gpu
+    weight_bytes = text_parameters(job.shape) * BYTES[job.settings.model.dtype]
+    gpus = available.per_node
+    while gpu and 0 < gpus < available.count and weight_bytes > CROWDED * gpus * gpu.memory:
+        gpus *= 2
+    return min(gpus, available.count)
+
+
+def _count_engines(width: int, nodes: int, gpus_per_node: int) -> int:
+    """Return how many engines fit on nodes that each have so many GPUs for them."""
+    if width <= gpus_per_node:
+        return nodes * (gpus_per_node // width)
+    if not gpus_per_node:
+        return 0
+    engine_nodes = nodes_per_engine(width, gpus_per_node)
+    return 0 if width % engine_nodes else nodes // engine_nodes
+
+
 def _engine_widths(job: Layout, available: Gpus) -> list[int]:
-    """Return the tensor-parallel sizes that an engine could have. None spans two nodes."""
+    """Return the tensor-parallel sizes that an engine could have."""
     shape = job.shape
     sizes = [shape.heads, shape.ffn]
     if shape.experts:
@@ -182,7 +207,7 @@ def _engine_widths(job: Layout, available: Gpus) -> list[int]:
         sizes.append(shape.delta_net.linear_num_key_heads)
 
     widths = []
-    for width in _powers_of_two(available.per_node):
+    for width in _powers_of_two(_widest_engine(job, available)):
         # SGLang splits the KV heads among the ranks, or gives each head to several of them.
         splits_kv_heads = shape.kv_heads % width == 0 or width % shape.kv_heads == 0
         if all(size % width == 0 for size in sizes) and (splits_kv_heads or shape.latent):
@@ -200,10 +225,10 @@ def engine_choices(job: Layout, available: Gpus, trainer: Gpus) -> Iterator[Flag
     given_gpus = job.flags.get("rollout_num_gpus") or _resource_gpus(job, "rollout")
     for width in _engine_widths(job, available):
         if settings.resources.colocate and settings.has_trainer:
-            engines = trainer.nodes * (trainer.per_node // width)
+            engines = _count_engines(width, trainer.nodes, trainer.per_node)
         else:
             engines = trainer.nodes * ((available.per_node - trainer.per_node) // width)
-            engines += (available.nodes - trainer.nodes) * (available.per_node // width)
+            engines += _count_engines(width, available.nodes - trainer.nodes, available.per_node)
         gpus = given_gpus or engines * width
         if 0 < gpus <= engines * width and gpus % width == 0:
             yield {"rollout_num_gpus": gpus, "rollout_num_gpus_per_engine": width}

@@ -74,9 +74,10 @@ class Roles:
         """Return a context in which the watchdog uses the start timeout."""
         return self._starter.starting()
 
-    def begin_start(self, scratch: Path) -> list[Call[None]]:
+    def begin_start(self, scratch: Path, shared_scratch: Path) -> list[Call[None]]:
         """Begin to start the engines, which take the longest. Pass the calls to `finish_start`."""
         self._starter.scratch = scratch
+        self._starter.shared_scratch = shared_scratch
         return self._starter.start_engines(range(len(self.engines.actors)))
 
     def finish_start(self, engine_starts: list[Call[None]]) -> None:

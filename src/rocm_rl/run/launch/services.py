@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -35,6 +36,9 @@ from rocm_rl.run.report.verdict import Outcome
 
 if TYPE_CHECKING:
     from rocm_rl.run.launch.roles import Roles
+
+# In the run folder. An engine that spans nodes keeps its LoRA adapter there.
+SHARED_SCRATCH = ".engines"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +88,8 @@ def services(
                 run = inputs.with_num_rollouts(run, data)
                 settings = run.settings
 
+            shared_scratch = folder.path / SHARED_SCRATCH
+            stack.callback(shutil.rmtree, shared_scratch, ignore_errors=True)
             closed_after_ray = stack.enter_context(ExitStack())
             placement_group = stack.enter_context(ray_cluster(run, scratch, folder.logs))
             screen.service("ray", _describe_cluster(run))
@@ -96,7 +102,7 @@ def services(
             stack.callback(_stop_roles, roles, outcome)
             # The loop closes before the engines stop, so that no request takes that for a crash.
             stack.callback(loop.close)
-            starts = roles.begin_start(scratch)
+            starts = roles.begin_start(scratch, shared_scratch)
 
             data = data or inputs.read_inputs(run, sources, tool_schemas, screen)
             converter = Converter(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rocm_rl.cluster.calls import ActorContext, Call, as_finished
 from rocm_rl.config.errors import RunError
+from rocm_rl.engine.followers import Followers
 from rocm_rl.engine.pool import EnginePool
 from rocm_rl.engine.protocol import start_engine
 from rocm_rl.run.launch.sources import Sources
@@ -16,7 +17,9 @@ from rocm_rl.run.weight_sync.offload import GpuHandover
 class RoleStarter:
     """Holds what the first start and an engine's restart have in common."""
 
-    scratch: Path  # the launch's temporary folder, which `Roles.begin_start` sets
+    # `Roles.begin_start` sets these temporary folders. Only the second is the same on every node.
+    scratch: Path
+    shared_scratch: Path
 
     def __init__(
         self,
@@ -56,7 +59,12 @@ class RoleStarter:
         for index in indices:
             actor = self.engines.actors[index]
             seed = base_seed + index
-            starts.append(actor.create(start_engine, self.run, model, self.scratch, seed))
+            followers = None
+            if self.engines.followers[index]:
+                followers = Followers(self.engines.followers[index], self.shared_scratch)
+            starts.append(
+                actor.create(start_engine, self.run, model, self.scratch, seed, followers)
+            )
         return starts
 
     def wait_until_ready(self, starts: list[Call[None]]) -> None:
