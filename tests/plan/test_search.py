@@ -21,6 +21,7 @@ from rocm_rl.plan.search.rating import rate
 from rocm_rl.qualify.parity.planning import plan_job_parity
 from rocm_rl.rocm.host import target_host
 from rocm_rl.run.launch.run_record import layout_record
+from rocm_rl.run.report import plan_text
 from tests import jobs
 
 BATCH = "--rollout-batch-size 32 --n-samples-per-prompt 8 --rollout-max-response-len 8192"
@@ -170,6 +171,61 @@ def test_a_layout_with_a_known_fault_is_passed_over():
     assert len(plan("--colocate", "mi300x:8", jobs.MIMO).runs[0].placement.trainer) == 8
 
 
+def test_gpus_stay_idle_rather_than_meet_a_hang_and_the_plan_says_so():
+    planned = plan("--colocate", "mi355x:16", jobs.MIMO)
+    assert len(planned.runs[0].placement.trainer) < 8
+    assert "Using more would meet rccl-8-rank-param-groups-hang." in " ".join(planned.notes)
+    assert "idle" not in " ".join(plan("--colocate").notes)
+
+
+def test_a_small_gain_does_not_buy_a_fault_and_a_large_one_lists_the_way_around_it():
+    capture = "rocm720-watchdog-breaks-capture"  # of an engine on several GPUs
+    assert capture not in [fault.id for fault in plan("--colocate", model=jobs.QWEN35).faults]
+
+    planned = plan("--colocate --rollout-batch-size 128", model=jobs.QWEN3_MOE)
+    assert capture in [fault.id for fault in planned.faults]
+    assert f"avoids {capture}: " in plan_text.full_text(planned)
+    [safe] = [other for other in planned.runs[0].alternatives if capture in other.avoids]
+    flags = f"--colocate --rollout-batch-size 128 {shlex.join(safe.flags)}"
+    assert capture not in [fault.id for fault in plan(flags, model=jobs.QWEN3_MOE).faults]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--sglang-ep-size 4", "--sglang-enable-dp-attention --sglang-dp-size 4"]
+)
+def test_an_engine_is_wide_enough_for_sglangs_own_parallelism(flags):
+    [run] = plan(f"--colocate {flags}", "mi355x:8", jobs.QWEN3_MOE).runs
+    assert run.settings.resources.rollout_num_gpus_per_engine % 4 == 0
+
+
+@pytest.mark.parametrize("target", ["mi300x:8", "mi355x:8", "mi355x:32"])
+def test_experts_are_spread_over_one_node(target):
+    [run] = plan("--colocate", target, jobs.QWEN3_MOE).runs
+    assert run.settings.parallel.expert_model_parallel_size == 8
+
+
+@pytest.mark.parametrize(("flags", "target"), [("", "h200:1"), ("--rollout-num-gpus 8", "h200:8")])
+def test_a_job_with_no_gpu_left_for_a_role_is_told_to_colocate(flags, target):
+    [fault] = plan(flags, target).blocking
+    assert "Add --colocate" in fault.fix
+    assert not plan(f"{flags} --colocate", target).blocking
+    [fault] = plan(f"{flags} --fully-async", target).blocking
+    assert "--colocate" not in fault.fix
+
+
+def test_a_users_algorithm_sees_whole_samples_unless_its_user_asks_for_cp():
+    def cp(flags):
+        few = "--rollout-batch-size 1 --rollout-max-response-len 32768"
+        unsplit = "--tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"
+        [run] = plan(f"--colocate --n-samples-per-prompt 2 {few} {unsplit} {flags}", "h200:8").runs
+        return run.settings.parallel.context_parallel_size
+
+    own = "--custom-algorithm-path rocm_rl.algorithms.grpo:GRPO"
+    assert cp("") > 1
+    assert cp(own) == 1
+    assert cp(f"{own} --context-parallel-size 2") == 2
+
+
 def test_several_nodes_are_planned_without_an_address_and_none_beyond_them():
     [run] = plan("--colocate", "mi355x:32").runs
     assert (run.placement.nodes, run.placement.per_node, used_gpus(run)) == (4, 8, 32)
@@ -299,7 +355,8 @@ def check_public_models(kind, gpus, flags):
             check_statement(fault.fix, kind, gpus, flags, model)
         else:
             check_valid(planned)
-            assert used_gpus(planned.runs[0]) >= gpus / 2, model.name
+            avoids_fault = "Using more would meet" in " ".join(planned.notes)
+            assert avoids_fault or used_gpus(planned.runs[0]) >= gpus / 2, model.name
     assert trainable >= 15
 
 

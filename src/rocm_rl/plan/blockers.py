@@ -67,13 +67,18 @@ def megatron_split_faults(
     return [describe_fault("layout-not-divisible", "blocking", cause=" ".join(problems.messages))]
 
 
-def too_few_gpus(host: Host, needed: int) -> list[ApplicableFault]:
+def too_few_gpus(
+    host: Host, needed: int, needed_if_colocated: int | None = None
+) -> list[ApplicableFault]:
     free = len(host.free_gpus)
     if host.platform == "cpu" or needed <= free:
         return []
     cause = f"Too few GPUs: the job needs {needed}, and {free} are free."
     if host.busy_gpus:
         cause += f" GPU {', '.join(host.busy_gpus)}: in use by other processes."
+    if needed_if_colocated and needed_if_colocated <= free:
+        fix = "Add --colocate, so that the trainer and the engines share GPUs."
+        return [describe_fault("too-few-gpus", "blocking", cause=cause, fix=fix)]
     return [describe_fault("too-few-gpus", "blocking", cause=cause)]
 
 

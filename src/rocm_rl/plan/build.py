@@ -111,10 +111,18 @@ def plan_for_this_host(make: Callable[[Host], Plan], host: Host) -> Plan:
     return make(host.model_copy(update={"facts": facts}))
 
 
+def _gpus_if_colocated(run: Run) -> int | None:
+    """Return the GPUs that the job would take with --colocate, if it could have that flag."""
+    if run.settings.loop.asynchronous or run.placement.nodes > 1:
+        return None
+    engine_gpus = sum(map(len, run.placement.engines))
+    return max(len(run.placement.trainer), engine_gpus)
+
+
 def _full_scale_run(job: ResolvedJob, layout: Layout, tuned_flags: Flags) -> _MainRun:
     _require_installed(layout.settings, job.host)
     run = _make_run(job, layout).model_copy(update={"converted_copies": job.converted_copies})
-    faults = blockers.too_few_gpus(job.host, run.placement.per_node)
+    faults = blockers.too_few_gpus(job.host, run.placement.per_node, _gpus_if_colocated(run))
     faults += blockers.too_few_nodes(job.host, run.placement.nodes)
     if not run.memory.fits:
         fix = what_would_fit(job.draft, layout, run.memory, was_searched=bool(job.layout_choice))
@@ -238,6 +246,7 @@ def _assemble_plan(job: ResolvedJob, main: _MainRun) -> Plan:
         family=main.layout.shape.family,
         parameters=known_parameters(job.config),
     )
+    lacks_gpus = any(fault.id == "too-few-gpus" for fault in faults)  # for its self-test too
     plan_notes = job.notes + choice.notes + main.notes
     plan_notes += notes.run_notes(job.given_flags, run) + kernel_notes(run)
     return Plan(
@@ -247,7 +256,7 @@ def _assemble_plan(job: ResolvedJob, main: _MainRun) -> Plan:
         model=model,
         runs=[run],
         needs=needs_of([run], _model_download_bytes(job)),
-        self_test=_self_test_run(job, main.layout, given),
+        self_test=None if lacks_gpus else _self_test_run(job, main.layout, given),
         faults=faults,
         avoided=job.workarounds.avoided,
         warnings=job.workarounds.warnings + job_warnings(given, run, job.host),

@@ -56,6 +56,14 @@ def adaptive_lengths(server: ServerFlags) -> list[int]:
         return SGLANG_LENGTHS  # there is no table, or SGLang will say what is wrong with it
 
 
+def longest_by_batch_size(server: ServerFlags) -> dict[int, int]:
+    """Return the longest draft from each batch size on, if the server adapts by our table."""
+    if not adaptive_lengths(server) or server.text("speculative_adaptive_config") != str(TABLE):
+        return {}
+    entries = json.loads(TABLE.read_bytes())
+    return {int(size): max(entry["candidate_steps"]) for size, entry in entries.items()}
+
+
 def _can_adapt(settings: Settings, shape: ModelShape, host: Host) -> bool:
     if not (host.gpu and settings.has_engines and settings.engine.engine == "sglang"):
         return False

@@ -48,6 +48,10 @@ class Placement(BaseModel, frozen=True):
     def nodes(self) -> int:
         return self.node_of(self.slots - 1) + 1
 
+    @property
+    def gpus_in_use(self) -> int:
+        return len(set(self.trainer).union(*self.engines))
+
     def node_of(self, slot: int) -> int:
         return slot // self.per_node
 
@@ -132,6 +136,7 @@ class Alternative(BaseModel, frozen=True):
     flags: list[str]
     relative_time: float  # its step, as a multiple of the chosen layout's
     faults: list[str]  # the known faults that it meets, and the chosen layout does not
+    avoids: list[str] = []  # the faults of the chosen layout that it does not meet
 
 
 class Run(BaseModel, frozen=True):

@@ -48,6 +48,7 @@ class Efficiency:
     trainer_flops: float
     expert_flops: float  # the experts' rate, as a share of the other layers'
     layer_launch: float  # the host's time to launch a layer's forward and backward pass
+    collective_stall: float  # what each collective in a layer costs a pass, whatever its size
     # Transfers
     link_bandwidth: float
     host_bandwidth: float
@@ -59,20 +60,22 @@ class Efficiency:
 
 
 # From the runs of docs/performance.md, on one GPU. `scripts/fit_forecast.py` fits them again.
-# One GPU says nothing of links and collectives, so those three are assumed.
+# Those of a decode step are fitted to the steps in tests/plan/forecast/test_measured_steps.py.
+# One GPU says nothing of links and collectives, so their constants are assumed.
 NVIDIA = Efficiency(
-    layer_latency=40e-6,
+    layer_latency=24.6e-6,
     lora_layer_latency=80e-6,
-    attention_latency=11.8e-9,
+    attention_latency=1e-9,
     weight_bandwidth=0.89,
-    kv_bandwidth=0.65,
-    scheduler_step=2e-3,
-    request_latency=2e-6,
+    kv_bandwidth=0.8,
+    scheduler_step=1.7e-3,
+    request_latency=4.4e-6,
     engine_flops=0.45,
-    prefill_pass=0.03,
+    prefill_pass=0.11,
     trainer_flops=0.46,
     expert_flops=0.6,
     layer_launch=3e-3,
+    collective_stall=0,
     link_bandwidth=0.7,
     host_bandwidth=0.7,
     collective_latency=15e-6,
@@ -81,13 +84,17 @@ NVIDIA = Efficiency(
     bucket_latency=0.005,
     offload_latency=0.3,
 )
-# We have measured no AMD GPU. The first two are fitted to another framework's published step on
-# eight MI300X (RL-Align/RL-Kernel #400), in tests/plan/forecast/test_published_runs.py. The others
-# are from an H200 with SGLang's own kernels, and stay when NVIDIA's are fitted again.
+# We have measured no AMD GPU.
 AMD = replace(
     NVIDIA,
-    layer_latency=189e-6,
-    trainer_flops=0.064,
+    # Our trainer reaches 69% of an H200's sustained matmul rate. AMD gives that rate as 708 of an
+    # MI300X's 1,307 TFLOP/s, in its blog post "Measuring Max-Achievable FLOPs, Part 2".
+    trainer_flops=0.37,
+    # These two are fitted to another framework's step on eight MI300X (RL-Align/RL-Kernel #400), in
+    # tests/plan/forecast/test_published_runs.py.
+    layer_latency=188e-6,
+    collective_stall=0.83e-3,
+    # These are from an H200 with SGLang's own kernels, and stay when NVIDIA's are fitted again.
     attention_latency=11.8e-9,
     weight_bandwidth=0.89,
     kv_bandwidth=0.65,

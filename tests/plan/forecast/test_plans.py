@@ -115,6 +115,11 @@ def test_known_lengths_narrow_the_range(mean):
     assert high / low < wide_high / wide_low
 
 
+def test_a_mean_prompt_is_cut_at_the_prompts_limit():
+    assert lengths("--forecast-prompt-len 9999999 --rollout-max-prompt-len 700").prompt == 700
+    assert lengths("--forecast-prompt-len 9999999").prompt == 40960  # the model's positions
+
+
 def test_a_file_gives_the_lengths_themselves(tmp_path):
     file = tmp_path / "lengths.json"
     file.write_text("[300, 0, 100000]")

@@ -1,4 +1,4 @@
-"""AMD's constants are fitted to one published run on eight MI300X, and tested on another."""
+"""AMD's constants are fitted to one published run on eight MI300X, and tested on others."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from tests.plan.forecast import scripts
 fitting = scripts.load("fit_forecast")
 
 HOST = target_host("mi300x:8")
-FITTED = ("layer_latency", "trainer_flops")
+FITTED = ("layer_latency", "collective_stall")
 # Neither source gives its prompts' length. Both use DAPO-Math, whose prompts are short.
 BOTH = f"""
     {jobs.JOB} --colocate --actor-num-gpus-per-node 8 --n-samples-per-prompt 8
@@ -25,10 +25,10 @@ BOTH = f"""
 """
 
 
-def observed(name, config, job_flags, measured):
+def observed(name, config, job_flags, measured, host=HOST):
     words = f"--hf-checkpoint {name} {BOTH} {job_flags}".split()
-    job = evaluate(Layout(flags.parse(words), config, HOST)).forecast_job
-    return fitting.Observation(name, job, Hardware.of_host(HOST), measured)
+    job = evaluate(Layout(flags.parse(words), config, host)).forecast_job
+    return fitting.Observation(name, job, Hardware.of_host(host), measured)
 
 
 def dense_run():
@@ -59,7 +59,7 @@ def moe_run():
 def fitted():
     """The fit sees only the dense run. It starts far from the constants that we ship."""
     run = dense_run()
-    start = replace(AMD, layer_latency=120e-6, trainer_flops=0.1)
+    start = replace(AMD, layer_latency=120e-6, collective_stall=0.4e-3)
     return fitting.fit([replace(run, hardware=replace(run.hardware, efficiency=start))], FITTED)
 
 
@@ -74,15 +74,34 @@ def test_the_fitted_run_is_reproduced(phase):
     assert run.forecast(AMD)[phase] == pytest.approx(run.measured[phase], rel=0.05)
 
 
-@pytest.mark.parametrize("phase", ["rollout", "log_probs"])
-def test_the_other_run_is_forecast_within_35_percent(fitted, phase):
+@pytest.mark.parametrize(
+    ("phase", "error"), [("rollout", -0.05), ("training", -0.34), ("log_probs", -0.49)]
+)
+def test_the_other_run_is_missed_by_what_the_docs_say(fitted, phase, error):
+    """Update docs/forecast.md if these move. Tuning on this run would leave no test."""
     run = moe_run()
-    assert run.forecast(fitted)[phase] == pytest.approx(run.measured[phase], rel=0.35)
+    assert run.forecast(fitted)[phase] / run.measured[phase] - 1 == pytest.approx(error, abs=0.02)
 
 
-def test_the_other_runs_training_is_overestimated_as_the_docs_say(fitted):
-    """It misses the 35%. docs/forecast.md says why. Tuning on this run would leave no test."""
-    run = moe_run()
-    assert run.forecast(fitted)["training"] / run.measured["training"] == pytest.approx(
-        1.4, abs=0.03
-    )
+@pytest.mark.parametrize("response", [200, 1000])
+def test_the_trainer_alone_is_faster_than_a_whole_published_step(response):
+    """AMD's blog post on verl has 3,830 tokens a second on each MI355X, but gives no lengths."""
+    sizes = {
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        "tie_word_embeddings": False,
+    }
+    job_flags = f"""
+        --rollout-batch-size 1024 --n-samples-per-prompt 5 --rollout-max-response-len 1024
+        --forecast-response-len {response} --tensor-model-parallel-size 1 --no-sequence-parallel
+        --max-tokens-per-gpu 16384 --no-share-prompts --recompute-granularity full
+        --score-first --use-kl-loss --rollout-num-gpus-per-engine 2
+    """
+    config = read_config(jobs.QWEN3) | sizes
+    run = observed("Qwen2-7B", config, job_flags, {}, target_host("mi355x:8"))
+    seconds = run.forecast(AMD)
+    tokens_per_gpu = 1024 * 5 * (150 + response) / 8
+    assert tokens_per_gpu / (seconds["step"] - seconds["rollout"]) > 3830

@@ -10,6 +10,7 @@ from rocm_rl.config import flags
 from rocm_rl.config.errors import UsageError
 from rocm_rl.models.parameters import training_flops
 from rocm_rl.models.shape import read_config
+from rocm_rl.plan.draft_lengths import TABLE
 from rocm_rl.plan.forecast.decode import step_times
 from rocm_rl.plan.forecast.hardware import Hardware
 from rocm_rl.plan.forecast.training import TrainerTimes
@@ -116,6 +117,31 @@ def test_experts_across_nodes_are_slower_than_within_one():
     within = forecast(EXPERTS, jobs.QWEN3_MOE).parts["training"]
     across = forecast(f"{EXPERTS} {TWO_NODES}", jobs.QWEN3_MOE).parts["training"]
     assert across > 1.2 * within
+
+
+def test_many_experts_on_a_rank_cost_more_the_smaller_the_micro_batch():
+    def seconds(ep, tokens):
+        more = f"--expert-model-parallel-size {ep} --max-tokens-per-gpu {tokens}"
+        job = evaluated(f"--forecast-response-len 500 {more}", jobs.QWEN3_MOE).forecast_job
+        hardware = Hardware.of_host(HOST)
+        only_gpu_work = replace(
+            hardware.efficiency, link_bandwidth=1e9, collective_latency=0, layer_launch=0
+        )
+        return TrainerTimes(job, replace(hardware, efficiency=only_gpu_work)).forward_backward()
+
+    assert seconds(ep=1, tokens=2048) > 1.3 * seconds(ep=4, tokens=2048)
+    assert seconds(ep=1, tokens=32768) < seconds(ep=4, tokens=32768)
+
+
+@pytest.mark.parametrize(("requests", "length"), [(1, 3), (31, 3), (32, 1), (200, 1)])
+def test_an_adaptive_draft_costs_what_its_length_at_that_batch_size_does(requests, length):
+    def step(more):
+        job = evaluated(f"--sglang-speculative-algorithm EAGLE {more}", jobs.MIMO).forecast_job
+        return step_times(job, Hardware.of_host(HOST)).decode_step([2000] * requests)
+
+    adaptive = f"--sglang-speculative-adaptive --sglang-speculative-adaptive-config {TABLE}"
+    fixed = f"--sglang-speculative-num-steps {length}"
+    assert step(adaptive) == step(f"{fixed} --sglang-speculative-num-draft-tokens {length + 1}")
 
 
 def test_a_wide_engine_shortens_the_tail():

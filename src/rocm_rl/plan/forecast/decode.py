@@ -1,9 +1,10 @@
 """What one engine's decode step and prefill cost."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.models.blocks import ModelBlocks
+from rocm_rl.plan.draft_lengths import longest_by_batch_size
 from rocm_rl.plan.forecast.hardware import Group, Hardware
 from rocm_rl.plan.forecast.job import Job
 from rocm_rl.plan.trainer_memory import BYTES
@@ -30,6 +31,8 @@ class StepTimes:
     per_request: float = 0  # sampling, recurrent states, and the collectives' bytes
     scheduler: float = 0  # the host's work. No step is shorter
     tokens_per_step: float = 1  # of one request. It is more with speculative decoding
+    # If the draft's length adapts: each batch size from which other costs apply, in rising order.
+    larger_batches: tuple[tuple[int, "StepTimes"], ...] = ()
 
     def weights(self, requests: float) -> float:
         """Return the seconds of a step's matrix products."""
@@ -39,6 +42,9 @@ class StepTimes:
 
     def step(self, requests: float, cached_tokens: float, longest: float) -> float:
         """Return the seconds in which each running request gets one more token."""
+        for batch_size, times in reversed(self.larger_batches):
+            if requests >= batch_size:
+                return times.step(requests, cached_tokens, longest)
         attention = max(self.per_cached_token * cached_tokens, self.per_token_of_longest * longest)
         on_gpu = self.fixed + self.weights(requests) + attention + requests * self.per_request
         return max(on_gpu, self.scheduler) / self.tokens_per_step
@@ -57,17 +63,28 @@ class _Speculation:
     tokens_per_step: float = 1
 
 
+def _tokens_per_step(draft_length: int, acceptance: float) -> float:
+    return sum(acceptance**drafted for drafted in range(draft_length + 1))
+
+
+def _model_draft(length: int) -> _Speculation:
+    """Describe a step in which a draft model proposes a chain of so many tokens."""
+    return _Speculation(
+        verified_tokens=length + 1,
+        draft_passes=length,
+        tokens_per_step=_tokens_per_step(length, TRAINED_DRAFT_ACCEPTANCE),
+    )
+
+
 def _speculation(server: ServerFlags) -> _Speculation:
     if "speculative_algorithm" not in server:
         return _Speculation()
     verified = server.number("speculative_num_draft_tokens", 4)
     if server.text("speculative_algorithm").upper() == "NGRAM":
-        depth, passes, acceptance = verified - 1, 0, NGRAM_ACCEPTANCE
-    else:
-        depth = passes = server.number("speculative_num_steps", 3)
-        acceptance = TRAINED_DRAFT_ACCEPTANCE
-    tokens_per_step = sum(acceptance**drafted for drafted in range(depth + 1))
-    return _Speculation(verified, passes, tokens_per_step)
+        tokens_per_step = _tokens_per_step(verified - 1, NGRAM_ACCEPTANCE)
+        return _Speculation(verified_tokens=verified, tokens_per_step=tokens_per_step)
+    chain = _model_draft(server.number("speculative_num_steps", 3))
+    return replace(chain, verified_tokens=verified)
 
 
 def kv_bytes_per_token(job: Job, server: ServerFlags) -> float:
@@ -82,9 +99,19 @@ def kv_bytes_per_token(job: Job, server: ServerFlags) -> float:
 
 def step_times(job: Job, hardware: Hardware) -> StepTimes:
     """Return the costs of one of the job's engines."""
-    shape, work, efficiency = job.shape, job.work, hardware.efficiency
     server = ServerFlags.of_job(job.settings)
-    speculation = _speculation(server)
+    larger_batches = tuple(
+        (batch_size, _step_times(job, hardware, server, _model_draft(length)))
+        for batch_size, length in longest_by_batch_size(server).items()
+    )
+    times = _step_times(job, hardware, server, _speculation(server))
+    return replace(times, larger_batches=larger_batches)
+
+
+def _step_times(
+    job: Job, hardware: Hardware, server: ServerFlags, speculation: _Speculation
+) -> StepTimes:
+    shape, work, efficiency = job.shape, job.work, hardware.efficiency
     tp = Group.strided(server.tp, stride=1, node_gpus=job.placement.per_node)
 
     layer_latency = efficiency.layer_latency + COLLECTIVES_PER_LAYER * hardware.latency(tp)

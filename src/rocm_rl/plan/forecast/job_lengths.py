@@ -24,7 +24,8 @@ LIST_OF_LENGTHS = TypeAdapter(list[Tokens])
 
 def _prompt_length(settings: Settings, shape: ModelShape) -> int:
     if settings.forecast.forecast_prompt_len:
-        return settings.forecast.forecast_prompt_len
+        longest_prompt = settings.data.rollout_max_prompt_len or shape.max_positions
+        return min(settings.forecast.forecast_prompt_len, longest_prompt)
     limit = settings.data.rollout_max_prompt_len or PROMPT_TOKENS
     assumed = min(limit, max(PROMPT_TOKENS, limit // 2))
     if settings.algorithm.is_supervised:  # its limit is that of the whole row

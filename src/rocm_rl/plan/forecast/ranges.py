@@ -14,8 +14,8 @@ from rocm_rl.rocm.speeds import ERROR_FACTORS, NVIDIA, published_rates
 
 SHORTEST_MEAN_SHARE = 0.25  # of the limit on a response, at the low end for unknown lengths
 UNMEASURED_ON_AMD = (
-    "AMD's constants are unmeasured. The estimate is fitted to one published MI300X run of "
-    "another framework, and the low end assumes the shares of peak that we reach on NVIDIA."
+    "AMD's constants are unmeasured. They come from published MI300X figures, and the low end "
+    "assumes the shares of peak that we reach on NVIDIA."
 )
 
 
@@ -30,11 +30,6 @@ def _extreme_lengths(run: Run, lengths: Lengths) -> tuple[Lengths, Lengths]:
     limit = response_limit(run.settings, run.shape)
     shortest = log_normal(SHORTEST_MEAN_SHARE * limit, limit, lengths.prompt)
     return shortest, Lengths([limit], lengths.prompt)
-
-
-def _gpus_in_use(run: Run) -> int:
-    engine_slots = [slot for slots in run.placement.engines for slot in slots]
-    return len({*run.placement.trainer, *engine_slots})
 
 
 def _lengths_sentence(run: Run, lengths: Lengths) -> str:
@@ -53,7 +48,7 @@ def _basis(run: Run, lengths: Lengths, has_trials: bool) -> list[str]:
     sentences = [_lengths_sentence(run, lengths)]
     if run.platform == "rocm":
         sentences.append(UNMEASURED_ON_AMD)
-    elif _gpus_in_use(run) > 1:
+    elif run.placement.gpus_in_use > 1:
         sentences.append("The constants are from one GPU, so those of collectives are unmeasured.")
     if has_trials:
         sentences.append("The trainer's FLOP rate is from this host's kernel trials.")
@@ -96,7 +91,8 @@ def forecast_of(run: Run, host: Host) -> Forecast | None:
     gpu_hours = None
     rollouts = run.settings.rollout.num_rollout  # --num-epoch needs the data, which no plan reads
     if rollouts:
-        low_hours, high_hours = (rollouts * _gpus_in_use(run) * end / 3600 for end in step_seconds)
+        gpu_steps = rollouts * run.placement.gpus_in_use
+        low_hours, high_hours = (gpu_steps * seconds / 3600 for seconds in step_seconds)
         gpu_hours = (_rounded(low_hours), _rounded(high_hours))
     return Forecast(
         step_seconds=step_seconds,

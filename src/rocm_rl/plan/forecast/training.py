@@ -15,6 +15,8 @@ ADAPTER_COPIES = 5  # reads and writes of a linear layer's activations, to add a
 # Fitted to Qwen3.5-9B's shape on an H100.
 RECURRENCE_COST = 30
 ROUTING_COPIES = 6  # reads and writes of a routed token, to sort it by expert and back
+EXPERT_PADDING_ROWS = 64  # an expert's last tile of 128 rows is half empty on average
+WEIGHT_GRADIENT_BYTES = 8  # a micro-batch reads and writes each weight's fp32 gradient
 EXPERT_IMBALANCE = 0.1  # the busiest rank's extra tokens for each doubling of EP, assumed
 
 
@@ -27,6 +29,7 @@ class TrainerTimes:
         self.settings = settings = job.settings
         self.is_lora = settings.lora.lora_rank > 0
         self.dtype_bytes = BYTES[settings.model.dtype]
+        self.flop_rate = hardware.rates.flops * hardware.efficiency.trainer_flops
 
         # Megatron numbers its ranks by TP, then CP or EP, then DP, then PP.
         parallel = settings.parallel
@@ -40,6 +43,7 @@ class TrainerTimes:
         self.expert_tp = Group.strided(parallel.expert_tp_size, 1, node_gpus)
         self.ep = Group.strided(parallel.expert_model_parallel_size, self.expert_tp.size, node_gpus)
         self.expert_ranks = self.ep.size * self.expert_tp.size
+        self.expert_parameters = job.work.experts / self.expert_ranks  # of a rank, in all stages
         expert_replicas = max(1, gpus // parallel.expert_ranks)
         self.expert_replicas = Group.strided(expert_replicas, self.expert_ranks, node_gpus)
         self.spans_nodes = gpus > node_gpus
@@ -54,9 +58,8 @@ class TrainerTimes:
         batching = self.settings.batching
         if not (batching.use_dynamic_batch_size and batching.max_tokens_per_gpu):
             return math.ceil(samples / batching.micro_batch_size)
-        budgets = (
-            samples * self.job.lengths.mean_sample / self.cp.size / batching.max_tokens_per_gpu
-        )
+        rank_tokens = samples * self.job.lengths.mean_sample / self.cp.size
+        budgets = rank_tokens / batching.max_tokens_per_gpu
         if budgets <= 1:
             return 1
         return min(samples, math.ceil(budgets / PACKING))
@@ -71,17 +74,34 @@ class TrainerTimes:
 
     def _compute(self, multiply_adds: float) -> float:
         """Return the seconds of multiply-adds that the TP ranks share."""
-        rate = self.hardware.rates.flops * self.hardware.efficiency.trainer_flops
-        return 2 * multiply_adds / self.tp.size / rate
+        return 2 * multiply_adds / self.tp.size / self.flop_rate
 
     def _layer_matmuls(self) -> float:
         """Return the seconds of an average layer's linear parts, in a forward pass."""
-        work = self.job.work
+        all_layers = self._compute(self.tokens * self.job.work.dense) + self._experts()
+        return all_layers / self.job.shape.layers + self._adapters()
+
+    def _experts(self) -> float:
+        """Return the seconds of all layers' routed experts, in a forward pass.
+
+        The more experts a rank holds, the fewer tokens each gets. Reading their weights and padding
+        their tokens then takes a larger part of the time.
+        """
+        work, hardware = self.job.work, self.hardware
         imbalance = 1 + EXPERT_IMBALANCE * math.log2(self.ep.size)
-        experts = work.active_experts * imbalance / self.hardware.efficiency.expert_flops
-        products = self._compute(self.tokens * (work.dense + experts))
-        sorting = ROUTING_COPIES * self._routed_bytes() / self.hardware.memory_rate
-        return (products + work.expert_layers * sorting) / self.job.shape.layers + self._adapters()
+        products = self._compute(self.tokens * work.active_experts * imbalance)
+        padding = 2 * EXPERT_PADDING_ROWS * self.expert_parameters / self.flop_rate
+        weight_bytes = self.expert_parameters * self.dtype_bytes
+        sorted_bytes = work.expert_layers * ROUTING_COPIES * self._routed_bytes()
+        arithmetic = (products + padding) / hardware.efficiency.expert_flops
+        return arithmetic + (weight_bytes + sorted_bytes) / hardware.memory_rate
+
+    def _expert_gradients(self) -> float:
+        """Return the seconds in which an average layer accumulates its experts' gradients."""
+        if self.is_lora:
+            return 0
+        layer_bytes = WEIGHT_GRADIENT_BYTES * self.expert_parameters / self.job.shape.layers
+        return layer_bytes / self.hardware.memory_rate
 
     def _adapters(self) -> float:
         """Return the seconds of a layer's LoRA adapters, which memory traffic bounds."""
@@ -122,6 +142,23 @@ class TrainerTimes:
         share = self.job.work.expert_layers / shape.layers
         return attention + share * 2 * one_way + (1 - share) * block
 
+    def _layer_stalls(self) -> float:
+        """Return the seconds that an average layer's collectives cost a pass, beyond their bytes.
+
+        The host prepares each collective, and every rank waits for the slowest to reach it.
+        """
+
+        def calls(group: Group, count: int) -> int:
+            return count if group.size > 1 else 0
+
+        # A block gathers its input and scatters its output. Experts get tokens and return them.
+        attention = calls(self.tp, 2) + calls(self.cp, 1)
+        dense_mlp = calls(self.tp, 2)
+        experts = calls(self.ep, 2) + calls(self.expert_tp, 2)
+        expert_share = self.job.work.expert_layers / self.job.shape.layers
+        collectives = attention + expert_share * experts + (1 - expert_share) * dense_mlp
+        return collectives * self.hardware.efficiency.collective_stall
+
     def _head(self) -> float:
         response_tokens = self.samples * self.job.lengths.mean / self.cp.size
         return self._compute(response_tokens * self.job.work.head)
@@ -158,16 +195,19 @@ class TrainerTimes:
         return 1 + deviation * math.sqrt(2 * math.log(self.dp))
 
     def _rollout(self, layer: float, head: float) -> float:
+        """Return the seconds of a pass over the rollout, from those of a layer and of the head."""
         step = self._pipeline(layer, head) * self._wait_for_slowest_replica()
         return self.settings.steps_per_rollout * step
 
     def forward(self) -> float:
         """Return the seconds of a pass that only computes log-probs."""
         on_gpu = self._layer_matmuls() + self._layer_attention() + self._layer_collectives()
+        on_gpu += self._layer_stalls()
         launch = self.hardware.efficiency.layer_launch / 3
         return self._rollout(max(on_gpu, launch), self._head())
 
     def forward_backward(self) -> float:
+        """Return the seconds of a pass that computes gradients."""
         recomputed = self._recomputed_share()
         # The backward pass of a linear layer has two products, or one if its weight is frozen.
         linear_passes = 2 if self.is_lora else 3
@@ -175,6 +215,8 @@ class TrainerTimes:
             (linear_passes + recomputed) * self._layer_matmuls()
             + (3 + recomputed) * self._layer_attention()
             + (2 + recomputed) * self._layer_collectives()
+            + (3 + recomputed) * self._layer_stalls()
+            + self._expert_gradients()
         )
         launch = self.hardware.efficiency.layer_launch * (1 + recomputed / 3)
         return self._rollout(max(on_gpu, launch), linear_passes * self._head())
@@ -185,7 +227,7 @@ class TrainerTimes:
             return 0  # an adapter is a few thousandths of the model
         hardware, work, settings = self.hardware, self.job.work, self.settings
         dense = (work.parameters - work.experts) / self.tp.size / self.pp
-        experts = work.experts / self.expert_ranks / self.pp
+        experts = self.expert_parameters / self.pp
         has_fp32_gradients = settings.layers.accumulate_allreduce_grads_in_fp32
         moved_bytes = self.dtype_bytes + (4 if has_fp32_gradients else self.dtype_bytes)
         seconds = hardware.all_gather(dense * moved_bytes, self.replicas)

@@ -50,20 +50,34 @@ def _changes_job(job: Layout, flags: Flags) -> bool:
 
 
 def _alternatives(best: Rating, others: list[Rating]) -> list[Alternative]:
+    """Return the next best layouts, with those that trade speed against known faults."""
     fitting = [rating for rating in others if rating.fits and rating.has_margin >= best.has_margin]
-    shown = fitting[:ALTERNATIVES]
-    # A user may accept a fault for the sake of speed, so the fastest layout is always listed.
+    # A user may weigh a fault differently, so these two are listed wherever they rank.
     fastest = min([best, *fitting], key=lambda rating: rating.seconds)
-    if fastest is not best and fastest not in shown:
-        shown[-1] = fastest
+    safest = min([best, *fitting], key=lambda rating: len(rating.faults))
+    extremes = [rating for rating in fitting if rating is fastest or rating is safest]
+    next_best = [rating for rating in fitting if rating not in extremes]
+    shown = next_best[: ALTERNATIVES - len(extremes)] + extremes
     return [
         Alternative(
             flags=render(rating.flags),
             relative_time=round(rating.seconds / best.seconds, 3),
             faults=[fault for fault in rating.faults if fault not in best.faults],
+            avoids=[fault for fault in best.faults if fault not in rating.faults],
         )
-        for rating in shown
+        for rating in sorted(shown, key=lambda rating: rating.rank)
     ]
+
+
+def _idle_gpu_notes(best: Rating, others: list[Rating]) -> list[str]:
+    """Say why GPUs stay idle, if the search could have used them."""
+    fitting = [rating for rating in [best, *others] if rating.fits]
+    fullest = min(fitting, key=lambda rating: rating.idle_gpus)
+    if fullest is best:
+        return []
+    faults = [fault for fault in fullest.faults if fault not in best.faults]
+    reason = f"meet {' and '.join(faults)}" if faults else "gain little or nothing"
+    return [f"The layout leaves {best.idle_gpus} of the GPUs idle. Using more would {reason}."]
 
 
 def _choice_among(job: Draft, ratings: list[Rating], verb: str) -> LayoutChoice:
@@ -76,6 +90,7 @@ def _choice_among(job: Draft, ratings: list[Rating], verb: str) -> LayoutChoice:
     if not best.fits:
         return LayoutChoice(best.flags, notes=[f"The layout that comes closest is {words}."])
     notes = [f"The plan {verb}: {words}. A flag of your own wins."]
+    notes += _idle_gpu_notes(best, others)
     if not best.has_margin:
         notes.append("The fit is tight: no layout leaves a margin of GPU and host memory.")
     return LayoutChoice(best.flags, alternatives, notes)

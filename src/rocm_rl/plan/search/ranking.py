@@ -42,7 +42,11 @@ class _Trainer:
     optimizer_bytes: int
     recomputes: bool
     seconds: float
-    cost: float
+    penalty: float  # for its complexity
+
+    @property
+    def cost(self) -> float:
+        return self.seconds * self.penalty
 
 
 def _judge_trainer(trainer_only: Layout, flags: Flags) -> _Trainer:
@@ -62,7 +66,7 @@ def _judge_trainer(trainer_only: Layout, flags: Flags) -> _Trainer:
         optimizer_bytes=memory.trainer["optimizer"],
         recomputes=tuned.layout.settings.layers.recompute_granularity == "full",
         seconds=tuned.forecast.seconds,
-        cost=tuned.forecast.seconds * complexity_penalty(tuned),
+        penalty=complexity_penalty(tuned),
     )
 
 
@@ -82,6 +86,7 @@ def _shares_gpus(job: Layout) -> bool:
 
 
 def _may_gain_from_offloading(job: Layout, trainer: _Trainer) -> bool:
+    """Say whether this trainer is worth trying with its optimizer's state on the host."""
     if "optimizer_cpu_offload" in job.flags or not (trainer.optimizer_bytes and job.host.gpu):
         return False
     frees_much = trainer.optimizer_bytes > WORTHWHILE_SHARE * job.host.gpu.memory
@@ -101,8 +106,8 @@ def _judged_trainers(job: Layout, gpus: Gpus) -> list[_Trainer]:
             offloading = _judge_trainer(trainer_only, flags | OFFLOAD)
             if offloading.fits_host:
                 trainers.append(offloading)
-        # Tuning recomputes rather than shrink the micro-batch. If the search did not weigh both, it
-        # would split the model only to be rid of the recomputation.
+        # Tuning prefers recomputation to a smaller micro-batch. The search tries the smaller one
+        # too, or it would split the model further only to avoid recomputation.
         if trainer.fits and trainer.recomputes and gpus.count > 1:
             smaller = tuning.micro_batch_without_recomputation(trainer_only.with_flags(flags))
             if smaller:
@@ -111,17 +116,22 @@ def _judged_trainers(job: Layout, gpus: Gpus) -> list[_Trainer]:
 
 
 def _shortlist(job: Layout, trainers: list[_Trainer]) -> list[_Trainer]:
-    """Return the fastest trainers, and those that trade speed for room that the engines can use."""
+    """Return the fastest trainers, the simplest, and those that leave the engines more room."""
     fitting = [trainer for trainer in trainers if trainer.fits]
     if not fitting:
         return [min(trainers, key=lambda trainer: trainer.least_bytes)]
     fitting.sort(key=lambda trainer: (not trainer.has_margin, trainer.cost))
     shortlist = fitting[:FASTEST_TRAINERS]
+    # The penalty applies to the whole step, so the simplest trainer wins where the rollout is long.
+    simplest = min(fitting, key=lambda trainer: (not trainer.has_margin, trainer.penalty))
+    if simplest not in shortlist:
+        shortlist.append(simplest)
     if not (_shares_gpus(job) and job.host.gpu):
         return shortlist
 
     smallest = min(fitting, key=lambda trainer: trainer.least_bytes)
-    for trainer in fitting[FASTEST_TRAINERS:]:
+    others = [trainer for trainer in fitting if trainer not in shortlist]
+    for trainer in others:
         saved_bytes = min(listed.least_bytes for listed in shortlist) - trainer.least_bytes
         if saved_bytes > WORTHWHILE_SHARE * job.host.gpu.memory or trainer is smallest:
             shortlist.append(trainer)
@@ -146,8 +156,9 @@ def _shortlists(job: Layout) -> Iterator[tuple[Gpus, list[_Trainer], list[Flags]
             continue
         shortlist = _shortlist(job, trainers)
         yield gpus, shortlist, engines
-        # Other counts may lack a good split. If a power of two has none that fits, no fewer do.
-        if not shortlist[0].fits and gpus.count.bit_count() == 1:
+        # If no split fits on a power of two, none fits on fewer GPUs. Other counts prove nothing,
+        # since they may lack a good split.
+        if not shortlist[0].fits and gpus.is_power_of_two:
             return
 
 
@@ -158,23 +169,28 @@ def _rate_engines_alone(job: Draft) -> Iterator[Rating]:
 
 
 def _rate_shortlists(job: Draft) -> list[Rating]:
+    """Rate trainers on ever fewer GPUs, until fewer still could not win."""
     settings = job.layout.settings
     # Beside separate engines, a smaller trainer frees GPUs for them. Otherwise it leaves GPUs idle.
     has_separate_engines = settings.has_engines and not settings.resources.colocate
     ratings: list[Rating] = []
-    fewest_gpus = 0
+    most_gpus = 0  # of a trainer that fits
     for gpus, trainers, engines in _shortlists(job.layout):
         ratings += _rate_all(job, [trainer.flags for trainer in trainers], engines)
-        if not any(rating.fits for rating in ratings):
+        best = min(ratings, key=lambda rating: rating.rank, default=None)
+        if not (best and best.fits):
             continue
-        best = min(ratings, key=lambda rating: rating.rank)
-        if has_separate_engines:
-            # Fewer GPUs train slower still, so they cannot win if this trainer's time alone loses.
-            is_hopeless = best.has_margin and trainers[0].seconds > best.seconds
-        else:
-            fewest_gpus = fewest_gpus or gpus.count // 2
-            is_hopeless = gpus.count <= fewest_gpus
-        if is_hopeless and gpus.count.bit_count() == 1:
+        most_gpus = most_gpus or gpus.count
+        if not gpus.is_power_of_two:  # it may be slow only because it has no good split
+            continue
+
+        # Fewer GPUs train slower still, so they cannot win if this trainer's time alone loses.
+        seconds_to_beat = best.cost if best.has_serious_fault else best.seconds
+        if has_separate_engines and best.has_margin and trainers[0].seconds > seconds_to_beat:
+            break
+        # Only a serious fault is a reason to leave over half of the GPUs idle.
+        leaves_half_idle = not has_separate_engines and gpus.count <= most_gpus // 2
+        if leaves_half_idle and not best.has_serious_fault:
             break
     return ratings
 

@@ -18,13 +18,15 @@ from rocm_rl.rocm.host import TARGET_MEMORY
 TRAINER_MARGIN = 0.1  # the share of a GPU that the trainer must leave, for what the estimate misses
 # Layouts are compared by the seconds of a step, times these penalties. A fault does not rule a
 # layout out, because on some stacks every layout that fits a large model meets one.
-CONFIRMED_FAULT_PENALTY = 3
-UNCONFIRMED_FAULT_PENALTY = 1.5
-CAPTURE_FAULT_PENALTY = 1.1  # graphs are captured as an engine starts, so no training is lost
+SERIOUS_FAULT_PENALTY = 3
+LESSER_FAULT_PENALTY = 1.5
 NO_RESTART_PENALTY = 1.25  # if a resident trainer leaves no room to start a dead engine again
-# For offloading, and for each doubling of TP, PP, CP, expert TP or the experts on one rank. The
-# forecast misses some of their costs, such as that of smaller matrix products.
+# For offloading, and for each doubling of TP, PP, CP or expert TP. The forecast misses some of
+# their costs, such as that of smaller matrix products.
 COMPLEXITY_PENALTY = 1.03
+# For each doubling of the experts on one rank. A near tie thus goes to EP within a node, as in the
+# published runs on AMD. It also leaves the KV pool room for longer responses than were assumed.
+EXPERTS_PENALTY = 1.02
 IDLE_PENALTY = 0.2  # times the share of the GPUs that stay idle
 
 
@@ -38,6 +40,8 @@ class Rating:
     peak: int  # the bytes on its fullest GPU
     seconds: float  # of a step
     faults: list[str]  # the ids of those that no workaround avoids
+    has_serious_fault: bool
+    idle_gpus: int
     cost: float  # the seconds, with the penalties
 
     @property
@@ -49,28 +53,31 @@ class Rating:
 
 
 def complexity_penalty(evaluation: LayoutEvaluation) -> float:
+    """Return the factor that gives a near tie to the simpler layout."""
     settings = evaluation.layout.settings
     parallel = settings.parallel
-    steps = math.log2(parallel.model_ranks)
+    penalty = COMPLEXITY_PENALTY ** math.log2(parallel.model_ranks)
     experts = evaluation.layout.shape.experts
     if experts:
-        experts_on_rank = experts.n_routed_experts / parallel.expert_model_parallel_size
-        steps += math.log2(parallel.expert_tp_size * experts_on_rank)
+        node_gpus = evaluation.placement.per_node
+        ep_within_node = min(parallel.expert_model_parallel_size, node_gpus)
+        experts_on_rank = experts.n_routed_experts / ep_within_node
+        penalty *= EXPERTS_PENALTY ** math.log2(experts_on_rank)
+        penalty *= COMPLEXITY_PENALTY ** math.log2(parallel.expert_tp_size)
     if settings.optimizer.optimizer_cpu_offload:
-        steps += 1
-    return COMPLEXITY_PENALTY**steps
+        penalty *= COMPLEXITY_PENALTY
+    return penalty
+
+
+def _is_serious(fault: ApplicableFault) -> bool:
+    # Graphs are captured as an engine starts, so a fault there loses no training.
+    return fault.confirmed and fault.kind != "graph-capture"
 
 
 def _fault_penalty(faults: list[ApplicableFault]) -> float:
-    penalty = 1.0
-    for fault in faults:
-        if fault.kind == "graph-capture":
-            penalty *= CAPTURE_FAULT_PENALTY
-        elif fault.confirmed:
-            penalty *= CONFIRMED_FAULT_PENALTY
-        else:
-            penalty *= UNCONFIRMED_FAULT_PENALTY
-    return penalty
+    return math.prod(
+        SERIOUS_FAULT_PENALTY if _is_serious(fault) else LESSER_FAULT_PENALTY for fault in faults
+    )
 
 
 def _restart_penalty(evaluation: LayoutEvaluation) -> float:
@@ -79,12 +86,6 @@ def _restart_penalty(evaluation: LayoutEvaluation) -> float:
     if is_beside_trainer and not residency.engine_can_restart(memory, memory.capacity or 0):
         return NO_RESTART_PENALTY
     return 1
-
-
-def _idle_penalty(job: Draft, evaluation: LayoutEvaluation) -> float:
-    placement = evaluation.placement
-    used = set(placement.trainer).union(*placement.engines)
-    return 1 + IDLE_PENALTY * (1 - len(used) / available_gpus(job.layout).count)
 
 
 def fits_host_memory(evaluation: LayoutEvaluation) -> bool:
@@ -106,9 +107,8 @@ def _evaluate_as_planned(job: Draft) -> tuple[LayoutEvaluation, list[ApplicableF
     """Evaluate a job with the workarounds and the tuning that its plan would have."""
     layout, workarounds = job.with_workarounds()
     tuned_flags = tuning.tuned_flags(layout)
-    if (
-        residency.RESIDENT.items() <= tuned_flags.items()
-    ):  # the faults of offloading no longer apply
+    stays_resident = residency.RESIDENT.items() <= tuned_flags.items()
+    if stays_resident:  # the faults of offloading no longer apply
         layout, workarounds = job.with_flags(residency.RESIDENT).with_workarounds()
     check_named_attention(layout.settings, layout.shape)
     faults = [fault for fault in workarounds.faults if fault.action != "applied"]
@@ -130,7 +130,10 @@ def rate(job: Draft, flags: Flags) -> Rating | None:
         return None
     seconds = evaluation.forecast.seconds
     penalty = _fault_penalty(faults) * complexity_penalty(evaluation)
-    penalty *= _restart_penalty(evaluation) * _idle_penalty(job, evaluation)
+    penalty *= _restart_penalty(evaluation)
+    gpus = available_gpus(job.layout).count
+    idle_gpus = gpus - evaluation.placement.gpus_in_use
+    penalty *= 1 + IDLE_PENALTY * idle_gpus / gpus
     return Rating(
         flags=flags,
         fits=evaluation.memory.fits,
@@ -138,5 +141,7 @@ def rate(job: Draft, flags: Flags) -> Rating | None:
         peak=evaluation.memory.peak,
         seconds=seconds,
         faults=[fault.id for fault in faults],
+        has_serious_fault=any(map(_is_serious, faults)),
+        idle_gpus=idle_gpus,
         cost=seconds * penalty,
     )

@@ -4,6 +4,7 @@ A layout has three parts: the trainer's GPUs, how the model is split over them, 
 Each part agrees with the flags that the job already has. Whether it can run is not decided here.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from itertools import product
 
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.flags import Flags
+from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.models.blocks import ModelBlocks
 from rocm_rl.models.parameters import text_parameters
 from rocm_rl.plan.layout import Layout
@@ -47,6 +49,10 @@ class Gpus:
     @property
     def count(self) -> int:
         return self.nodes * self.per_node
+
+    @property
+    def is_power_of_two(self) -> bool:
+        return self.count.bit_count() == 1
 
 
 def available_gpus(job: Layout) -> Gpus:
@@ -98,8 +104,9 @@ def _resource_gpus(job: Layout, role: str) -> int | None:
 def trainer_gpus(job: Layout, available: Gpus) -> list[Gpus]:
     """Return the sets of GPUs that the trainer could have, the largest first."""
     total = _resource_gpus(job, "actor")
-    node_counts = _divisors(available.nodes * available.per_node) if total else []
-    node_counts = sorted({*node_counts, *_round_counts(available.nodes)})
+    node_counts = _round_counts(available.nodes)
+    if total:  # --resource fixes the trainer's GPUs, but not over how many nodes they are spread
+        node_counts = sorted({*node_counts, *_divisors(available.count)})
 
     choices = []
     for nodes in _options(job, "actor_num_nodes", node_counts):
@@ -145,18 +152,24 @@ def _expert_splits(job: Layout, stage_gpus: int, tp: int) -> Iterator[Flags]:
             yield {"expert_model_parallel_size": ep, "expert_tensor_parallel_size": expert_tp}
 
 
+def _cp_sizes(job: Layout) -> list[int]:
+    # A user's loss would see only a part of each sample, and may not have been written for that.
+    if job.settings.algorithm.custom_algorithm_path:
+        return [1]
+    return _powers_of_two(max(1, longest_sample(job.settings, job.shape) // MIN_CONTEXT_TOKENS))
+
+
 def trainer_splits(job: Layout, gpus: Gpus) -> Iterator[Flags]:
     """Yield the ways to split the model over these GPUs. Tensor parallelism stays within a node."""
     shape = job.shape
     split_sizes = [*ModelBlocks(shape).tp_split_sizes().values(), shape.vocab]
     tp_sizes = [tp for tp in _divisors(gpus.per_node) if all(n % tp == 0 for n in split_sizes)]
     pp_sizes = [pp for pp in _divisors(gpus.count) if pp <= min(MAX_STAGES, shape.layers)]
-    cp_sizes = _powers_of_two(max(1, longest_sample(job.settings, shape) // MIN_CONTEXT_TOKENS))
 
     for tp, pp, cp in product(
         _options(job, "tensor_model_parallel_size", tp_sizes),
         _options(job, "pipeline_model_parallel_size", pp_sizes),
-        _options(job, "context_parallel_size", cp_sizes),
+        _options(job, "context_parallel_size", _cp_sizes(job)),
     ):
         if gpus.count % (tp * pp * cp):
             continue
@@ -168,7 +181,7 @@ def trainer_splits(job: Layout, gpus: Gpus) -> Iterator[Flags]:
         flags["pipeline_model_parallel_size"] = pp
         flags |= _last_stage_flags(job, pp)
         flags["context_parallel_size"] = cp
-        if gpus.count > tp * pp * cp:  # else replicas wait for the one with the longest samples
+        if gpus.count > tp * pp * cp:  # without it, replicas wait for the one with most tokens
             flags["balance_data"] = job.flags.get("balance_data", True)
         for expert_flags in _expert_splits(job, gpus.count // pp, tp):
             yield flags | expert_flags
@@ -206,8 +219,14 @@ def _engine_widths(job: Layout, available: Gpus) -> list[int]:
     if shape.delta_net:
         sizes.append(shape.delta_net.linear_num_key_heads)
 
+    # SGLang divides an engine's ranks among its expert groups, and among its copies of attention.
+    server = ServerFlags.of_job(job.settings)
+    narrowest = math.lcm(server.number("ep_size", 1), server.attention_dp)
+
     widths = []
     for width in _powers_of_two(_widest_engine(job, available)):
+        if width % narrowest:
+            continue
         # SGLang splits the KV heads among the ranks, or gives each head to several of them.
         splits_kv_heads = shape.kv_heads % width == 0 or width % shape.kv_heads == 0
         if all(size % width == 0 for size in sizes) and (splits_kv_heads or shape.latent):

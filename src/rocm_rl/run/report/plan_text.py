@@ -133,6 +133,8 @@ def _alternatives_section(run: Run) -> list[str]:
         label = f"{alternative.relative_time - 1:+.0%}"
         if alternative.faults:
             label += f", meets {' and '.join(alternative.faults)}"
+        if alternative.avoids:
+            label += f", avoids {' and '.join(alternative.avoids)}"
         lines.append(f"{label}: {shlex.join(alternative.flags)}")
     return section("Next best layouts, with the change in a step's time", lines)
 
