@@ -71,8 +71,9 @@ def install(trial: Callable[..., bool]) -> None:
     def forward(*args: Any, **options: Any) -> None:
         can_replace = _is_plain_attention(args, options) and decode.is_supported(*args[:3])
         if can_replace and passes_trial(args, options):
+            q, key_pool, value_pool, output, cu_seqlens, slots = args[:6]
             scale = args[10]
-            decode.attend(*args[:6], scale)
+            decode.attend(q, key_pool, value_pool, output, cu_seqlens, slots, scale)
         else:
             original_forward(*args, **options)
 
