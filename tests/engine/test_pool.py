@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from rocm_rl.config.errors import EngineDied, RunError
+from rocm_rl.engine import load
 from rocm_rl.engine.moves import MIN_AGE_SECONDS, payback_tokens
-from rocm_rl.rollout.completion import Affinity
+from rocm_rl.rollout.completion import Affinity, Request
 from tests import jobs
 
 simulation = SimpleNamespace(**runpy.run_path(str(jobs.ROOT / "scripts/simulated_engines.py")))
@@ -231,3 +232,25 @@ def test_no_token_is_lost_or_repeated_across_moves_and_pauses(seed):
     simulation.simulate(generate_with_pauses())
     job.assert_responses_are_whole()
     assert job.pool.moved > 0
+
+
+def test_a_frozen_engine_is_idle_though_it_has_requests(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(load, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    job = Job(planned(), [[1]])
+    pool = job.pool
+    monkeypatch.setattr(pool, "run_on_living", lambda method: None)
+    monkeypatch.setattr(pool._deadline, "restart", lambda: None)
+    request = Request([0], job.sampler.training)
+    pool._loads[0].add(load.SentBatch(0, [request], sent_at=0))
+
+    clock.now = 10
+    assert pool.idle_seconds() == 5  # one of the two engines has worked
+    pool.freeze()
+    clock.now = 100
+    pool.freeze()  # the weight update does so again
+    clock.now = 110
+    pool.thaw()
+    assert pool.idle_seconds() == 105
+    clock.now = 120
+    assert pool.idle_seconds() == 110

@@ -144,6 +144,7 @@ def test_suites_and_launchers_keep_their_offloading():
         ("--lora-rank 8", "abort", 32),
         ("--mask-offpolicy-in-partial-rollout", "abort", 32),
         ("--balance-engines", "abort", 32),
+        ("--sglang-watchdog-timeout 600", "abort", 32),  # it would end a frozen engine
         ("--engine transformers", "abort", 32),
     ],
 )

@@ -34,24 +34,33 @@ class EngineLoad:
         self.in_flight = 0  # their requests, of which some may have ended
         self.is_idle = asyncio.Event()
         self.is_idle.set()
-        self._earlier_idle_seconds = 0.0
-        self._idle_since = time.monotonic()
+        self._is_frozen = False
+        self._earlier_idle_seconds = 0.0  # up to the latest change of its state
+        self._changed_at = time.monotonic()
 
     def add(self, batch: SentBatch) -> None:
-        self._earlier_idle_seconds = self.idle_seconds()
+        self._count_idle_time()
         self.batches.add(batch)
         self.in_flight += len(batch.requests)
         self.is_idle.clear()
 
     def remove(self, batch: SentBatch) -> None:
-        self._idle_since = time.monotonic()
+        self._count_idle_time()
         self.batches.remove(batch)
         self.in_flight -= len(batch.requests)
         if not self.batches:
             self.is_idle.set()
 
+    def set_frozen(self, is_frozen: bool) -> None:
+        self._count_idle_time()
+        self._is_frozen = is_frozen
+
     def idle_seconds(self) -> float:
-        """Return the time so far in which the engine had no request."""
-        if self.in_flight:
+        """Return the time so far in which the engine had no request, or was frozen."""
+        if self.in_flight and not self._is_frozen:
             return self._earlier_idle_seconds
-        return self._earlier_idle_seconds + time.monotonic() - self._idle_since
+        return self._earlier_idle_seconds + time.monotonic() - self._changed_at
+
+    def _count_idle_time(self) -> None:
+        self._earlier_idle_seconds = self.idle_seconds()
+        self._changed_at = time.monotonic()

@@ -265,14 +265,19 @@ class EnginePool(ActorGroup[Engine]):
 
     def freeze(self) -> None:
         """Pause the running requests in place until `thaw`. A second call reaches new engines."""
-        self._is_frozen = True
+        self._set_frozen(True)
         self.run_on_living(Engine.freeze)
 
     def thaw(self) -> None:
         if self._is_frozen:
             self.run_on_living(Engine.thaw)
             self._deadline.restart()
-            self._is_frozen = False
+            self._set_frozen(False)
+
+    def _set_frozen(self, is_frozen: bool) -> None:
+        self._is_frozen = is_frozen
+        for load in self._loads:
+            load.set_frozen(is_frozen)
 
     # Dead engines
 
@@ -328,6 +333,6 @@ class EnginePool(ActorGroup[Engine]):
         return pools if all(pools) else []
 
     def idle_seconds(self) -> float:
-        """Return the time so far in which an engine had no request, averaged over the engines."""
+        """Return the time so far in which an average engine had no request, or was frozen."""
         total = sum(load.idle_seconds() for load in self._loads)
         return total / max(1, len(self.actors))

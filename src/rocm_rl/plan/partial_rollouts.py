@@ -9,23 +9,28 @@ from rocm_rl.plan.layout import Layout, LayoutEvaluation, evaluate
 from rocm_rl.plan.residency import requests_needed
 
 # With long responses, most decode steps serve few requests, and their time goes into reading the
-# weights. Three rollouts' groups in place of two save two fifths of the steps, and make tokens 0.8
-# rollouts staler on average. A fourth would save little more under the default bound.
+# weights. So the groups of three rollouts are generated at once, and not those of two. That saves
+# 40% of the decode steps, and makes a token 0.8 rollouts staler on average. Under the default
+# --max-staleness, a fourth rollout would save little more.
 ROLLOUTS_AT_ONCE = 3
 LONG_RESPONSE_TOKENS = 4096
 
 
 def _can_freeze(settings: Settings, evaluation: LayoutEvaluation) -> bool:
-    """Say whether running requests can keep their KV cache across a weight update, and gain."""
+    """Say whether `in_place` pausing can run in this job, and would save prefills."""
     if settings.engine.engine != "sglang" or evaluation.placement.offload_engines:
         return False
     if settings.lora.lora_rank or settings.loop.mask_offpolicy_in_partial_rollout:
+        return False
+    # SGLang's watchdog would end an engine that stays frozen for longer than the user's timeout.
+    if "watchdog_timeout" in settings.engine.passthrough:
         return False
     # An episode's next turn is prefilled under the new weights in any case.
     return settings.loop.staleness > 0 and not settings.multi_turn
 
 
 def _gains_from_more_groups(layout: Layout, evaluation: LayoutEvaluation) -> bool:
+    """Say whether the job should generate `ROLLOUTS_AT_ONCE` rollouts, and has room for them."""
     settings = layout.settings
     if not settings.loop.freezes_requests:  # prefilling them again would cost half of the gain
         return False
@@ -48,11 +53,12 @@ def partial_rollout_flags(layout: Layout) -> Flags:
     evaluation = evaluate(layout)
 
     flags: Flags = {}
-    # Frozen requests cannot move to another engine.
-    has_decided = "pause_generation_mode" in layout.flags or layout.flags.get("balance_engines")
-    if not has_decided and _can_freeze(settings, evaluation):
+    names_mode = "pause_generation_mode" in layout.flags
+    asks_for_moves = layout.flags.get("balance_engines")  # a frozen request cannot move
+    if not (names_mode or asks_for_moves) and _can_freeze(settings, evaluation):
         flags["pause_generation_mode"] = "in_place"
-    is_open = "over_sampling_batch_size" not in layout.flags
-    if is_open and _gains_from_more_groups(layout.with_flags(flags), evaluation):
+
+    names_groups = "over_sampling_batch_size" in layout.flags
+    if not names_groups and _gains_from_more_groups(layout.with_flags(flags), evaluation):
         flags["over_sampling_batch_size"] = ROLLOUTS_AT_ONCE * settings.rollout.rollout_batch_size
     return flags
