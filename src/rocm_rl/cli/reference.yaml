@@ -160,8 +160,8 @@ flags:
       takes a turn in any case, and no turn waits over 300 s. `perf/prefilled_tokens` counts the
       tokens that were not cached, since the start.
     - >-
-      It needs SGLang's prefix cache, and is off in a deterministic job. A plug-in's requests count
-      only if they go through its `post` helper.
+      It needs SGLang's prefix cache. It is off with DP attention, with a hierarchical cache and in
+      a deterministic job. A plug-in's requests count only if they go through its `post` helper.
   max_concurrent_episodes:
     - >-
       OpenEnv servers accept one session by default. With `--partial-rollout` or `--fully-async`, an
@@ -408,7 +408,8 @@ flags:
       and with your own loss or TIS function.
   pause_generation_mode:
     - >-
-      The plan chooses `in_place` only for single turns, and not if you give `--balance-engines`.
+      The plan chooses `in_place` only for single turns, and not if you give `--balance-engines` or
+      `--sglang-watchdog-timeout`. Suites and launchers keep `abort`.
     - >-
       If you give `in_place`, a colocated job needs `--no-offload-rollout`, since the KV cache must
       stay on the GPU. All tokens of a response are labelled with the weight version that it began

@@ -1,11 +1,14 @@
 """Let an MTP draft get shorter as the batch grows, by SGLang's --speculative-adaptive.
 
 A long draft saves time while a step is bound by memory traffic, and costs time once it is bound by
-arithmetic. `draft_lengths.json` has the lengths that may be used from each batch size on. SGLang
-chooses among them by how many drafted tokens are accepted.
+arithmetic. `draft_lengths.json` is a table in SGLang's format. Each key is a batch size, and lists
+the lengths that are allowed from that size on. SGLang chooses among them by the acceptance rate.
 
-SGLang's own table has lengths of 0 and 7 too. On ROCm, 1.0.1 verifies by rejection sampling, which
-raises an error for a step without a draft. And each length needs graphs and buffers of its own.
+We do not use SGLang's own table, which also has the lengths 0 and 7. The length 0 raises an error
+in the rejection sampling that 1.0.1 uses on ROCm. And each length needs its own graphs and buffers.
+
+At the length 1, the MTP layer runs outside a graph on 0.5.17, and with AITER's attention on either
+release. The model's own verifying pass stays in its graph.
 """
 
 import json
@@ -22,8 +25,8 @@ from rocm_rl.rocm.sglang_versions import HOOKED_RELEASES, is_release
 TABLE = Path(__file__).with_suffix(".json")
 SGLANG_LENGTHS = [0, 1, 3, 5, 7]  # those of 1.0.1's own table, which include those of 0.5.17's
 MTP_ALGORITHMS = ("EAGLE", "NEXTN")
-# With one of these, the user has shaped the draft, or SGLang cannot change its length.
-FIXING_FLAGS = (
+# With one of these flags, the user has chosen the draft, or SGLang cannot change its length.
+FIXED_LENGTH_FLAGS = (
     "speculative_num_steps",
     "speculative_num_draft_tokens",
     "speculative_eagle_topk",
@@ -71,7 +74,8 @@ def _can_adapt(settings: Settings, shape: ModelShape, host: Host) -> bool:
         return False
     if settings.lora.lora_rank or settings.engine.is_deterministic:
         return False
-    # These keep data for each drafted token, and have not been tested across a change of length.
+    # Recurrent layers and routing replay keep data for each drafted token. Neither has been tested
+    # across a change of length.
     has_recurrent_state = ModelBlocks(shape).has_recurrent_state
     return not (has_recurrent_state or settings.algorithm.use_rollout_routing_replay)
 
@@ -80,7 +84,7 @@ def draft_length_flags(settings: Settings, shape: ModelShape, host: Host) -> Fla
     """Return the flags that adapt the draft's length, if the user has left that length open."""
     server = ServerFlags.of_job(settings)
     drafts_by_mtp = server.text("speculative_algorithm").upper() in MTP_ALGORITHMS
-    is_fixed = any(name in server for name in FIXING_FLAGS)
+    is_fixed = any(name in server for name in FIXED_LENGTH_FLAGS)
     if not drafts_by_mtp or is_fixed or not _can_adapt(settings, shape, host):
         return {}
     # The server starts at the longest, because SGLang 0.5.17 sizes its logits by the first length.

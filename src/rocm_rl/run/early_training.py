@@ -3,9 +3,13 @@
     engines    |=========== most responses ===========----- the longest -----|
     trainer                     [ chunk ]   [ chunk ]  [chunk]               [rest, step]
 
-No weight changes before the step, so the step is the plain loop's, up to rounding. Its loss is a
-mean, whose denominator is known only at the end. Chunks therefore divide by an estimate, and the
-step first corrects what they have accumulated. plan/early_training.py says which jobs qualify.
+No weight changes before the step, so it equals the plain loop's step, up to rounding.
+
+The loss is a mean over all tokens or episodes of the rollout, and their number is known only at the
+end. So each chunk divides by an estimate of that number. Before the step, the trainer multiplies
+the accumulated gradients by estimate / true number.
+
+plan/early_training.py says which jobs qualify.
 """
 
 import copy
@@ -72,7 +76,10 @@ class EarlyTrainer:
             self._waiting = []
 
     def finish(self, samples: list[Sample]) -> Accumulated:
-        """Give the whole rollout's samples the scores of their copies, and return what is done."""
+        """End the rollout, whose samples these are, and return the part that is trained already.
+
+        Each sample of that part gets the log-probs that were computed on its copy.
+        """
         accumulated = self._accumulated
         for sample, trained_copy in zip(accumulated.samples, self._copies, strict=True):
             for name, values in trained_copy.columns().items():
@@ -83,6 +90,7 @@ class EarlyTrainer:
         return accumulated
 
     def _is_efficient(self, samples: list[Sample]) -> bool:
+        """Say whether the samples fill enough micro-batches to be worth a chunk."""
         batching = self.settings.batching
         parallel = self.settings.parallel
         micro_batches = MICRO_BATCHES_PER_STAGE * parallel.pipeline_model_parallel_size
@@ -134,7 +142,7 @@ class EarlyTrainer:
         shape_advantages(flatten(groups), self.algorithm)
 
     def _set_token_weights(self, samples: list[Sample]) -> None:
-        """Weigh the tokens as a part of the estimated whole. The algorithm's weights sum to 1."""
+        """Scale the algorithm's weights, which sum to 1, to this chunk's share of the rollout."""
         share = self._denominator(samples) / self._estimated_denominator()
         for sample, weights in zip(samples, self.algorithm.token_weights(samples), strict=True):
             sample.token_weights = share * weights

@@ -9,6 +9,7 @@ import pytest
 from rocm_rl.rollout.agents.admission import MAX_WAIT_SECONDS, Admission
 from rocm_rl.rollout.completion import Affinity
 from rocm_rl.rollout.sample import Sample
+from tests import jobs
 from tests.engine.test_pool import simulation
 
 POOL = 1000
@@ -120,3 +121,20 @@ def test_cancelled_episodes_leave_their_room_to_the_others(seed):
 
     together([*map(cancelled, range(20)), *map(later, (20, 21, 22))])
     assert [job.starts[name] for name in (20, 21, 22)] == [[11]] * 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_admitted"),
+    [
+        ("", True),
+        ("--sglang-disable-radix-cache", False),
+        ("--sglang-enable-dp-attention --sglang-dp-size 2", False),
+        ("--sglang-enable-hierarchical-cache", False),
+    ],
+)
+def test_episodes_wait_only_where_an_engines_kv_pool_is_its_whole_cache(flags, is_admitted):
+    tools = f"--tools {jobs.ROOT}/examples/agents/calculator.py:calculator"
+    engine = "--rollout-num-gpus 2 --rollout-num-gpus-per-engine 2"
+    plan = jobs.plan(f"{tools} {engine} --admit-episodes {flags}", "mi300x:8")
+    assert plan.runs[0].settings.admits_episodes == is_admitted
+    assert ("--admit-episodes" in plan.without_effect) != is_admitted

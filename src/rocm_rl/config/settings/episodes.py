@@ -125,6 +125,10 @@ class EpisodeSettings(Section):
             return "the job generates no episodes of several turns"
         if job.engine.engine == "transformers" or "disable_radix_cache" in job.engine.passthrough:
             return "SGLang's prefix cache is not in use"
+        if "enable_dp_attention" in job.engine.passthrough:
+            return "under DP attention each rank has its own KV pool, and SGLang picks the rank"
+        if "enable_hierarchical_cache" in job.engine.passthrough:
+            return "SGLang keeps the evicted prefixes in host memory"
         if job.engine.is_deterministic or job.layers.deterministic_mode:
             return "a deterministic job's samples must not depend on timing"
         return ""
