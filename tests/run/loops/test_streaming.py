@@ -17,9 +17,11 @@ HOT = f"--rollout-temperature 3 --max-staleness {BOUND}"
 HOT += " --custom-rm-path rocm_rl.qualify.self_test.job.reward"
 MOE = f"--hf-checkpoint {jobs.GLM47} --use-rollout-routing-replay"
 MASKED = "--mask-offpolicy-in-partial-rollout"
+IN_PLACE = "--partial-rollout --colocate --no-offload-rollout --pause-generation-mode in_place"
 LOOPS = [
     pytest.param("--fully-async", id="fully-async"),
     pytest.param(f"--partial-rollout --colocate {MOE}", id="partial-moe", marks=pytest.mark.slow),
+    pytest.param(IN_PLACE, id="in-place", marks=pytest.mark.slow),
     pytest.param(
         f"--fully-async {MOE} {MASKED} --enable-mtp-training",
         id="masked-moe",
