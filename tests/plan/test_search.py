@@ -16,8 +16,9 @@ from rocm_rl.plan.blockers import job_tp_faults
 from rocm_rl.plan.build import make_plan
 from rocm_rl.plan.resolve import resolve_job
 from rocm_rl.plan.rules import layout_problems
+from rocm_rl.plan.search.choice import _alternatives
 from rocm_rl.plan.search.ranking import ranked_layouts
-from rocm_rl.plan.search.rating import rate
+from rocm_rl.plan.search.rating import Rating, rate
 from rocm_rl.qualify.parity.planning import plan_job_parity
 from rocm_rl.rocm.host import target_host
 from rocm_rl.run.launch.run_record import layout_record
@@ -161,6 +162,29 @@ def test_each_alternative_can_be_pasted_and_is_as_slow_as_it_says():
         assert not other.blocking
         ratio = other.runs[0].forecast.expected_seconds / run.forecast.expected_seconds
         assert ratio == pytest.approx(alternative.relative_time, rel=0.05)
+
+
+def test_a_layout_that_meets_a_fault_is_not_listed_for_a_trifling_gain():
+    def rating(gpus, seconds, faults):
+        return Rating(
+            flags={"actor_num_gpus_per_node": gpus},
+            fits=True,
+            has_margin=True,
+            peak=0,
+            seconds=seconds,
+            faults=faults,
+            has_serious_fault=bool(faults),
+            idle_gpus=0,
+            cost=seconds * 3 ** len(faults),
+        )
+
+    def listed_faults(seconds_with_fault):
+        best, *next_best = [rating(gpus, 100 + gpus, []) for gpus in range(1, 5)]
+        alternatives = _alternatives(best, [*next_best, rating(8, seconds_with_fault, ["hang"])])
+        return [alternative.faults for alternative in alternatives]
+
+    assert listed_faults(100) == [[], [], []]
+    assert listed_faults(80) == [[], [], ["hang"]]
 
 
 def test_a_layout_with_a_known_fault_is_passed_over():

@@ -12,7 +12,7 @@ from rocm_rl.plan.model import Memory
 from rocm_rl.plan.trainer_memory import longest_sample, prompt_tokens
 
 RESIDENT: Flags = {"offload_train": False, "offload_rollout": False}
-# A job with one of these flags has decided for itself.
+# If the user gives one of these flags, the plan leaves offloading as it is.
 OFFLOAD_FLAGS = (*RESIDENT, "offload_train_target", "rematerialize_param_from_master_weight")
 MARGIN = 0.05  # the share of a GPU that stays free, for what the estimate misses
 # Responses end at different times, so a rollout's KV cache peaks well below its limit. If lengths
@@ -24,7 +24,10 @@ MOST_RESERVED_TOKENS = 4096
 
 
 def requests_needed(layout: Layout, evaluation: LayoutEvaluation) -> float:
-    """Return the KV pool that one engine needs for its part of a rollout, in full requests."""
+    """Return the KV pool that one engine needs for its part of a rollout.
+
+    The unit is a request of full length, as in `Memory.requests_that_fit`.
+    """
     settings = layout.settings
     requests = settings.rollout_samples / len(evaluation.placement.engines)
     requests = min(requests, evaluation.memory.max_running_requests or requests)
@@ -61,7 +64,10 @@ def margin_flags(layout: Layout) -> Flags:
 
 
 def engine_can_restart(memory: Memory, capacity: int) -> bool:
-    """Say whether an engine can start beside the trainer. It takes its fraction of what is free."""
+    """Say whether an engine that has died could start again beside a resident trainer.
+
+    SGLang applies its memory fraction to what is free at its start, not to the whole GPU.
+    """
     free = capacity - RUNTIME_BYTES - sum(memory.trainer.values())
     one_request = memory.engine["kv_pool"] / max(1, memory.requests_that_fit or 0)
     return (memory.mem_fraction_static or 0) * free >= memory.engine["weights"] + one_request

@@ -17,6 +17,7 @@ from rocm_rl.plan.search.resumed import kept_layout
 from rocm_rl.plan.search.space import ENGINE_FLAGS, available_gpus
 
 ALTERNATIVES = 3
+WORTH_LISTING = 0.95  # a layout is listed for its speed only below this share of the chosen's time
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class LayoutChoice:
     notes: list[str] = field(default_factory=list)
 
 
-def _sizes(layout: Layout) -> list[object]:
+def _layout_key(layout: Layout) -> list[object]:
     """Return values that are equal for two spellings of one layout."""
     settings = layout.settings
     parallel = settings.parallel
@@ -44,8 +45,9 @@ def _sizes(layout: Layout) -> list[object]:
 
 
 def _changes_job(job: Layout, flags: Flags) -> bool:
+    """Say whether these flags give the job another layout than it would have without them."""
     with suppress(UsageError):  # the job may have no valid layout of its own
-        return _sizes(job) != _sizes(job.with_flags(flags))
+        return _layout_key(job) != _layout_key(job.with_flags(flags))
     return True
 
 
@@ -54,6 +56,8 @@ def _alternatives(best: Rating, others: list[Rating]) -> list[Alternative]:
     fitting = [rating for rating in others if rating.fits and rating.has_margin >= best.has_margin]
     # A user may weigh a fault differently, so these two are listed wherever they rank.
     fastest = min([best, *fitting], key=lambda rating: rating.seconds)
+    if fastest.seconds > WORTH_LISTING * best.seconds:
+        fastest = best
     safest = min([best, *fitting], key=lambda rating: len(rating.faults))
     extremes = [rating for rating in fitting if rating is fastest or rating is safest]
     next_best = [rating for rating in fitting if rating not in extremes]
@@ -81,6 +85,7 @@ def _idle_gpu_notes(best: Rating, others: list[Rating]) -> list[str]:
 
 
 def _choice_among(job: Draft, ratings: list[Rating], verb: str) -> LayoutChoice:
+    """Take the first of the ranked layouts. Its note begins with "The plan", and then `verb`."""
     best, *others = ratings
     alternatives = _alternatives(best, others)
     if not _changes_job(job.layout, best.flags):
