@@ -60,6 +60,11 @@ class Placement(BaseModel, frozen=True):
         return [list(node_slots) for _, node_slots in groupby(slots, self.node_of)]
 
     @property
+    def trainer_nodes(self) -> int:
+        """Return how many nodes the trainer has. They are the first ones."""
+        return len(self.by_node(self.trainer))
+
+    @property
     def nodes_per_engine(self) -> int:
         return len(self.by_node(self.engines[0])) if self.engines else 0
 

@@ -144,26 +144,34 @@ def _checkpoint_staging_bytes(run: PlacedJob) -> int:
     return checkpoint_bytes(run) * writers_on_node // writers
 
 
-def host_bytes(run: PlacedJob) -> int:
-    """Return the host memory that the job needs on the trainer's first node."""
-    settings = run.settings
+def _engine_host_bytes(run: PlacedJob, node: int) -> int:
+    """Return the host memory of the engines' ranks on one node."""
     placement = run.placement
-    trainer_ranks = _trainer_ranks_on_node(run)
-    engines = [slots for slots in placement.engines if placement.node_of(slots[0]) == 0]
-    engine_ranks = sum(len(slots) for slots in engines)
-    engine_weights = len(engines) * _model_parameters(run) * BYTES[settings.model.dtype]
+    rank_bytes = GPU_RANK_BYTES if placement.devices else CPU_RANK_BYTES
+    # No weight update restores a LoRA job's base model, so offloaded engines keep it on the host.
+    keeps_base_model = placement.offload_engines and run.settings.lora.lora_rank
+    weights = 0
+    if keeps_base_model or not placement.devices:
+        weights = _model_parameters(run) * BYTES[run.settings.model.dtype]
 
-    if placement.devices:
-        total = (trainer_ranks + engine_ranks) * GPU_RANK_BYTES
+    total = 0
+    for slots in placement.engines:
+        ranks = sum(placement.node_of(slot) == node for slot in slots)
+        total += ranks * rank_bytes + weights * ranks // len(slots)
+    return total
+
+
+def _trainer_host_bytes(run: PlacedJob) -> int:
+    """Return the host memory of the trainer's ranks on each of its nodes."""
+    settings = run.settings
+    ranks = _trainer_ranks_on_node(run)
+    if run.placement.devices:
+        total = ranks * GPU_RANK_BYTES
         if settings.resources.offload_train_target == "cpu":
             total += _offloaded_bytes(run)
-        if placement.offload_engines and settings.lora.lora_rank:
-            # No weight update restores the base model, so the engines keep it on the host.
-            total += engine_weights
     else:
         per_rank = sum(size for part, size in run.memory.trainer.items() if part != "margin")
-        total = (trainer_ranks + engine_ranks) * CPU_RANK_BYTES
-        total += trainer_ranks * per_rank + engine_weights
+        total = ranks * (CPU_RANK_BYTES + per_rank)
 
     optimizer = settings.optimizer
     if optimizer.optimizer_cpu_offload and not optimizer.stream_optimizer_state_to_disk:
@@ -171,6 +179,35 @@ def host_bytes(run: PlacedJob) -> int:
     if settings.checkpoints.save:
         total += _checkpoint_staging_bytes(run)
     return total
+
+
+def node_host_bytes(run: PlacedJob, node: int) -> int:
+    """Return the host memory that the job needs on one of its nodes."""
+    total = _engine_host_bytes(run, node)
+    if node < run.placement.trainer_nodes:
+        total += _trainer_host_bytes(run)
+    return total
+
+
+def host_bytes(run: PlacedJob) -> int:
+    """Return the host memory that the job needs on its fullest node."""
+    placement = run.placement
+    # Each role fills its nodes in order, so the fullest is the first that has it.
+    first_engine_node = min(placement.trainer_nodes, placement.nodes - 1)
+    return max(node_host_bytes(run, node) for node in {0, first_engine_node})
+
+
+def node_disk_bytes(run: Run, node: int, save: Path) -> dict[Path, int]:
+    """Return what one node writes, by folder: its offloaded state, and its part of a checkpoint."""
+    if node >= run.placement.trainer_nodes:
+        return {}
+    bytes_by_folder: Counter[Path] = Counter()
+    if run.settings.checkpoints.save:
+        bytes_by_folder[save] += _checkpoint_staging_bytes(run)
+    offload_folder = run.settings.resources.offload_train_disk_dir
+    if offload_folder:
+        bytes_by_folder[Path(offload_folder).absolute()] += _offload_folder_bytes(run)
+    return bytes_by_folder
 
 
 def needs_of(runs: list[Run], downloads: int) -> Needs:
@@ -209,9 +246,7 @@ def require_room_for_downloads(plan: PlanBase) -> None:
     require_disk({hub_cache(): plan.needs.download_bytes}, "Point HF_HOME at a larger disk.")
 
 
-def _require_host_memory(plan: Plan) -> None:
-    needed = plan.needs.host_bytes
-    free = plan.host.facts.get("memory_bytes")
+def require_host_memory(needed: int, free: int | None) -> None:
     if free and needed > free:
         raise RunError(
             f"too-little-host-memory: The job needs {format_gb(needed)} of the host's memory, and "
@@ -234,12 +269,17 @@ def _reusable_bytes(run: Run, save: Path, run_dir: Path) -> int:
 
 
 def require_space(plan: Plan, run_dir: Path) -> None:
-    """Refuse a job that needs more host memory or disk than is free."""
+    """Refuse a job that needs more host memory or disk than is free.
+
+    On a joined cluster only the shared folders are checked here. Each node checks the rest.
+    """
     run = plan.runs[0]
     settings = run.settings
     if settings.scale.skip_space_check:
         return
-    _require_host_memory(plan)
+    is_local = not settings.resources.ray_address
+    if is_local:
+        require_host_memory(plan.needs.host_bytes, plan.host.facts.get("memory_bytes"))
 
     bytes_by_folder = {hub_cache(): plan.needs.download_bytes}
     for name, peak in _checkpoint_peaks(plan.runs).items():
@@ -250,7 +290,7 @@ def require_space(plan: Plan, run_dir: Path) -> None:
     if export_folder:
         bytes_by_folder[export_folder] = _export_bytes(run)
     offload_folder = settings.resources.offload_train_disk_dir
-    if offload_folder:
+    if offload_folder and is_local:
         bytes_by_folder[Path(offload_folder).absolute()] = _offload_folder_bytes(run)
     remedies = (
         "Keep fewer checkpoints with --max-actor-ckpt-to-keep, or none with --no-save, "

@@ -18,13 +18,19 @@ pytestmark = pytest.mark.slow
 
 HEAD = "10.77.0.1:6379"
 CLUSTER = f"--ray-address {HEAD} --num-gpus-per-node 1"
-# Without its API server, which asks cloud metadata addresses.
-RAY = (
-    "import ray._private.node as n, ray.scripts.scripts as s; "
-    "n.Node.start_api_server = lambda *a, **k: 0; s.main()"
-)
-# SGLang takes ranks that share /dev/shm to be on one node.
-OWN_SHM = ["sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh"]
+# Ray's command, without its API server, which asks cloud metadata addresses. It is also told its
+# own address, since it would probe the route to a public one even with --node-ip-address.
+RAY = """
+import sys
+from ray._private import node, ray_constants, services
+from ray.scripts import scripts
+
+own_address = sys.argv[sys.argv.index("--node-ip-address") + 1]
+node.Node.start_api_server = lambda *args, **kwargs: None
+services.node_ip_address_from_perspective = lambda *args: own_address
+ray_constants.ENABLE_RAY_CLUSTER = True
+scripts.main()
+"""
 ALIVE = (
     "import ray; ray.init('10.77.0.1:6379'); "
     "print(len(ray.nodes()), ray.available_resources()['CPU'])"
@@ -33,6 +39,11 @@ ALIVE = (
 
 def ip(words):
     subprocess.run(["ip", *words.split()], check=True)
+
+
+def mounted(folder, size):
+    """Return the prefix that gives a command its own disk. `ip netns exec` keeps mounts private."""
+    return ["sh", "-c", f'mount -t tmpfs -o size={size} tmpfs {folder} && exec "$@"', "sh"]
 
 
 def address_of(node):
@@ -65,8 +76,11 @@ def namespaces(count):
 
 
 @contextlib.contextmanager
-def cluster(nodes):
-    """Start Ray in so many namespaces, and yield the command prefix of the head's."""
+def cluster(nodes, full_on_last=None):
+    """Start Ray in so many namespaces, and yield the command prefix of the head's.
+
+    The last node sees a disk of 4 KiB at the folder `full_on_last`.
+    """
     jobs.miniature("qwen3")
     with namespaces(nodes) as prefixes, launches.launch() as scratch:
         for node, inside in enumerate(prefixes):
@@ -75,13 +89,17 @@ def cluster(nodes):
                 role = ["--head", "--port", "6379", "--temp-dir", scratch]
             start = ["start", *role, "--node-ip-address", address_of(node)]
             start += ["--num-cpus", "2", "--object-store-memory", "200000000"]
-            subprocess.run([*inside, *OWN_SHM, sys.executable, "-c", RAY, *start], check=True)
+            mounts = mounted("/dev/shm", "1g")  # SGLang takes ranks that share it for one node's
+            if full_on_last and node == nodes - 1:
+                mounts += mounted(full_on_last, "4k")
+            subprocess.run([*inside, *mounts, sys.executable, "-c", RAY, *start], check=True)
         yield prefixes[0]
 
 
 @pytest.fixture(autouse=True)
 def private_ray(monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # no other process probes either
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
@@ -99,6 +117,23 @@ def test_trainer_on_one_node_and_engine_on_the_other(tmp_path):
     assert node_of(tmp_path, "trainer-0") != node_of(tmp_path, "engine-0")
     assert run.result["engine"] == "sglang"
     assert run.checks["log_prob_gap_after_push"]["status"] == "passed"
+
+
+def test_a_node_with_a_full_disk_stops_the_job_before_it_starts(tmp_path):
+    offloaded = tmp_path / "offloaded"
+    offloaded.mkdir()
+    run_dir = tmp_path / "run"
+    flags = (
+        f"{CLUSTER} --colocate --actor-num-nodes 2 --actor-num-gpus-per-node 1 "
+        "--rollout-num-gpus-per-engine 2 "  # or the rehearsal would take only one node
+        f"--stream-optimizer-state-to-disk --offload-train-disk-dir {offloaded}"
+    )
+    with cluster(2, full_on_last=offloaded) as head, running(run_dir, flags, head) as job:
+        assert job.process.wait(400) == 1
+    result = (run_dir / "result.json").read_text()
+    assert f"On node {address_of(1)}: too-little-disk" in result
+    assert f"On node {address_of(0)}" not in result
+    assert not list(run_dir.glob("logs/trainer*"))
 
 
 def test_an_engine_spans_two_nodes_and_survives_its_follower(tmp_path):

@@ -26,7 +26,7 @@ from rocm_rl.rollout.rewards.grader import Grader
 from rocm_rl.rollout.sampler import Sampler, stop_tokens
 from rocm_rl.rollout.sources.prompt_groups import PromptGroups
 from rocm_rl.run.hooks import Hooks
-from rocm_rl.run.launch import inputs, user_parts
+from rocm_rl.run.launch import inputs, node_checks, user_parts
 from rocm_rl.run.launch.latest_checkpoint import LatestCheckpoint
 from rocm_rl.run.launch.sources import fetch_sources
 from rocm_rl.run.launch.user_args import flat_args
@@ -93,6 +93,10 @@ def services(
             closed_after_ray = stack.enter_context(ExitStack())
             placement_group = stack.enter_context(ray_cluster(run, scratch, folder.logs))
             screen.service("ray", _describe_cluster(run))
+            # After a restart, the nodes may not have freed the last launch's memory yet.
+            if ray_address and not outcome.restarts:
+                reports = node_checks.inspect_nodes(run, placement_group, sources.save)
+                node_checks.judge_nodes(run, reports, screen.warn)
             # This imports Ray, which `ray_cluster` had to prepare first.
             from rocm_rl.run.launch.roles import Roles
 
