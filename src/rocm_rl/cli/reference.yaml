@@ -517,7 +517,8 @@ flags:
       `model_hash`, with `--ci-save-model-hash` and `--ci-check-model-hash`: the loaded weights and
       optimizer state have the saved hashes, under any parallelism. `eval_metric`, with
       `--ci-metric-checker-key` and `--ci-metric-checker-threshold`: at least one evaluation reaches
-      the threshold.
+      the threshold. `eval_weight_version`, with `--eval-num-gpus`: all of an evaluation's samples
+      come from the weights that it reports.
     - >-
       A rehearsal that grades its sums with a maths rule must also have a nonzero gradient, and some
       groups whose rewards differ. MiMo's suite needs no such groups, because its responses are cut

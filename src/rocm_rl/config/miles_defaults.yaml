@@ -78,9 +78,6 @@ others:
   eval_datasets: []
   eval_keep_snapshots: 2
   eval_max_in_flight: 2
-  eval_num_gpus: 0
-  eval_num_gpus_per_engine: 1
-  eval_overflow_policy: "backpressure"
   extra_high_precision_layers_hf: []
   extra_high_precision_layers_megatron: []
   fetch_trajectory_retry_times: -1

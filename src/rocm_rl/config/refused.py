@@ -38,9 +38,9 @@ REFUSED = [
         "The nearest is --use-tis.",
     ),
     RefusedFlags(
-        ["eval_num_gpus*", "eval_hf_dir", "eval_keep_snapshots"],
-        "Evaluation has no GPUs of its own. "
-        "It runs on the rollout's engines: add these to --rollout-num-gpus.",
+        ["eval_hf_dir", "eval_keep_snapshots", "eval_max_in_flight"],
+        "The engines of --eval-num-gpus get their weights from the trainer, one version at a time, "
+        "so no snapshot is written or queued. The nearest is --eval-overflow-policy.",
     ),
     RefusedFlags(
         ["opd_top_k_strategy=[!o]*", "opd_top_k_strategy=only?t*"],

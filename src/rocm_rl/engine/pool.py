@@ -70,7 +70,7 @@ class EnginePool(ActorGroup[Engine]):
         run = self.site.run
         return Actor(
             ConcurrentActor,
-            name=f"engine {index}",
+            name=f"{run.placement.engine_role} {index}",
             site=self.site,
             slot=run.placement.engines[index][0],
             env=run.engine.env[index],
@@ -85,7 +85,7 @@ class EnginePool(ActorGroup[Engine]):
         return [
             Actor(
                 ConcurrentActor,
-                name=f"engine {index} part {node_rank}",
+                name=f"{run.placement.engine_role} {index} part {node_rank}",
                 site=self.site,
                 slot=slots[0],
                 env=run.engine.env[index],

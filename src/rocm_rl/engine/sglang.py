@@ -216,7 +216,7 @@ class SglangEngine:
         tensors = self._adapter_tensors
         if perturbed:
             tensors = files.perturbed(tensors, settings.lora.scale)
-        ranks = settings.resources.rollout_num_gpus_per_engine
+        ranks = len(self.run.placement.engines[0])
         self.adapter.load(self.client, tensors, ranks)
 
     def end_update(self, version: int) -> int:

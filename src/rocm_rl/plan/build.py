@@ -18,6 +18,7 @@ from rocm_rl.models.parameters import known_parameters
 from rocm_rl.models.shape import is_hub_id, read_config
 from rocm_rl.plan import blockers, notes, processes, rehearsal, rehearsal_layout, tuning
 from rocm_rl.plan.engines import plan_engines
+from rocm_rl.plan.eval_engines import eval_engine_faults, plan_eval_engines
 from rocm_rl.plan.fixes import does_not_fit
 from rocm_rl.plan.forecast.ranges import forecast_of
 from rocm_rl.plan.job_warnings import job_warnings
@@ -124,6 +125,7 @@ def _full_scale_run(job: ResolvedJob, layout: Layout, tuned_flags: Flags) -> _Ma
     run = _make_run(job, layout).model_copy(update={"converted_copies": job.converted_copies})
     faults = blockers.too_few_gpus(job.host, run.placement.per_node, _gpus_if_colocated(run))
     faults += blockers.too_few_nodes(job.host, run.placement.nodes)
+    faults += eval_engine_faults(run)
     if not run.memory.fits:
         fix = what_would_fit(job.draft, layout, run.memory, was_searched=bool(job.layout_choice))
         faults.append(does_not_fit(run.memory, fix))
@@ -201,6 +203,9 @@ def _make_run(job: ResolvedJob, layout: Layout) -> Run:
         placement=placement,
         memory=evaluation.memory,
         engine=engine,
+        eval_engines=plan_eval_engines(
+            layout, placement, job.inherited_env, job.workarounds.patches
+        ),
         shims=shims,
         settings=settings,
         shape=layout.shape,

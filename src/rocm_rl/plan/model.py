@@ -14,6 +14,8 @@ from rocm_rl.rocm.host import Host, Platform
 Scale = Literal["full", "rehearsal"]
 Range = tuple[float, float]  # low and high
 
+EVAL_ENGINE = "eval engine"
+
 AnyPlan = TypeVar("AnyPlan", bound="PlanBase")
 
 
@@ -32,6 +34,20 @@ class Placement(BaseModel, frozen=True):
     offload_trainer: bool
     offload_engines: bool
     shares_gpu: bool = False  # a rehearsal with every slot on one GPU
+    eval_engines: list[list[int]] = []  # the slots of each engine of --eval-num-gpus
+    engine_role: str = Field(default="engine", exclude=True)  # what `engines` are called
+
+    def for_eval_engines(self) -> "Placement":
+        """Return the placement of a job whose only engines are those for evaluation."""
+        changes = {
+            "engines": self.eval_engines,
+            "eval_engines": [],
+            "engine_role": EVAL_ENGINE,
+            "transfer": "broadcast",
+            "offload_trainer": False,
+            "offload_engines": False,
+        }
+        return self.model_copy(update=changes)
 
     @property
     def gpus(self) -> list[str]:
@@ -41,7 +57,7 @@ class Placement(BaseModel, frozen=True):
     @property
     def slots(self) -> int:
         """Return the number of slots up to the last one in use."""
-        last_engine_slots = [slots[-1] for slots in self.engines]
+        last_engine_slots = [slots[-1] for slots in self.engines + self.eval_engines]
         return 1 + max(self.trainer + last_engine_slots)
 
     @property
@@ -72,7 +88,9 @@ class Placement(BaseModel, frozen=True):
         """Return where each role runs, as in {"trainer": "GPU 0,1", "engine 0": "GPU 2"}."""
         roles = {"trainer": self.trainer}
         for number, slots in enumerate(self.engines):
-            roles[f"engine {number}"] = slots
+            roles[f"{self.engine_role} {number}"] = slots
+        for number, slots in enumerate(self.eval_engines):
+            roles[f"{EVAL_ENGINE} {number}"] = slots
 
         spans_nodes = self.nodes > 1
         descriptions = {}
@@ -123,6 +141,13 @@ class Memory(BaseModel, frozen=True):
     requests_that_fit: int | None = None  # at full length
 
 
+class EvalEnginePlan(BaseModel, frozen=True):
+    """How the engines of --eval-num-gpus are started, and the memory on their GPUs."""
+
+    engine: EnginePlan
+    memory: Memory
+
+
 class Forecast(BaseModel, frozen=True):
     """How long a run will take. A step is one rollout, with its training and weight update."""
 
@@ -165,6 +190,21 @@ class Run(BaseModel, frozen=True):
     # Megatron conversions that must equal the model's weights, by the flag that named each.
     converted_copies: dict[str, str] = {}
     alternatives: list[Alternative] = []  # the next best layouts
+    eval_engines: EvalEnginePlan | None = None
+
+    def for_eval_engines(self) -> "Run":
+        """Return this run as if its only engines were those for evaluation.
+
+        The code that starts, updates and replaces the rollout's engines can then serve these too.
+        """
+        assert self.eval_engines
+        changes = {
+            "placement": self.placement.for_eval_engines(),
+            "engine": self.eval_engines.engine,
+            "memory": self.eval_engines.memory,
+            "eval_engines": None,
+        }
+        return self.model_copy(update=changes)
 
 
 class ModelSummary(BaseModel, frozen=True):

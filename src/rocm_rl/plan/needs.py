@@ -155,7 +155,7 @@ def _engine_host_bytes(run: PlacedJob, node: int) -> int:
         weights = _model_parameters(run) * BYTES[run.settings.model.dtype]
 
     total = 0
-    for slots in placement.engines:
+    for slots in placement.engines + placement.eval_engines:
         ranks = sum(placement.node_of(slot) == node for slot in slots)
         total += ranks * rank_bytes + weights * ranks // len(slots)
     return total

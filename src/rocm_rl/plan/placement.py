@@ -74,6 +74,7 @@ def gpu_counts(settings: Settings) -> tuple[int, int]:
     )
     _require_plausible(engine_tp, MAX_GPUS_PER_NODE, "one engine, by --rollout-num-gpus-per-engine")
     _require_plausible(rollout, MAX_GPUS, "the engines, by --rollout-num-gpus or --resource")
+    _require_plausible(settings.evaluation.own_gpus, MAX_GPUS, "evaluation, by --eval-num-gpus")
     _require_plausible(node_gpus, MAX_GPUS_PER_NODE, "each node, by --num-gpus-per-node")
     if rollout % engine_tp:
         raise UsageError(
@@ -92,9 +93,10 @@ def slots_needed(settings: Settings) -> int:
     trainer, rollout = gpu_counts(settings)
     if not settings.has_trainer:
         return rollout
+    eval_gpus = settings.evaluation.own_gpus
     if settings.resources.colocate or not settings.has_engines:
-        return trainer
-    return trainer + rollout
+        return trainer + eval_gpus
+    return trainer + rollout + eval_gpus
 
 
 def data_parallel_size(settings: Settings, trainer_gpus: int) -> int:
@@ -206,6 +208,20 @@ def _engine_slots(
     )
 
 
+def _eval_engine_slots(settings: Settings, taken: set[int], per_node: int) -> list[list[int]]:
+    """Put the engines of --eval-num-gpus on the first slots that the other roles leave."""
+    evaluation = settings.evaluation
+    if not evaluation.own_gpus:
+        return []
+    return _engine_slots(
+        sorted(taken),
+        colocated=False,
+        per_node=per_node,
+        engine_tp=evaluation.eval_num_gpus_per_engine,
+        count=evaluation.own_gpus // evaluation.eval_num_gpus_per_engine,
+    )
+
+
 def _cluster_node_gpus(settings: Settings, host: Host) -> int:
     """Return the GPUs on each node of the Ray cluster to join, or 0 if that is unknown."""
     return settings.resources.num_gpus_per_node or len(host.free_gpus)
@@ -284,10 +300,12 @@ def place(settings: Settings, host: Host, may_colocate: bool = False) -> Placeme
     trainer, rollout = gpu_counts(settings)
     trainer_per_node = trainer // resources.actor_num_nodes
     engine_tp = resources.rollout_num_gpus_per_engine
-    lacks_gpus = host.platform != "cpu" and trainer + rollout > len(host.free_gpus)
+    eval_gpus = settings.evaluation.own_gpus
+    lacks_gpus = host.platform != "cpu" and trainer + rollout + eval_gpus > len(host.free_gpus)
     colocated = resources.colocate or (may_colocate and lacks_gpus and rollout <= trainer)
 
     per_node = max(trainer, rollout) if colocated else trainer + rollout
+    per_node += eval_gpus
     if resources.ray_address:
         per_node = _cluster_node_gpus(settings, host) or per_node
         per_node = max(per_node, trainer_per_node)
@@ -307,6 +325,7 @@ def place(settings: Settings, host: Host, may_colocate: bool = False) -> Placeme
         per_node=per_node,
         trainer=trainer_slots,
         engines=engines,
+        eval_engines=_eval_engine_slots(settings, set(trainer_slots).union(*engines), per_node),
         transfer="ipc" if colocated else "broadcast",
         offload_trainer=resources.colocate and resources.offload_train is not False,
         offload_engines=offload_engines,

@@ -103,7 +103,7 @@ def trainer_env(
         env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
         if placement.transfer == "ipc":
             env |= ipc_allocator_env(inherited)
-        else:
+        if placement.transfer == "broadcast" or placement.eval_engines:
             # The members of the broadcast group must agree on this, and 0 is SGLang's default.
             env["NCCL_CUMEM_ENABLE"] = inherited.get("NCCL_CUMEM_ENABLE", "0")
     if settings.layers.deterministic_mode:

@@ -95,6 +95,8 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
 def _miniature_config(settings: Settings, config: Config) -> Config:
     parallel = settings.parallel
     engine_tp = settings.resources.rollout_num_gpus_per_engine
+    if settings.evaluation.own_gpus:
+        engine_tp = lcm(engine_tp, settings.evaluation.eval_num_gpus_per_engine)
     miniature = shrink_config(
         config,
         lcm(parallel.tensor_model_parallel_size, engine_tp),

@@ -89,7 +89,7 @@ def fit_parallelism(settings: Settings, host: Host) -> FittedParallelism:
 
 
 def _why_ranks_cannot_share_gpu(settings: Settings, host: Host) -> str | None:
-    ranks = sum(gpu_counts(settings))
+    ranks = sum(gpu_counts(settings)) + settings.evaluation.own_gpus
     gpu_bytes = ranks * RANK_BYTES_ON_GPU
     if host.gpu and gpu_bytes > host.gpu.memory:
         return f"{ranks} ranks need about {gpu_bytes / GIB:.0f} GiB of it"
@@ -152,4 +152,13 @@ def _fewer_ranks(settings: Settings, host: Host) -> Flags:
         "rollout_num_gpus": engines * engine_tp,
         "rollout_num_gpus_per_engine": engine_tp,
         "resource": {},
+        **_fewer_eval_ranks(settings, host),
     }
+
+
+def _fewer_eval_ranks(settings: Settings, host: Host) -> Flags:
+    """Return the flags that leave one rank of --eval-num-gpus, or none if no GPU is left for it."""
+    if not settings.evaluation.own_gpus:
+        return {}
+    has_room = not host.gpu or settings.resources.ray_address
+    return {"eval_num_gpus": 1 if has_room else 0, "eval_num_gpus_per_engine": 1}

@@ -2,7 +2,7 @@
 
 from rocm_rl.config.eval_sets import EvalSet
 from rocm_rl.rollout.data.prompts import Prompt
-from rocm_rl.rollout.generation import ProgressCallback
+from rocm_rl.rollout.generation import Generation, ProgressCallback
 from rocm_rl.rollout.metrics import eval_metrics, token_mean
 from rocm_rl.rollout.miles.dumps import Dumps
 from rocm_rl.rollout.rewards.failed_scores import score_failed_as_wrong
@@ -39,12 +39,20 @@ class Evaluator:
         return self._evaluate_rewards(rollout_id)
 
     def _evaluate_rewards(self, rollout_id: int) -> Metrics:
+        groups_by_set = {}
+        for eval_set, prompts in self.eval_sets:
+            with self.recorder.progress(f"evaluating {eval_set.name}", len(prompts)) as advance:
+                work = self.generate(
+                    self.generation, eval_set, prompts.take(0, len(prompts)), advance
+                )
+                groups_by_set[eval_set.name] = self.waiter.run(work)
+        return self.score(rollout_id, groups_by_set)
+
+    def score(self, rollout_id: int, groups_by_set: dict[str, list[Group]]) -> Metrics:
+        """Store the graded groups of each set, and return their metrics."""
         metrics: Metrics = {}
         all_samples = []
-        for eval_set, prompts in self.eval_sets:
-            name = eval_set.name
-            with self.recorder.progress(f"evaluating {name}", len(prompts)) as advance:
-                groups = self._generate(eval_set, prompts.take(0, len(prompts)), advance)
+        for name, groups in groups_by_set.items():
             samples = flatten(groups)
             self.recorder.store_evaluation(name, rollout_id, groups)
             self.grader.require_rewards(samples, f"the evaluation of {name}")
@@ -54,13 +62,18 @@ class Evaluator:
         self.dumps.write_rollout(f"eval_{rollout_id}", all_samples)
         return metrics
 
-    def _generate(
-        self, eval_set: EvalSet, prompts: list[Prompt], advance: ProgressCallback
+    async def generate(
+        self,
+        generation: Generation,
+        eval_set: EvalSet,
+        prompts: list[Prompt],
+        advance: ProgressCallback,
     ) -> list[Group]:
+        """Generate and grade one set, on the engines of `generation`."""
         default_size = self.settings.evaluation.n_samples_per_eval_prompt
         group_size = eval_set.n_samples_per_eval_prompt or default_size
-        sampling = self.generation.sampler.sampling_of(eval_set)
-        return self.waiter.run(self.generation.evaluate(prompts, group_size, sampling, advance))
+        sampling = generation.sampler.sampling_of(eval_set)
+        return await generation.evaluate(prompts, group_size, sampling, advance)
 
     def _evaluate_losses(self) -> Metrics:
         metrics: Metrics = {}

@@ -17,6 +17,7 @@ def run_loop(phases: Phases) -> None:
     eval_interval = settings.evaluation.eval_interval
     save_schedule = SaveSchedule(settings)
 
+    phases.update_eval_weights(version=first_rollout)
     phases.update_weights(version=first_rollout)
     if eval_interval and first_rollout == 0 and not settings.evaluation.skip_eval_before_train:
         phases.evaluate(0)
@@ -32,13 +33,17 @@ def run_loop(phases: Phases) -> None:
             phases.save(rollout_id, temporary=save_schedule.is_temporary(rollout_id))
         phases.raise_if_terminated()
 
+        if _is_due(rollout_id, eval_interval):
+            phases.update_eval_weights(version=rollout_id + 1)
         is_last = rollout_id == settings.num_rollouts - 1
         if is_last or _is_due(rollout_id, settings.loop.update_weights_interval):
             phases.update_weights(version=rollout_id + 1)
         if _is_due(rollout_id, eval_interval):
             phases.evaluate(rollout_id)
+        phases.collect_evaluation(wait=False)
         phases.log_timings(rollout_id)
 
+    phases.collect_evaluation(wait=True)
     phases.run_final_checks()
 
 

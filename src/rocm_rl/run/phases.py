@@ -7,6 +7,7 @@ from rocm_rl.rollout.miles.post_process import PostProcess
 from rocm_rl.rollout.rewards.teacher import Teacher
 from rocm_rl.rollout.sample import Group, Sample, flatten, graded
 from rocm_rl.rollout.sources.base import Rollout
+from rocm_rl.run.background_evaluation import BackgroundEvaluator
 from rocm_rl.run.checks.checkers import Checkers
 from rocm_rl.run.checks.learning_watch import LearningWatch
 from rocm_rl.run.early_training import EarlyTrainer
@@ -59,6 +60,11 @@ class Phases:
         self.supervisor = EngineSupervisor(services, self.state, stop, recorder, self.timings)
         self.source = make_source(services, waiter=self.supervisor, display=recorder)
         self.evaluator = Evaluator(services, self.supervisor, recorder, self.dumps)
+        self.background_evaluator = None
+        if services.eval_generation:
+            self.background_evaluator = BackgroundEvaluator(
+                services, self.evaluator, recorder, stop
+            )
         self._episode_prompts: list[list[int]] = []  # of the latest rollout, for the final probe
 
     def generate(self, rollout_id: int) -> Rollout:
@@ -147,8 +153,34 @@ class Phases:
         if self.settings.has_trainer and self.settings.has_engines:
             self.supervisor.update_weights(version, self.source)
 
+    def update_eval_weights(self, version: int) -> None:
+        """Send the trainer's weights to the engines of --eval-num-gpus, if the job has any.
+
+        Call it before `update_weights`, which may offload the trainer.
+        """
+        if not self.background_evaluator:
+            return
+        evaluation = self.settings.evaluation
+        is_last = version + (evaluation.eval_interval or 0) > self.settings.num_rollouts
+        self.collect_evaluation(wait=is_last or evaluation.eval_overflow_policy == "backpressure")
+        with self.timings.timed("eval"):
+            self.background_evaluator.update_weights(version)
+
+    def collect_evaluation(self, wait: bool) -> None:
+        """Record an evaluation on --eval-num-gpus that has ended, or with `wait` once it has."""
+        if not self.background_evaluator:
+            return
+        with self.timings.timed("eval"):
+            metrics = self.background_evaluator.collect(wait)
+        if metrics:
+            self.recorder.log(metrics)
+            self.checkers.evaluation(metrics)
+
     def evaluate(self, rollout_id: int) -> None:
-        """Pause the source, and run the evaluation sets."""
+        """Pause the source and run the evaluation sets, or start them on --eval-num-gpus."""
+        if self.background_evaluator:
+            self.background_evaluator.start(rollout_id)
+            return
         self.roles.engines.thaw()  # a frozen request cannot be aborted
         self.source.pause()
         with self.timings.timed("eval"):

@@ -27,7 +27,7 @@ class TrainerWorker:
         self.run = run
         self.rank = rank
         self.address = ray.util.get_node_ip_address()
-        self.sender: Any = None  # weight_update/sender.py keeps its transport here
+        self.transports: dict[str, Any] = {}  # of weight_update/sender.py, by the engines' role
         self._rendezvous_store: Any = None
 
     @property

@@ -91,7 +91,8 @@ def forecast_of(run: Run, host: Host) -> Forecast | None:
     gpu_hours = None
     rollouts = run.settings.rollout.num_rollout  # --num-epoch needs the data, which no plan reads
     if rollouts:
-        gpu_steps = rollouts * run.placement.gpus_in_use
+        gpus = run.placement.gpus_in_use + run.settings.evaluation.own_gpus
+        gpu_steps = rollouts * gpus
         low_hours, high_hours = (gpu_steps * seconds / 3600 for seconds in step_seconds)
         gpu_hours = (_rounded(low_hours), _rounded(high_hours))
     return Forecast(

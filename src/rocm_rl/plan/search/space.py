@@ -56,6 +56,16 @@ class Gpus:
 
 
 def available_gpus(job: Layout) -> Gpus:
+    """Return the GPUs that the trainer and the rollout's engines may take."""
+    gpus = _job_gpus(job)
+    eval_gpus = job.settings.evaluation.own_gpus
+    if gpus.nodes == 1 or not gpus.per_node:
+        return Gpus(gpus.nodes, per_node=max(0, gpus.per_node - eval_gpus))
+    eval_nodes = math.ceil(eval_gpus / gpus.per_node)
+    return Gpus(nodes=max(1, gpus.nodes - eval_nodes), per_node=gpus.per_node)
+
+
+def _job_gpus(job: Layout) -> Gpus:
     """Return the GPUs that a job may take.
 
     The size of a Ray cluster is unknown before the launch. There a job gets the nodes that --target

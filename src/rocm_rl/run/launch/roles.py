@@ -16,6 +16,7 @@ from rocm_rl.rollout.sample import Metrics, Sample
 from rocm_rl.rollout.snapshot import Snapshot
 from rocm_rl.run.checks.record import CheckRecord
 from rocm_rl.run.launch import resume
+from rocm_rl.run.launch.eval_engines import EvalEngines
 from rocm_rl.run.launch.sources import Sources
 from rocm_rl.run.launch.starter import RoleStarter
 from rocm_rl.run.report.screen import Screen
@@ -63,6 +64,9 @@ class Roles:
             verifier=WeightVerifier(run, self.engines, checks),
             resumed_from=sources.checkpoint,
         )
+        self.eval_engines = None
+        if run.eval_engines:
+            self.eval_engines = EvalEngines(site, sources, self.trainers, checks, screen, loop)
 
         self._attention_backend: str | None = None
         overwrites = run.settings.checkpoints.overwrite_checkpoints
@@ -78,6 +82,8 @@ class Roles:
         """Begin to start the engines, which take the longest. Pass the calls to `finish_start`."""
         self._starter.scratch = scratch
         self._starter.shared_scratch = shared_scratch
+        if self.eval_engines:
+            self.eval_engines.begin_start(scratch, shared_scratch)
         return self._starter.start_engines(range(len(self.engines.actors)))
 
     def finish_start(self, engine_starts: list[Call[None]]) -> None:
@@ -97,6 +103,8 @@ class Roles:
                 self._check_model_hash(self.sources.manifest)
         if self.engines.actors:
             self.weights.connect()
+        if self.eval_engines:
+            self.eval_engines.finish_start()
 
     def _build_trainer(self, engine_starts: list[Call[None]]) -> None:
         sources = self.sources
@@ -189,6 +197,8 @@ class Roles:
     def stop(self) -> None:
         self.trainers.stop()
         self.engines.stop()
+        if self.eval_engines:
+            self.eval_engines.pool.stop()
 
     def report_to(self, outcome: Outcome) -> None:
         """Fill in what result.json says about the roles."""
@@ -196,3 +206,5 @@ class Roles:
         outcome.attention = self._attention_backend
         outcome.samples_by_engine = self.engines.served
         outcome.engine_restarts = self._starter.engine_restarts
+        if self.eval_engines:
+            outcome.engine_restarts += self.eval_engines.starter.engine_restarts

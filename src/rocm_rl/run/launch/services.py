@@ -48,6 +48,7 @@ class Services:
     roles: "Roles"
     data: inputs.Inputs
     generation: Generation
+    eval_generation: Generation | None  # on the engines of --eval-num-gpus
     grader: Grader
     converter: Converter
     rollout_plugin: RolloutPlugin | None
@@ -148,6 +149,16 @@ def services(
                 converter=converter,
             )
         )
+        eval_generation = None
+        if roles.eval_engines:
+            pool = roles.eval_engines.pool
+            eval_sampler = Sampler(
+                settings, run.shape, data.tokenizer, stops, pool, pool.kv_pools()
+            )
+            eval_generation = user_parts.on_other_engines(
+                generation, settings, eval_sampler, grader
+            )
+
         rollout_plugin = None
         if parts.rollout_plugin and plugin_host:
             default_steps = DefaultSteps(
@@ -164,6 +175,7 @@ def services(
             roles=roles,
             data=data,
             generation=generation,
+            eval_generation=eval_generation,
             grader=grader,
             converter=converter,
             rollout_plugin=rollout_plugin,

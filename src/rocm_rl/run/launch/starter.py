@@ -101,9 +101,8 @@ class RoleStarter:
             raise RunError(f"{first_error}\nNo restart is left: --max-restarts is {max_restarts}.")
         for index, error in dead.items():
             self.engine_restarts += 1
-            self.screen.warn(
-                f"Engine {index} is started again (restart {self.engine_restarts}). {error}"
-            )
+            name = self.engines.actors[index].name.capitalize()
+            self.screen.warn(f"{name} is started again (restart {self.engine_restarts}). {error}")
             self.engines.replace(index)
 
         with self.starting():

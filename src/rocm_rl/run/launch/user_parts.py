@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from rocm_rl.config.settings import DEFAULT_TURNS, Settings
 from rocm_rl.config.user_code import load_function, load_named
 from rocm_rl.rollout.agents.agent import AgentRollout, checked_agent
 from rocm_rl.rollout.agents.apis.server import SessionServer
+from rocm_rl.rollout.agents.context import Context
 from rocm_rl.rollout.agents.env import Env, env_factory
 from rocm_rl.rollout.agents.episode_runner import EpisodeRunner, UncheckedRollout, custom_rollout
 from rocm_rl.rollout.agents.openenv import OpenEnv
@@ -26,6 +27,7 @@ from rocm_rl.rollout.miles.generate_plugin import GeneratePlugin
 from rocm_rl.rollout.miles.helpers import GenerateFunction
 from rocm_rl.rollout.miles.host import PluginHost
 from rocm_rl.rollout.rewards.grader import Grader
+from rocm_rl.rollout.sample import Sample
 from rocm_rl.rollout.sampler import Sampler
 from rocm_rl.rollout.user_function import UserFunction
 
@@ -116,6 +118,17 @@ def _load_rollout_plugin(path: str | None) -> UserFunction | None:
     return plugin
 
 
+@dataclass(frozen=True)
+class _Episodes:
+    """The rollout function that runs each sample as one episode of `function`."""
+
+    runner: EpisodeRunner
+    function: UncheckedRollout
+
+    async def __call__(self, sample: Sample, context: Context) -> list[Sample]:
+        return await self.runner.run(self.function, sample, context)
+
+
 @contextmanager
 def start_generation(
     settings: Settings,
@@ -143,7 +156,7 @@ def start_generation(
             rollout_function = GeneratePlugin(generate, host)
         if episode_function:  # beside a plug-in, it runs the episodes that the plug-in asks for
             runner = EpisodeRunner(settings, sampler, grader.errors)
-            rollout_function = partial(runner.run, episode_function)
+            rollout_function = _Episodes(runner, episode_function)
 
         generation = Generation(
             loop,
@@ -158,6 +171,17 @@ def start_generation(
         # This runs before the servers stop, so that environments can still use them as they close.
         stack.callback(loop.cancel_tasks)
         yield generation, host
+
+
+def on_other_engines(
+    generation: Generation, settings: Settings, sampler: Sampler, grader: Grader
+) -> Generation:
+    """Return a `Generation` with the same rollout function, whose requests go through `sampler`."""
+    rollout_function = generation.rollout_function
+    if isinstance(rollout_function, _Episodes):
+        runner = EpisodeRunner(settings, sampler, grader.errors)
+        rollout_function = _Episodes(runner, rollout_function.function)
+    return replace(generation, sampler=sampler, rollout_function=rollout_function)
 
 
 def _episode_function(

@@ -155,7 +155,7 @@ class WeightUpdater:
         return self.engines.run(Engine.end_update, version)
 
     def send_buckets(self, include_untrained: bool, checkpoint: Path | None) -> None:
-        self.trainers.run(sender.send_weights, include_untrained, checkpoint)
+        self.trainers.run(sender.send_weights, self.run.placement, include_untrained, checkpoint)
 
     # Outside the loop
 
@@ -171,7 +171,7 @@ class WeightUpdater:
         if self._is_lora:
             self.verifier.awaits_adapter_check = True  # an adapter needs no connection
         else:
-            self.trainers.run(sender.connect_engines, self.engines.actors)
+            self.trainers.run(sender.connect_engines, self.engines.actors, self.run)
 
     def find_unrestored_tensors(self, version: int) -> list[str]:
         """Update idle engines for `parity`, and return the tensors that were not restored.

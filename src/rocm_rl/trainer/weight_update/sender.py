@@ -10,6 +10,7 @@ import ray
 
 from rocm_rl.cluster.calls import Actor
 from rocm_rl.engine.protocol import Engine
+from rocm_rl.plan.model import Placement, Run
 from rocm_rl.trainer.weight_update.transforms import apply_transforms
 from rocm_rl.trainer.worker import TrainerWorker
 
@@ -17,20 +18,22 @@ if TYPE_CHECKING:
     from rocm_rl.trainer.weight_update.transports import Transport
 
 
-def connect_engines(worker: TrainerWorker, engines: list[Actor[Engine]]) -> None:
-    """Open the transport that `send_weights` uses."""
+def connect_engines(worker: TrainerWorker, engines: list[Actor[Engine]], run: Run) -> None:
+    """Open the transport that `send_weights` uses. `run` has these engines' placement."""
     from rocm_rl.trainer.weight_update.transports import open_transport  # it imports torch
 
-    worker.sender = open_transport(worker, engines)
+    worker.transports[run.placement.engine_role] = open_transport(worker, engines, run)
 
 
-def send_weights(worker: TrainerWorker, include_untrained: bool, checkpoint: Path | None) -> None:
+def send_weights(
+    worker: TrainerWorker, placement: Placement, include_untrained: bool, checkpoint: Path | None
+) -> None:
     """Send the trained tensors, and return once every engine has loaded them.
 
     `include_untrained` adds the other tensors, for engines that have lost theirs. With
     `checkpoint`, the weights come from its files and not from the trainer.
     """
-    transport: Transport = worker.sender
+    transport: Transport = worker.transports[placement.engine_role]
     buckets = worker.trainer.weight_buckets(include_untrained, checkpoint)
     for bucket in apply_transforms(buckets, worker.run):
         transport.send(bucket)

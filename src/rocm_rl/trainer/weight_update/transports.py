@@ -13,7 +13,7 @@ import torch.distributed as dist
 from rocm_rl.cluster.calls import Actor, Call
 from rocm_rl.cluster.compat import torch_groups
 from rocm_rl.engine.protocol import Engine
-from rocm_rl.plan.model import Placement
+from rocm_rl.plan.model import Placement, Run
 from rocm_rl.rocm.sglang_versions import broadcast_reaches_draft
 from rocm_rl.trainer.protocol import Bucket
 from rocm_rl.trainer.weights.shards import aligned
@@ -35,9 +35,8 @@ class Transport(Protocol):
         """Wait until every engine has loaded all the buckets that were sent."""
 
 
-def open_transport(worker: "TrainerWorker", engines: list[Actor[Engine]]) -> Transport:
+def open_transport(worker: "TrainerWorker", engines: list[Actor[Engine]], run: Run) -> Transport:
     """Return the transport that suits the job's engines and their placement."""
-    run = worker.run
     placement = run.placement
     is_sglang = run.engine.kind == "sglang"
 
