@@ -85,7 +85,6 @@ def attend(
         "HEAD_DIM": head_dim,
         "BLOCK_N": max(16, TILE // head_dim),
         "NUM_CHUNKS": num_chunks,
-        **launching.launch_options(q.device),
     }
 
     attend_to_chunk_kernel[num_kv_heads, num_chunks](

@@ -7,8 +7,6 @@ tokens of the KV pool at a time. Scores are in base 2.
 import triton
 import triton.language as tl
 
-from rocm_rl.engine.kernels.launching import wait_for_inputs
-
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Starting on a sequence takes as long as reading about so many tokens. So the sequences are laid
 # out with this gap between them, and a chunk of many short ones holds fewer tokens.
@@ -101,7 +99,6 @@ def attend_to_chunk_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
     NUM_CHUNKS: tl.constexpr,
-    LAUNCHED_EARLY: tl.constexpr,
 ):
     """Attend over each piece of one chunk. The grid is (KV heads, chunks)."""
     kv_head = tl.program_id(0)
@@ -110,7 +107,6 @@ def attend_to_chunk_kernel(
     chunk_start = chunk * chunk_length
     chunk_end = chunk_start + chunk_length
     first_sequence, end_sequence = _sequences_in(chunk_start, chunk_end, kv_indptr, batch_size)
-    wait_for_inputs(LAUNCHED_EARLY)
 
     offs_h = tl.arange(0, BLOCK_H)
     offs_d = tl.arange(0, HEAD_DIM)
@@ -142,7 +138,6 @@ def merge_pieces_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
     NUM_CHUNKS: tl.constexpr,
-    LAUNCHED_EARLY: tl.constexpr,
 ):
     """Merge the outputs of a sequence's pieces. The grid is (heads, sequences)."""
     head = tl.program_id(0)
@@ -153,7 +148,6 @@ def merge_pieces_kernel(
     first_piece = sequence + start // chunk_length
     end_piece = sequence + tl.cdiv(end, chunk_length)
     offs_d = tl.arange(0, HEAD_DIM)
-    wait_for_inputs(LAUNCHED_EARLY)
 
     m_i = -1e30
     l_i = 0.0

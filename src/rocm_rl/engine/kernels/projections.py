@@ -12,10 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from rocm_rl.engine.kernels import launching
-from rocm_rl.engine.kernels.launching import wait_for_inputs
 
 # Every program reads all of `x`. With more tokens that costs more than the fusion saves.
 MAX_TOKENS = 32
+BF16_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class RmsNorm:
 
 @dataclass(frozen=True)
 class Tiling:
-    """A program computes `block_n` outputs. Each of its warps reads `block_k` inputs at a time."""
+    """A program computes `block_n` outputs. Each warp reads `block_k` bf16 inputs at once."""
 
     block_n: int
     block_k: int
@@ -37,9 +37,9 @@ class Tiling:
     num_stages: int
 
 
-# These are the fastest on an H200, for Qwen3-1.7B.
+# These are within 1% of the fastest that we found on an H200, for a layer of Qwen3-1.7B.
 NORMED_TILING = Tiling(block_n=16, block_k=64, num_warps=2, num_stages=5)
-GATED_TILING = Tiling(block_n=16, block_k=64, num_warps=1, num_stages=5)
+GATED_TILING = Tiling(block_n=16, block_k=64, num_warps=1, num_stages=7)
 RESIDUAL_TILING = Tiling(block_n=16, block_k=128, num_warps=4, num_stages=4)
 
 
@@ -75,14 +75,12 @@ def _project_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLIT_K: tl.constexpr,
-    LAUNCHED_EARLY: tl.constexpr,
 ):
     """Compute BLOCK_N outputs of every token.
 
     The tiles are too small to share among warps. So their first axis splits the inputs, and each
     warp sums over a part of its own. A norm's division comes last, since it is one factor a token.
     """
-    wait_for_inputs(LAUNCHED_EARLY)
     offs_m = tl.arange(0, BLOCK_M)
     offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     offs_k = tl.arange(0, SPLIT_K)[:, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
@@ -156,11 +154,10 @@ def _project(
         ADDS_TO_OUTPUT=adds_to_output,
         BLOCK_M=padded_tokens(num_tokens),
         BLOCK_N=tiling.block_n,
-        BLOCK_K=tiling.block_k,
+        BLOCK_K=tiling.block_k * BF16_BYTES // x.element_size(),
         SPLIT_K=tiling.num_warps,
         num_warps=tiling.num_warps,
         num_stages=launching.pipeline_stages(tiling.num_stages),
-        **launching.launch_options(x.device),
     )
     return out
 

@@ -10,8 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rocm_rl.engine.kernels import launching
-from rocm_rl.engine.kernels.launching import wait_for_inputs
 from rocm_rl.engine.kernels.projections import RmsNorm
 
 BLOCK_H = 8  # the heads of one program
@@ -83,7 +81,6 @@ def _rotate_and_store_kernel(
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_H: tl.constexpr,
-    LAUNCHED_EARLY: tl.constexpr,
 ):
     """Handle a block of one token's query heads, or of its key and value heads.
 
@@ -95,7 +92,6 @@ def _rotate_and_store_kernel(
     cos, sin = _load_halves(cos_sin_ptr + position * HEAD_DIM, HEAD_DIM, BLOCK_H)
     slot = tl.load(slots_ptr + token).to(tl.int64)
     qkv_ptr += token * (NUM_HEADS + 2 * NUM_KV_HEADS) * HEAD_DIM
-    wait_for_inputs(LAUNCHED_EARLY)
 
     # Past the last head the first ones are read again, and are not stored.
     if kv_block < 0:
@@ -147,6 +143,5 @@ def rotate_and_store(
         HEAD_DIM=head_dim,
         BLOCK_H=BLOCK_H,
         num_warps=2,
-        **launching.launch_options(qkv.device),
     )
     return q
