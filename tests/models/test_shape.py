@@ -34,7 +34,7 @@ def test_a_nested_text_model_is_found():
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "Cannot train model_type gpt2"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope_type=yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "rope_type=dynamic"),
         ({"use_sliding_window": True}, "use_sliding_window=True"),
         ({"hidden_size": "wide"}, "bad hidden"),
         ({"num_hidden_layers": "many"}, "config.json"),

@@ -82,7 +82,10 @@ def test_a_reference_or_a_teacher_that_lacks_a_tensor_is_refused(original, model
     [
         ({"attention_bias": True}, "attention_bias=True"),
         ({"model_type": "llama", "mlp_bias": True}, "mlp_bias=True"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_type=yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "rope_type=dynamic"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 4}}, "written as 4.0"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "factor=None"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "attention_factor": 1}}, "attention_f"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"layer_types": ["sliding_attention", "full_attention"]}, "sliding_attention"),
         ({"is_causal": False}, "is_causal=False"),

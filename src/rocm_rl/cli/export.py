@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.hub import fetch_model
+from rocm_rl.models.rope_scaling import with_trained_rope
 from rocm_rl.models.shape import read_config, shape_of, with_tied_head
 from rocm_rl.models.weight_files import weight_files
 from rocm_rl.plan.converted import refuse_foreign_checkpoint
@@ -39,7 +40,7 @@ def source_of(checkpoint: Path, hf_checkpoint: str | None) -> str:
     else:
         source = manifest.source_name
     try:
-        config = read_config(source)
+        config = with_trained_rope(read_config(source), manifest.config)
         if shape_of(manifest.config).tied:
             # It was trained with no head of its own, whatever the folder stores.
             config = with_tied_head(config, True)

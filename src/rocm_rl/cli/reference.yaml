@@ -13,7 +13,7 @@ flags:
       saved through `AutoModelForCausalLM` trains, and is exported, as a text model.
     - >-
       Refused are `.bin` weights (the error gives a command that converts them), quantised weights,
-      YaRN, sliding windows, and a bias on the MLP or on the attention's output.
+      dynamic RoPE scaling, sliding windows, and a bias on the MLP or on the attention's output.
     - >-
       Latent attention's norms use the config's epsilon, as in SGLang and Megatron. transformers
       always uses 1e-6.

@@ -70,6 +70,10 @@ REFUSED = [
         "The router is trained with the model. The nearest is LoRA, which leaves it frozen.",
     ),
     RefusedFlags(
+        ["beta_fast", "beta_slow"],
+        "YaRN takes these from the rope_scaling in config.json. Drop the flag.",
+    ),
+    RefusedFlags(
         ["allgather_cp"],
         "That split is for sparse attention. The nearest is --cp-comm-type all_gather.",
     ),
@@ -84,10 +88,6 @@ REFUSED = [
             "experimental_attention_variant",
             "enable_experimental",
             "model_name",
-            "beta_fast",
-            "beta_slow",
-            "rotary_scaling_factor",
-            "original_max_position_embeddings",
             "*activation_func_clamp*",
             "softmax_type",
             "window_size",

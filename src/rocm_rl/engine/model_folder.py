@@ -1,8 +1,11 @@
 """Present a model's folder to SGLang so that it builds the same model as transformers."""
 
 import json
+import tempfile
 from pathlib import Path
 
+from rocm_rl.config.settings import ModelSettings
+from rocm_rl.models.rope_scaling import with_rope_flags
 from rocm_rl.models.shape import config_for_sglang, read_config, read_json_object
 from rocm_rl.models.weight_files import INDEX, SINGLE_FILE, weight_files
 
@@ -13,6 +16,18 @@ def link_files(source: Path, target: Path, left_out: set[str]) -> None:
         link = target / entry.name
         if entry.name not in left_out and not link.exists():
             link.symlink_to(entry)
+
+
+def folder_with_rope_flags(model: Path, flags: ModelSettings, scratch: Path) -> Path:
+    """Return `model`, or a folder of links to it whose config has the flags' RoPE scaling."""
+    if flags.rotary_scaling_factor is None:
+        return model
+    config = with_rope_flags(read_json_object(model / "config.json"), flags)
+    scratch.mkdir(mode=0o700, exist_ok=True)  # it exists only on the driver's node
+    scaled = Path(tempfile.mkdtemp(dir=scratch))
+    (scaled / "config.json").write_text(json.dumps(config, indent=1))
+    link_files(model, scaled, left_out=set())
+    return scaled
 
 
 def folder_for_sglang(model: Path, scratch: Path) -> Path:

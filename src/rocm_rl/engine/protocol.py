@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 
+from rocm_rl.engine.model_folder import folder_with_rope_flags
 from rocm_rl.plan.model import Run
 from rocm_rl.rollout.completion import Completion, Request
 
@@ -90,6 +91,7 @@ def start_engine(
     run: Run, model: Path, scratch: Path, seed: int, followers: "Followers | None" = None
 ) -> Engine:
     """Start the kind of engine that the plan names. This runs in the engine's actor."""
+    model = folder_with_rope_flags(model, run.settings.model, scratch)
     engine: Engine
     if run.engine.kind == "sglang":
         from rocm_rl.engine.sglang import SglangEngine

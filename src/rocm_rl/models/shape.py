@@ -205,8 +205,10 @@ def _parse_shape(config: Config) -> ModelShape:
 def _rope_scaling(settings: Config) -> dict[str, Any]:
     rope = {"rope_type": settings.get("rope_type") or settings.get("type") or "default"}
     for key, value in settings.items():
-        if "factor" in key or key.startswith("original_"):
+        if "factor" in key or key.startswith("original_") or key in ("beta_fast", "beta_slow"):
             rope[key] = value
+    if rope["rope_type"] == "yarn":
+        rope.setdefault("original_max_position_embeddings", settings["max_position_embeddings"])
     return rope
 
 

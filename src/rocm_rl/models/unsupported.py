@@ -10,11 +10,10 @@ SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu",),
     "use_sliding_window": (False,),
     "quantization_config": (),
-    "rope_type": ("default", "llama3"),
-    "type": ("default", "llama3"),
+    "rope_type": ("default", "llama3", "yarn", "linear"),
+    "type": ("default", "llama3", "yarn", "linear"),
     "low_freq_factor": (1,),
     "high_freq_factor": (4,),
-    "original_max_position_embeddings": (8192,),
     "rope_interleave": (True,),
     "n_group": (1,),
     "norm_topk_prob": (True,),
@@ -24,13 +23,36 @@ SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "attn_output_gate": (True,),
     "is_causal": (True,),
 }
+# The same, for the keys of one kind of RoPE scaling.
+SUPPORTED_BY_ROPE_TYPE: dict[str, dict[str, tuple[Any, ...]]] = {
+    "llama3": {"original_max_position_embeddings": (8192,)},
+    "yarn": {
+        # Of transformers and SGLang, only one reads each of these three.
+        "attention_factor": (),
+        "attn_factor": (1,),
+        "extrapolation_factor": (1,),
+        "mscale_all_dim": (),
+        "truncate": (True,),
+    },
+}
+
+
+def _unsupported_factor(rope_type: str, factor: Any) -> list[str]:
+    if rope_type not in ("yarn", "linear"):
+        return []
+    if not isinstance(factor, int | float) or factor < 1:
+        return [f"factor={factor}"]
+    if rope_type == "linear" and isinstance(factor, int):
+        return [f"factor={factor} (SGLang needs it written as {factor}.0)"]
+    return []
 
 
 def unsupported_settings(
     family: str, traits: FamilySpec, settings: dict[str, Any]
 ) -> tuple[str, ...]:
     """Return the settings under which the trainer's model would differ from transformers'."""
-    supported = dict(SUPPORTED_VALUES)
+    rope_type = settings.get("rope_type") or settings.get("type") or "default"
+    supported = SUPPORTED_VALUES | SUPPORTED_BY_ROPE_TYPE.get(rope_type, {})
     if family in BIASED_OUTPUT:
         supported["attention_bias"] = (False,)
     if family in FAMILIES and traits.rotary_percent == 1:
@@ -39,8 +61,12 @@ def unsupported_settings(
         # Our latent attention applies no RoPE scaling.
         supported["rope_type"] = ("default",)
         supported["type"] = ("default",)
+    if "linear_num_key_heads" in settings:
+        # SGLang has no linear scaling for Qwen3.5's multimodal RoPE.
+        supported["rope_type"] = ("default", "yarn")
+        supported["type"] = ("default", "yarn")
 
-    unsupported = []
+    unsupported = _unsupported_factor(rope_type, settings.get("factor"))
     for key, values in supported.items():
         value = settings.get(key)
         if value is not None and value not in values:

@@ -37,10 +37,13 @@ MAX_STEPS_PER_ROLLOUT = 2
 MICRO_BATCH_TOKENS = 128
 LAYER_NUMBER = re.compile(r"(?<=layers\.)[^.]+")
 MANIFEST_PATTERNS = ("manifest.json", "iter_*/manifest.json", "checkpoints/iter_*/manifest.json")
+# The miniature has these in its config.
+ROPE_FLAGS = ("rotary_scaling_factor", "rope_type", "original_max_position_embeddings")
 
 # These flags fit only the real model, its tokenizer or its sizes, and so are dropped.
 FULL_SCALE_FLAGS = (
     "ref_load",
+    *ROPE_FLAGS,
     "decoder_last_pipeline_num_layers",
     "rollout_max_prompt_len",
     "eval_max_response_len",
@@ -71,6 +74,7 @@ UNREPORTED_FLAGS = (
     "resource",
     "update_weight_buffer_size",
     "scale",
+    *ROPE_FLAGS,
     *MODEL_VALUES,
 )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from rocm_rl.config.errors import Problems, RunError, UsageError
 from rocm_rl.config.flags import Flags, to_settings
 from rocm_rl.config.settings import Settings
+from rocm_rl.models.rope_scaling import with_rope_flags
 from rocm_rl.models.shape import Config, read_config, shape_of
 from rocm_rl.plan import blockers, converted, defaults
 from rocm_rl.plan.attention_kernels import check_named_attention
@@ -84,7 +85,8 @@ def resolve_job(
     """
     # Read the model, and what the flags imply.
     given_flags = recipe_flags | user_flags
-    config = read_config(to_settings(given_flags).model.hf_checkpoint)
+    model = to_settings(given_flags).model
+    config = with_rope_flags(read_config(model.hf_checkpoint), model)
     shape = shape_of(config)
     problems.add(family_problems(shape))
     problems.add(model_flag_problems(given_flags, shape))

@@ -65,7 +65,8 @@ def family_problems(shape: ModelShape) -> Iterator[str]:
         has_scaled_rope = shape.rope["rope_type"] != "default"
         if has_scaled_rope and any("type=" in key for key in unsupported):
             problem += (
-                " If it was added for long contexts, remove it from config.json while you train."
+                " If it was added for long contexts, by config.json or --rotary-scaling-factor, "
+                "remove it while you train."
             )
         yield problem
 

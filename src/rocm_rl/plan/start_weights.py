@@ -11,6 +11,7 @@ from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.blocks.moe import STACKED_GATE_UP
 from rocm_rl.models.lora import peft
+from rocm_rl.models.rope_scaling import with_rope_flags
 from rocm_rl.models.shape import ModelShape, read_config, shape_of
 from rocm_rl.models.tensor_sizes import may_stay_untrained, tensor_sizes
 from rocm_rl.models.weight_files import (
@@ -139,7 +140,7 @@ def check_weights(
         return
     ref_load = settings.model.ref_load
     if ref_load and (weights / "config.json").exists():
-        stored_shape = shape_of(read_config(str(weights)))
+        stored_shape = shape_of(with_rope_flags(read_config(str(weights)), settings.model))
         _require_same_config(ref_load, planned=shape, stored=stored_shape)
     # Of a model on the hub, the plan saw only the config.
     if shape.tied and has_separate_head(weights):

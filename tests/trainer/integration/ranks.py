@@ -183,6 +183,7 @@ def _step(trainer, run, step, case):
 
 
 def _run(case, run):
+    from rocm_rl.models.rope_scaling import with_rope_flags
     from rocm_rl.models.shape import read_config
     from rocm_rl.trainer.trainer import MegatronTrainer
     from rocm_rl.trainer.weights.conversion import hf_buckets
@@ -223,7 +224,7 @@ def _run(case, run):
 
     if case.save:
         manifest_fields = {
-            "config": read_config(folder),
+            "config": with_rope_flags(read_config(folder), run.settings.model),
             "source": folder,
             "source_name": folder,
             "prompts_used": 0,

@@ -19,6 +19,15 @@ ALGORITHM = (
     "--use-kl-loss --kl-loss-coef 0.1 --kl-loss-type k2 --entropy-coef 0.05 "
     "--weight-decay 0.1 --clip-grad 0.5"
 )
+# The samples have up to 39 tokens, so some pass the original context.
+SCALING = "--rotary-scaling-factor 4 --original-max-position-embeddings 32"
+SCALED = [
+    ("qwen3", "yarn", ""),  # the fused rotary path
+    ("qwen3", "yarn", "--recompute-granularity selective"),  # Megatron's
+    ("qwen3", "linear", ""),
+    ("glm4", "yarn", ""),  # half of a head is rotated
+    ("qwen3_5", "yarn", "--qkv-format bshd"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +51,11 @@ def results(tmp_path_factory, saves):
             noise=True,
             masked=True,
         )
+    for number, (family, rope_type, other_flags) in enumerate(SCALED):
+        scaled = f"{flags} {SCALING} --rope-type {rope_type} {other_flags} --lr 0"
+        scaled += " --rollout-max-response-len 64"
+        save = saves / f"scaled {number}"
+        cases[f"scaled {number}"] = Case(family, scaled, range(1), save, noise=True)
     return run_cases(tmp_path_factory.mktemp("ranks"), 1, cases)
 
 
@@ -116,6 +130,26 @@ def test_export_gives_back_the_same_tensors(results, saves, family, tmp_path):
         assert exported[name].dtype == tensor.dtype, name
         assert exported[name].equal(tensor), name
     load_plain_model(tmp_path / "out", torch.float32)
+
+
+@pytest.mark.parametrize("number", range(len(SCALED)))
+def test_scaled_rope_matches_transformers_on_the_export(results, saves, number, tmp_path):
+    from rocm_rl.cli import main
+
+    family, rope_type, _ = SCALED[number]
+    assert main(["export", str(saves / f"scaled {number}"), str(tmp_path / "out")]) == 0
+    scaled = load_plain_model(tmp_path / "out", torch.float32).requires_grad_(False)
+    config = scaled.config.get_text_config()
+    assert config.rope_parameters["rope_type"] == rope_type
+    assert config.max_position_embeddings == 128
+
+    unscaled = load_plain_model(jobs.miniature(family), torch.float32).requires_grad_(False)
+    changes = []
+    for sample in results[f"scaled {number}"]["samples"][0]:
+        log_probs, _ = reference_scores(scaled, sample)
+        np.testing.assert_allclose(sample.log_probs, log_probs.numpy(), atol=1e-4, rtol=0)
+        changes.append((reference_scores(unscaled, sample)[0] - log_probs).abs().max())
+    assert max(changes) > 1e-2
 
 
 @pytest.mark.parametrize("family", MTP)

@@ -1,9 +1,9 @@
 """The flags that name a job's model and its prompts."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from rocm_rl.config.settings.section import Component, Section, flag
 
@@ -23,6 +23,23 @@ class ModelSettings(Section):
         "type of weights and activations; on a CPU the default is fp32. "
         "SGLang cannot run in fp32 on a GPU",
     )
+    rotary_scaling_factor: Annotated[float, Field(ge=1, le=1024)] | None = flag(
+        None,
+        "lengthen the context by this factor, with RoPE scaling in the trainer, the engines and "
+        "exports (default: the scaling in config.json)",
+    )
+    rope_type: Literal["yarn", "linear"] = flag("yarn", "the kind of --rotary-scaling-factor")
+    original_max_position_embeddings: PositiveInt | None = flag(
+        None,
+        "the context that --rotary-scaling-factor multiplies (default: the one in config.json)",
+    )
+
+    def components(self, job: "Settings") -> Iterator[Component]:
+        yield Component(
+            reads=["rope_type", "original_max_position_embeddings"],
+            is_on=self.rotary_scaling_factor is not None,
+            why_off="--rotary-scaling-factor is not given",
+        )
 
 
 class DataSettings(Section):

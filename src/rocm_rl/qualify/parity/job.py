@@ -2,8 +2,10 @@
 
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from rocm_rl.config.errors import RunError
+from rocm_rl.engine.model_folder import folder_with_rope_flags
 from rocm_rl.plan.model import Plan
 from rocm_rl.qualify.injected_bugs.injection import inject_bugs
 from rocm_rl.run.hooks import Hooks
@@ -41,9 +43,11 @@ def _observe_and_analyse(plan: Plan, screen: Screen, folder: RunFolder, outcome:
         screen.library_output_to(folder.logs / "referee.log"),
         screen.progress("scoring with transformers"),
         environment(run.env),
+        TemporaryDirectory() as scratch,
     ):
         from rocm_rl.qualify.parity.analysis import analyse  # it imports torch
 
+        weights = folder_with_rope_flags(weights, run.settings.model, Path(scratch))
         parity = analyse(run, observed, weights, _reference_device(plan))
     outcome.parity = parity
     screen.say("\n".join(parity_lines(parity)))

@@ -10,6 +10,7 @@ from rocm_rl.algorithms.choice import needs_reference
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.hub import fetch_model, folder_of
 from rocm_rl.models.lora.peft import base_fingerprint_of
+from rocm_rl.models.rope_scaling import with_rope_flags
 from rocm_rl.models.shape import read_config
 from rocm_rl.plan.model import Run
 from rocm_rl.plan.start_weights import check_weights, require_safetensors
@@ -78,7 +79,7 @@ class Sources:
     def manifest_fields(self) -> dict[str, Any]:
         """Return what a checkpoint's manifest stores about these sources."""
         return {
-            "config": read_config(str(self.model)),
+            "config": with_rope_flags(read_config(str(self.model)), self.run.settings.model),
             "source": str(self.weights),
             "source_name": self.name,
             "tokenizer_source": str(self.model),

@@ -7,6 +7,7 @@ from copy import deepcopy
 from pathlib import Path
 
 from rocm_rl.config.hub import SIDE_FILES
+from rocm_rl.models.rope_scaling import with_trained_rope
 from rocm_rl.models.shape import (
     Config,
     config_for_sglang,
@@ -64,7 +65,12 @@ def update_config(folder: Path, tied: bool, dtype: str) -> None:
 
 
 def add_trained_settings(folder: Path, manifest: Manifest) -> None:
-    """Give the folder the chat template and stop tokens that the checkpoint was trained with."""
+    """Give the folder the checkpoint's chat template, stop tokens and RoPE scaling."""
+    if (folder / CONFIG).exists():  # an adapter's folder has none
+        original = read_json_object(folder / CONFIG)
+        config = with_trained_rope(original, manifest.config)
+        if config != original:
+            _write_json(folder / CONFIG, config)
     if manifest.chat_template is not None:
         set_chat_template(folder, manifest.chat_template)
     add_stop_tokens(folder, manifest.stop_tokens, manifest.config)

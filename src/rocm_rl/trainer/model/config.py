@@ -10,6 +10,7 @@ from torch import Tensor
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.shape import ModelShape
 from rocm_rl.trainer.family import Family
+from rocm_rl.trainer.model.rope import set_attention_factor
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -33,7 +34,9 @@ def megatron_config(settings: Settings, family: Family, trained: bool) -> Any:
         # Tokens carry their own weights, so Megatron must only sum over micro-batches and ranks.
         "calculate_per_token_loss": True,
     }
-    return family.config(fields)
+    config = family.config(fields)
+    set_attention_factor(config, family.shape)
+    return config
 
 
 def _skip_init(weight: Tensor) -> None:

@@ -23,6 +23,7 @@ from rocm_rl.trainer.model.attention import Attention
 from rocm_rl.trainer.model.config import megatron_config
 from rocm_rl.trainer.model.head import candidate_log_probs, token_log_probs
 from rocm_rl.trainer.model.layers import FusedMlp, OwnSpecProvider
+from rocm_rl.trainer.model.rope import scaled_frequencies
 
 
 class LanguageModel(GPTModel):
@@ -143,6 +144,9 @@ def build_model(settings: Settings, family: Family, trained: bool) -> LanguageMo
         rope_scaling_factor=shape.rope.get("factor", 1.0),
         mtp_block_spec=mtp_block_spec,
     )
+    if not shape.latent:  # latent attention has its own rotary embedding, which is never scaled
+        rotary = model.rotary_pos_emb
+        rotary.inv_freq = scaled_frequencies(rotary.inv_freq, shape)
     model.chunk_logits = chunk_logits(settings, shape)
     # The spec cannot name FusedMlp: Megatron gives process groups only to classes that it knows.
     for layer in model.decoder.layers:

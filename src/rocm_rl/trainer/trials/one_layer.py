@@ -28,7 +28,9 @@ def build_layer(run: Run) -> tuple[LanguageModel, Any]:
     settings = run.settings
     torch.manual_seed(0)
     tensor_parallel.model_parallel_cuda_manual_seed(1, force_reset_rng=True)
-    model = build_model(settings, Family(run.shape, stored=()), trained=True)
+    # YaRN would change the softmax's scale, which the plain version does not know of.
+    shape = run.shape.model_copy(update={"rope": {"rope_type": "default"}})
+    model = build_model(settings, Family(shape, stored=()), trained=True)
     for parameter in model.parameters():
         if parameter.dim() == 1:
             nn.init.ones_(parameter)
