@@ -196,6 +196,8 @@ def main(folder, rank):
 
         teacher = model if run.settings.algorithm.use_opd else None
         trainer = MegatronTrainer(run.settings, run.shape, model, device, teacher)
+        if run.settings.layers.overlap_grad_reduce:  # Megatron overlaps from the second step on
+            train_rollout(run, trainer, arrivals=())
         # The plain step comes second, so that it would also show anything that the chunks left.
         with injected(case.bug, trainer):
             chunked = train_rollout(run, trainer, case.arrivals)

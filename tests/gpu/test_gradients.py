@@ -13,10 +13,12 @@ EXPERTS = (
     "--expert-tensor-parallel-size 1 --moe-grouped-gemm --moe-permute-fusion --enable-mtp-training"
 )
 STAGES = "--pipeline-model-parallel-size 2 --decoder-last-pipeline-num-layers 23"
+OVERLAP = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 20000"
 QWEN35 = f"{jobs.QWEN35} --no-rope-fusion"
 OWN_ATTENTION = "--attention-backend local"  # unless a layout names another
 TE_ATTENTION = "--attention-backend auto"
 FOUR_EXPERT_RANKS = "--expert-model-parallel-size 4 --expert-tensor-parallel-size 1"
+EXPERTS_ON_TWO = "--expert-model-parallel-size 2 --expert-tensor-parallel-size 1"
 # By the number of ranks. Data parallelism takes those that a layout leaves.
 LAYOUTS = {
     8: {
@@ -40,6 +42,7 @@ LAYOUTS = {
             "--no-rope-fusion --enable-mtp-training"
         ),
         "qwen3": f"{jobs.QWEN3} --pipeline-model-parallel-size 2",
+        "qwen3-moe-overlap": f"{jobs.QWEN3_MOE} {TP2} {EXPERTS_ON_TWO} {OVERLAP}",
         "qwen35": f"{QWEN35} {TP4} --sequence-parallel --recompute-granularity full",
         "qwen35-bf16-gradients": f"{QWEN35} {TP4} --no-accumulate-allreduce-grads-in-fp32",
     },

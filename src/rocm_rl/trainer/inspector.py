@@ -93,6 +93,8 @@ class MegatronInspector:
 
     def gradients(self, batches: MicroBatches) -> Gradients | None:
         self.enforce_routing(True)
+        if self.trainer.settings.layers.overlap_grad_reduce:
+            self.trainer.backward(batches)  # Megatron overlaps only from the second pass on
         self.trainer.backward(batches)
         norm = self.actor.optimizer.grad_norm()
         gradients = self.actor.optimizer.gather_gradients(self.actor.entries)

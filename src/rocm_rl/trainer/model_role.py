@@ -6,21 +6,18 @@ a loss, an optimizer and a checkpointer. All roles share the ranks and the paral
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
+from megatron.core.distributed import finalize_model_grads
 from torch import Tensor
 
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.shape import ModelShape
 from rocm_rl.trainer.checkpoint.checkpointer import MegatronCheckpointer
+from rocm_rl.trainer.data_parallel import DataParallel
 from rocm_rl.trainer.family import Family
 from rocm_rl.trainer.last_stage import LossFunction
 from rocm_rl.trainer.lora.adapters import Adapters
@@ -127,20 +124,26 @@ class TrainedRole(ModelRole):
             adapters.load(random_adapter(self.shape, lora, self.settings.layers.seed))
         return adapters
 
-    def _wrap_in_ddp(self) -> DistributedDataParallel:
+    def _wrap_in_ddp(self) -> DataParallel:
         self.model.config.finalize_model_grads_func = self._finalize_gradients
-        ddp_config = DistributedDataParallelConfig(
-            use_distributed_optimizer=True,
-            grad_reduce_in_fp32=self.settings.layers.accumulate_allreduce_grads_in_fp32,
-        )
-        return DistributedDataParallel(self.model.config, ddp_config, self.model)
+        self.model.config.no_sync_func = self._before_last_micro_batch
+        return DataParallel(self.model, self.settings.layers)
+
+    @contextmanager
+    def _before_last_micro_batch(self) -> Iterator[None]:
+        """Keep --overlap-grad-reduce from starting. `without_reduction` does so for all passes."""
+        with ExitStack() as stack:
+            if self._reduces_gradients:
+                stack.enter_context(self.ddp.no_sync())
+            yield
 
     @contextmanager
     def without_reduction(self) -> Iterator[None]:
         """Leave each rank its own gradients. A second reduction would count them twice."""
         self._reduces_gradients = False
         try:
-            yield
+            with self.ddp.no_sync():
+                yield
         finally:
             self._reduces_gradients = True
 
@@ -148,12 +151,14 @@ class TrainedRole(ModelRole):
         """Reduce the gradients. Tokens carry their own weights, so `num_tokens` is not applied."""
         if not self._reduces_gradients:
             return
+        finalize_model_grads(model, **options)
+        # Only now is no reduction under way. Tensor-parallel ranks own the same span of a buffer.
         if self.adapters:
             self.adapters.sum_gradients(self.ddp)
-        finalize_model_grads(model, **options)
 
     def replace_weights(self, folder: Path) -> None:
         """Load a Hugging Face folder, or in a LoRA job a PEFT one, and reset the master weights."""
+        self.optimizer.wait_for_weights()
         if self.adapters:
             self.adapters.load(read_adapter(folder, self.shape, self.rules))
         else:
@@ -176,6 +181,7 @@ class TrainedRole(ModelRole):
 
     def offload_weights(self, offloader: Offloader) -> None:
         """Offload the trained weights, or only free them if `rebuild_weights` will restore them."""
+        self.optimizer.wait_for_weights()
         weights = [buffer.param_data for buffer in self._ddp_buffers()]
         offloader.offload(weights, keep=not self._rebuilds_weights)
 

@@ -259,6 +259,7 @@ class MegatronTrainer:
     ) -> Iterator[Bucket]:
         actor = self.actor
         bucket_bytes = self.settings.resources.update_weight_buffer_size
+        actor.optimizer.wait_for_weights()
         source = CheckpointReader(checkpoint) if checkpoint else actor.gatherer
         yield from hf_buckets(source, actor.rules, bucket_bytes)
         if include_untrained:

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -182,11 +183,45 @@ def _step(trainer, run, step, case):
     return samples, _gather_nonempty(metrics)[0]
 
 
+class _LateGather:
+    """Hides a gather's result until it is waited for, so that an early read always shows."""
+
+    def __init__(self, group):
+        group.param_gather_handle.wait()
+        self.weights = [bucket.param_data for bucket in group.buckets]
+        self.gathered = [weights.clone() for weights in self.weights]
+        for weights in self.weights:
+            weights.fill_(torch.nan)
+
+    def wait(self):
+        for weights, gathered in zip(self.weights, self.gathered, strict=True):
+            weights.copy_(gathered)
+
+
+def _watch_overlap(actor):
+    """Count the reductions that start inside a backward pass, and the gathers left running."""
+    counts = {"reductions": 0, "gathers": 0}
+
+    def reduce(start, **options):
+        counts["reductions"] += torch._C._current_graph_task_id() >= 0
+        start(**options)
+
+    def gather(start, group, **options):
+        start(**options)
+        if group.param_gather_handle is not None:
+            counts["gathers"] += 1
+            group.param_gather_handle = _LateGather(group)
+
+    for group in actor.ddp.bucket_groups + actor.ddp.expert_parallel_bucket_groups:
+        group.start_grad_sync = partial(reduce, group.start_grad_sync)
+        group.start_param_sync = partial(gather, group.start_param_sync, group)
+    return counts
+
+
 def _run(case, run):
     from rocm_rl.models.rope_scaling import with_rope_flags
     from rocm_rl.models.shape import read_config
     from rocm_rl.trainer.trainer import MegatronTrainer
-    from rocm_rl.trainer.weights.conversion import hf_buckets
 
     folder = run.settings.model.hf_checkpoint
     trainer = MegatronTrainer(run.settings, run.shape, Path(folder), torch.device("cpu"))
@@ -194,7 +229,7 @@ def _run(case, run):
     checkpointer = trainer.checkpointer
 
     def weights():
-        buckets = hf_buckets(actor.gatherer, actor.rules, 1 << 20)
+        buckets = trainer.weight_buckets()
         return {name: tensor.clone() for bucket in buckets for name, tensor in bucket}
 
     if case.load:
@@ -210,6 +245,8 @@ def _run(case, run):
     actor.model.register_forward_pre_hook(
         lambda _, inputs: result["tokens"].append(inputs[0].numel())
     )
+    if run.settings.layers.overlap_grad_reduce:
+        result["overlapped"] = _watch_overlap(actor)
     for step in case.steps:
         samples, metrics = _step(trainer, run, step, case)
         result["samples"].append(samples)
@@ -254,7 +291,8 @@ def main(folder, rank):
     results = {}
     for name, fields in cases.items():
         case = Case(**fields)
-        flags = f"--actor-num-gpus-per-node {ranks} --rollout-batch-size 2 --lr 1e-4 {case.flags}"
+        flags = f"--actor-num-gpus-per-node {ranks} --rollout-batch-size 2 --lr 1e-4"
+        flags += f" --update-weight-buffer-size {1 << 20} {case.flags}"
         run = jobs.plan(flags, model=jobs.miniature(case.family)).runs[0]
         if rank == 0:
             print(f"case {name}", flush=True)

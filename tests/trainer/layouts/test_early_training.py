@@ -14,10 +14,12 @@ PER_TOKEN = "--calculate-per-token-loss"
 DYNAMIC = "--use-dynamic-batch-size --max-tokens-per-gpu 64"
 KL_LOSS = "--use-kl-loss --kl-loss-coef 0.1 --kl-loss-type k2"
 MIS = "--use-tis --custom-tis-function-path mis.compute_mis_weights_with_cp"
+OVERLAP = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 20000"
 # There are two ranks. Data parallelism takes them if the flags do not.
 CASES = {
     "dp": Case("qwen3"),
     "dp, per token": Case("qwen3", f"{PER_TOKEN} {DYNAMIC} --use-rollout-logprobs"),
+    "dp, overlap": Case("qwen3", OVERLAP),
     "the last group failed": Case("qwen3", arrivals=([0, 2, 4], [5, TIED_GROUP])),
     "the last group is tied": Case("qwen3", arrivals=([0, 2, 4], [5], [FAILED_GROUP])),
     "shaped": Case("qwen3", f"--kl-coef 0.1 {MIS} --overlong-buffer-len 16 --pg-loss-divisor 20"),

@@ -18,6 +18,7 @@ OFFLOAD = "--optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d --use-precisi
 DYNAMIC = "--use-dynamic-batch-size --max-tokens-per-gpu 64 --balance-data"
 UNEVEN = f"{PP} 2 --decoder-last-pipeline-num-layers 1"
 EXPERTS = f"{EP} 2 --expert-tensor-parallel-size 1"
+OVERLAP = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 20000"
 COMMON = (
     "--use-kl-loss --kl-loss-coef 0.1 --kl-loss-type k2 --entropy-coef 0.05 --use-tis "
     "--micro-batch-size 2"
@@ -51,12 +52,15 @@ MODES = {
         *(("mimo", flags) for flags in (f"{SP} {RECOMPUTE}", f"{PP} 2", f"{CP} 2")),
         ("qwen3_moe", f"{CP} 2 {EXPERTS} {RECOMPUTE}"),
         ("glm4_moe", UNEVEN),
+        ("qwen3", f"{OVERLAP} {DYNAMIC}"),
+        ("qwen3_5_moe", f"{OVERLAP} {RECOMPUTE} {OFFLOAD}"),
     ],
     4: [
         ("glm4", f"{SP} {CP} 2 {DYNAMIC}"),
         ("qwen3", f"{PP} 2 {DYNAMIC}"),
         ("qwen3_5", f"{TP} 4 --sequence-parallel"),
         ("qwen3_5", f"{SP} {CP} 2"),
+        ("glm4_moe_lite", f"{OVERLAP} {SP} {EXPERTS}"),
     ],
 }
 # The same parts as above, in the other families that have them.
@@ -89,6 +93,21 @@ def grouped_cases(modes):
     }
 
 
+# Under each of these, a job offloads between two steps and saves. Another resumes from that.
+RESUMED = {"overlap": OVERLAP}
+
+
+def resumed_cases(folder):
+    flags = f"{COMMON} --rematerialize-param-from-master-weight --colocate"
+    every = {}
+    for name, layout in RESUMED.items():
+        save = folder / name
+        every["saved", name] = Case("qwen3", f"{flags} {layout}", range(2), save, offload=True)
+        load = save / "iter_0000001"
+        every["resumed", name] = Case("qwen3", f"{COMMON} {layout}", range(2, 4), load=load)
+    return every
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     done = {}
@@ -97,6 +116,7 @@ def results(tmp_path_factory):
         if ranks not in done:
             modes = MODES[ranks] + [(family, "") for family in BASE] * (ranks == 1)
             every = cases(modes) | grouped_cases(SHARING.get(ranks, []))
+            every |= resumed_cases(tmp_path_factory.mktemp("saves")) if ranks == 2 else {}
             done[ranks] = run_cases(tmp_path_factory.mktemp("ranks"), ranks, every)
         return done[ranks]
 
@@ -136,6 +156,21 @@ def test_a_shared_prompt_trains_as_its_copies_would(results, ranks, family, flag
     )
     assert sum(shared["tokens"]) < 0.9 * sum(copied["tokens"])
     assert_same_training(shared, copied)
+
+
+def test_the_collectives_do_overlap(results):
+    overlapped = results(2)["qwen3", f"{OVERLAP} {DYNAMIC}"]["overlapped"]
+    buckets = overlapped["gathers"] // 4
+    assert buckets > 2
+    assert overlapped["reductions"] == 3 * buckets  # Megatron only observes the first step
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_offloading_and_resuming_change_nothing(results, name):
+    resumed = results(2)["resumed", name]
+    assert resumed["start_hashes"] == results(2)["saved", name]["end_hashes"]
+    for tensor_name, tensor in results(1)["qwen3", ""]["end"].items():
+        assert (resumed["end"][tensor_name] - tensor).abs().mean() < 2e-6, tensor_name
 
 
 @pytest.mark.slow

@@ -35,6 +35,7 @@ BY_ROCM_RL = {
     "glm4_moe": LoraSettings(lora_rank=4, lora_type="canonical_lora"),
     "qwen3_5_moe": LoraSettings(lora_rank=4, experts_shared_outer_loras=True),
 }
+OVERLAP = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 2000"
 LAYOUTS = [
     *(
         ("qwen3", flags)
@@ -42,6 +43,7 @@ LAYOUTS = [
     ),
     *(("qwen3_5", flags) for flags in (SP, f"{CP} 2")),
     ("glm4", SP),
+    *(("qwen3_moe", f"{flags} {OVERLAP}") for flags in ("", SP)),
     ("glm4_moe_lite", SP),
     *(("qwen3_moe", flags) for flags in (SP, f"{SP} {EXPERTS}", f"{EP} 2 {RECOMPUTE}")),
     ("glm4_moe", UNEVEN),

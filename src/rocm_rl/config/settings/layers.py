@@ -60,6 +60,17 @@ class LayerSettings(Section):
         False, "use an fp32 softmax in unfused attention. Fused kernels always do"
     )
     accumulate_allreduce_grads_in_fp32: bool = flag(True, "accumulate and reduce gradients in fp32")
+    overlap_grad_reduce: bool = flag(
+        False, "reduce each bucket of gradients during the last micro-batch's backward pass"
+    )
+    overlap_param_gather: bool = flag(
+        False,
+        "gather the new weights in the background after a step, so that a layer waits only for "
+        "its own. Needs --overlap-grad-reduce",
+    )
+    ddp_bucket_size: PositiveInt | None = flag(
+        None, "parameters in a bucket of --overlap-grad-reduce (default: 40 million or more)"
+    )
     moe_token_dispatcher_type: Literal["allgather", "alltoall", "flex"] = flag(
         "alltoall",
         "how tokens reach their experts. allgather, and flex without DeepEP, run as alltoall",
@@ -88,7 +99,16 @@ class LayerSettings(Section):
         """Return --train-env-vars with each value as a string."""
         return {name: str(value) for name, value in self.train_env_vars.items()}
 
+    def find_problems(self, job: "Settings") -> Iterator[str]:
+        if self.overlap_param_gather and not self.overlap_grad_reduce:
+            yield "--overlap-param-gather needs --overlap-grad-reduce, which makes the buckets."
+
     def components(self, job: "Settings") -> Iterator[Component]:
+        yield Component(
+            reads=["ddp_bucket_size"],
+            is_on=self.overlap_grad_reduce,
+            why_off="--overlap-grad-reduce is off",
+        )
         yield Component(
             reads=["cp_comm_type", "rope_fusion", "moe_grouped_gemm", "moe_permute_fusion"],
             is_on=self.transformer_impl != "local",

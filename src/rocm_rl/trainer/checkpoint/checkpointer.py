@@ -110,6 +110,7 @@ class MegatronCheckpointer:
     def hashes(self, moments: Moments | None = None) -> dict[str, str]:
         if moments is None:
             moments = self._moments
+        self._optimizer.wait_for_weights()
         return self._hash(self._weight_shards + self._gather_optimizer_shards(moments))
 
     def _hash(self, shards: list[ShardedTensor]) -> dict[str, str]:
@@ -165,6 +166,7 @@ class MegatronCheckpointer:
 
     def _copy_state_to_host(self) -> list[ShardedTensor]:
         """Return host copies of the shards that this rank must write."""
+        self._optimizer.wait_for_weights()
         shards = []
         for shard in self._weight_shards:
             if is_main_replica(shard.replica_id):
@@ -231,6 +233,7 @@ class MegatronCheckpointer:
     def load(self, checkpoint: Path) -> None:
         manifest = store.read_manifest(checkpoint)
         reader = CachedMetadataFileSystemReader(checkpoint)
+        self._optimizer.wait_for_weights()
         _read_into(self._weight_shards, reader)
         self._load_optimizer_state(reader, _state_dtypes(manifest.moments))
         self._optimizer.steps = manifest.optimizer_steps

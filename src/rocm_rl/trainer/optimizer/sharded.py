@@ -125,9 +125,18 @@ class ShardedOptimizer:
             adam.lr = lr
             adam.steps = self.steps
             adam.grad_scale = grad_scale
+        self.wait_for_weights()
         self._chained.step_with_ready_grads()
+        self.ddp.start_weight_gather()
         self.steps += 1
         return norm, lr
+
+    def wait_for_weights(self) -> None:
+        """Finish the gather that --overlap-param-gather has left running after a step.
+
+        A forward pass waits by itself. All else that reads or writes the weights must call this.
+        """
+        self.ddp.wait_for_weights()
 
     def grad_norm(self) -> float:
         """Return the norm of the gradients on all ranks. This is collective."""
@@ -146,7 +155,7 @@ class ShardedOptimizer:
         """Rebuild the model's weights from the master weights. This is collective."""
         for adam in self._adams:
             adam.restore_weights()
-        self.ddp.start_param_sync()
+        self.ddp.start_param_sync(force_sync=True)
 
     def reset_master_weights(self, entries: list[Entry]) -> None:
         """Set the master weights to the model's weights."""
