@@ -161,7 +161,7 @@ def injected(bug, trainer):
     if bug == "reduced twice":
         return patch.object(trainer.actor, "without_reduction", nullcontext)
     if bug == "not rescaled":
-        return patch.object(trainer.actor.ddp, "scale_gradients", _ignore)
+        return patch.object(trainer.actor, "scale_gradients", _ignore)
     return nullcontext()
 
 

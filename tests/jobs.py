@@ -38,6 +38,7 @@ GLM45 = {
     **{"n_shared_experts": 1, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3},
     **{"num_nextn_predict_layers": 1, "vocab_size": 151552, "max_position_embeddings": 131072},
 }
+DEEP = "/4"  # after a family, it names a miniature of four layers
 JOB = (
     "--prompt-data prompts.jsonl --rm-type math --num-rollout 4 "
     "--rollout-batch-size 4 --n-samples-per-prompt 4"
@@ -56,6 +57,9 @@ LLAMA3_ROPE = {
 
 
 def miniature(family):
+    if family.endswith(DEEP):
+        config = read_config(MODELS[family.removesuffix(DEEP)])
+        return ensure_miniature(shrink_config(config, stages=4))
     if family in MODELS:
         return ensure_miniature(
             shrink_config(read_config(MODELS[family]), ways=4 if family == "qwen3_5" else 1)

@@ -43,6 +43,10 @@ LAYOUTS = {
         ),
         "qwen3": f"{jobs.QWEN3} --pipeline-model-parallel-size 2",
         "qwen3-moe-overlap": f"{jobs.QWEN3_MOE} {TP2} {EXPERTS_ON_TWO} {OVERLAP}",
+        "qwen3-virtual-stages": (
+            f"{jobs.QWEN3} --pipeline-model-parallel-size 2 "
+            f"--num-virtual-stages-per-pipeline-rank 2 {OVERLAP}"
+        ),
         "qwen35": f"{QWEN35} {TP4} --sequence-parallel --recompute-granularity full",
         "qwen35-bf16-gradients": f"{QWEN35} {TP4} --no-accumulate-allreduce-grads-in-fp32",
     },

@@ -46,6 +46,11 @@ def with_implied_flags(flags: Flags, shape: ModelShape) -> Flags:
         flags.setdefault("offload_rollout", False)
 
     settings = to_settings(flags)
+    chunk_layers = settings.parallel.num_layers_per_virtual_pipeline_stage
+    if chunk_layers:  # the rules refuse a number that does not divide a stage's layers
+        stage_layers = shape.layers // settings.parallel.pipeline_model_parallel_size
+        chunks = max(1, stage_layers // chunk_layers)
+        flags.setdefault("num_virtual_stages_per_pipeline_rank", chunks)
     if settings.compares_within_groups and settings.has_engines:
         flags.setdefault("n_samples_per_prompt", GROUP_SIZE)
     return flags

@@ -9,7 +9,7 @@ from math import gcd, isqrt
 from rocm_rl.config.settings import MAX_SAMPLES, Settings
 from rocm_rl.models.blocks import ModelBlocks
 from rocm_rl.models.shape import ModelShape
-from rocm_rl.plan.placement import data_parallel_size, gpu_counts, pipeline_stages
+from rocm_rl.plan.placement import data_parallel_size, gpu_counts, stage_sizes
 
 
 def _listed(numbers: list[int]) -> str:
@@ -42,6 +42,30 @@ def _stage_problems(settings: Settings, layers: int) -> Iterator[str]:
     yield problem
 
 
+def _virtual_stage_problems(settings: Settings, shape: ModelShape) -> Iterator[str]:
+    parallel = settings.parallel
+    count = parallel.virtual_stages
+    chunk_layers = parallel.num_layers_per_virtual_pipeline_stage
+    if count == 1 and not chunk_layers:
+        return
+    if parallel.pipeline_model_parallel_size == 1:
+        yield "Virtual pipeline stages need a --pipeline-model-parallel-size above 1."
+        return
+
+    sizes = stage_sizes(settings, shape)
+    if any(size % count for size in sizes):
+        yield (
+            f"{count} virtual stages do not divide the stages' layers ({_listed(sizes)}). "
+            f"--num-virtual-stages-per-pipeline-rank can be {_listed(_divisors(gcd(*sizes)))}."
+        )
+    elif chunk_layers and set(sizes) != {count * chunk_layers}:
+        yield (
+            f"--num-layers-per-virtual-pipeline-stage {chunk_layers} does not cut each stage's "
+            f"layers ({_listed(sizes)}) into {count} chunks. "
+            "Give only --num-virtual-stages-per-pipeline-rank."
+        )
+
+
 def megatron_split_problems(
     settings: Settings, shape: ModelShape, check_stages: bool = True
 ) -> Iterator[str]:
@@ -58,6 +82,7 @@ def megatron_split_problems(
         )
     if check_stages:
         yield from _stage_problems(settings, shape.layers)
+        yield from _virtual_stage_problems(settings, shape)
 
     ep = parallel.expert_model_parallel_size
     if not shape.experts:
@@ -79,8 +104,8 @@ def trainer_split_problems(settings: Settings, shape: ModelShape) -> Iterator[st
     parallel = settings.parallel
     layers = settings.layers
     if layers.recompute_granularity == "full" and layers.recompute_method == "uniform":
-        stage_sizes = [len(stage) for stage in pipeline_stages(settings, shape)]
-        valid_counts = _divisors(gcd(*stage_sizes))
+        chunk_sizes = [size // parallel.virtual_stages for size in stage_sizes(settings, shape)]
+        valid_counts = _divisors(gcd(*chunk_sizes)) or [1]
         if layers.recompute_num_layers not in valid_counts:
             yield (
                 "--recompute-num-layers must divide each stage's layers. "

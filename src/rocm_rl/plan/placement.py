@@ -1,7 +1,8 @@
 """Count the GPUs of the trainer and of the engines, and decide where each of them runs."""
 
 import math
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import chain, pairwise
 
 from rocm_rl.config.errors import RunError, UsageError
 from rocm_rl.config.settings import Settings
@@ -104,8 +105,29 @@ def data_parallel_size(settings: Settings, trainer_gpus: int) -> int:
     return max(1, trainer_gpus // settings.parallel.model_ranks)
 
 
-def pipeline_stages(settings: Settings, shape: ModelShape) -> list[range]:
+def pipeline_stages(settings: Settings, shape: ModelShape) -> list[Sequence[int]]:
     """Return the layers of each pipeline stage."""
+    if settings.parallel.virtual_stages == 1:
+        return list(_consecutive_stages(settings, shape))
+    return [tuple(chain(*chunks)) for chunks in virtual_stages(settings, shape)]
+
+
+def virtual_stages(settings: Settings, shape: ModelShape) -> list[list[range]]:
+    """Return each stage's chunks of layers. A sample passes all stages once for each chunk."""
+    count = settings.parallel.virtual_stages
+    lap_starts = [lap * shape.layers // count for lap in range(count)]
+    return [
+        [range(first + stage.start // count, first + stage.stop // count) for first in lap_starts]
+        for stage in _consecutive_stages(settings, shape)
+    ]
+
+
+def stage_sizes(settings: Settings, shape: ModelShape) -> list[int]:
+    """Return the number of layers on each pipeline stage."""
+    return [len(stage) for stage in _consecutive_stages(settings, shape)]
+
+
+def _consecutive_stages(settings: Settings, shape: ModelShape) -> list[range]:
     pp = settings.parallel.pipeline_model_parallel_size
     last_stage_layers = settings.parallel.decoder_last_pipeline_num_layers or shape.layers // pp
     earlier_layers = shape.layers - last_stage_layers

@@ -45,6 +45,7 @@ FULL_SCALE_FLAGS = (
     "ref_load",
     *ROPE_FLAGS,
     "decoder_last_pipeline_num_layers",
+    "num_layers_per_virtual_pipeline_stage",
     "rollout_max_prompt_len",
     "eval_max_response_len",
     "eval_prompt_prefix",
@@ -104,7 +105,7 @@ def _miniature_config(settings: Settings, config: Config) -> Config:
     miniature = shrink_config(
         config,
         lcm(parallel.tensor_model_parallel_size, engine_tp),
-        parallel.pipeline_model_parallel_size,
+        parallel.pipeline_model_parallel_size * parallel.virtual_stages,
         parallel.expert_model_parallel_size,
         engine_tp,
     )

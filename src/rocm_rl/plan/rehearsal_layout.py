@@ -141,7 +141,7 @@ def _fewer_ranks(settings: Settings, host: Host) -> Flags:
     engine_tp = gcd(job_engine_tp, ranks) if host.gpu else 1
     max_engines = 2 if host.gpu or host.cores >= 4 else 1
     engines = min(rollout_gpus // job_engine_tp, ranks // engine_tp, max_engines)
-    return {
+    flags: Flags = {
         "tensor_model_parallel_size": tp,
         "pipeline_model_parallel_size": pp,
         "context_parallel_size": cp,
@@ -154,6 +154,9 @@ def _fewer_ranks(settings: Settings, host: Host) -> Flags:
         "resource": {},
         **_fewer_eval_ranks(settings, host),
     }
+    if pp == 1 and parallel.virtual_stages > 1:
+        flags["num_virtual_stages_per_pipeline_rank"] = 1
+    return flags
 
 
 def _fewer_eval_ranks(settings: Settings, host: Host) -> Flags:

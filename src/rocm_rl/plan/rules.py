@@ -19,7 +19,7 @@ from rocm_rl.plan.parallel_rules import (
     megatron_split_problems,
     trainer_split_problems,
 )
-from rocm_rl.plan.placement import pipeline_stages
+from rocm_rl.plan.placement import virtual_stages
 from rocm_rl.plan.unused_flags import unread_flag_problems
 
 
@@ -119,7 +119,8 @@ def _lora_problems(settings: Settings, shape: ModelShape) -> Iterator[str]:
     if not settings.lora.lora_rank:
         return
     adapted_layers = {module.layer for module in adapted_projections(shape, settings.lora)}
-    if any(adapted_layers.isdisjoint(stage) for stage in pipeline_stages(settings, shape)):
+    chunks = [chunk for stage in virtual_stages(settings, shape) for chunk in stage]
+    if any(adapted_layers.isdisjoint(chunk) for chunk in chunks):
         yield (
             "--target-modules leaves a pipeline stage with no adapter. Adapt a layer of each stage."
         )
@@ -144,8 +145,11 @@ def _teacher_layout_problems(
     if any(size % tp for size in (teacher.heads, teacher.kv_heads, teacher.ffn, teacher.vocab)):
         yield f"TP {tp} does not divide its heads, MLP width or vocabulary."
 
+    # The teacher has as many virtual stages as the student, whatever their size.
+    changes: dict[str, int | None] = {"num_layers_per_virtual_pipeline_stage": None}
     if not teacher.experts:  # a dense teacher ignores the student's expert parallelism
-        parallel = settings.parallel.model_copy(update={"expert_model_parallel_size": 1})
-        settings = settings.model_copy(update={"parallel": parallel})
+        changes["expert_model_parallel_size"] = 1
+    parallel = settings.parallel.model_copy(update=changes)
+    settings = settings.model_copy(update={"parallel": parallel})
     yield from megatron_split_problems(settings, teacher)
     yield from trainer_split_problems(settings, teacher)

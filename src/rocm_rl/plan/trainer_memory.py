@@ -111,7 +111,7 @@ def layer_pass_bytes(settings: Settings, shape: ModelShape, tokens: int) -> int:
 class _Layers:
     """Consecutive layers of a model, with their sums."""
 
-    def __init__(self, shape: ModelShape, indices: range, with_mtp: bool) -> None:
+    def __init__(self, shape: ModelShape, indices: Sequence[int], with_mtp: bool) -> None:
         blocks = ModelBlocks(shape)
         self.specs = [blocks.layer(index) for index in indices]
         if with_mtp:
@@ -257,15 +257,26 @@ class _StageMemory:
         if recompute.recompute_granularity != "full":
             return 0
         if recompute.recompute_method == "block":
-            return min(len(self.stage.layers.specs), recompute.recompute_num_layers)
+            # So many layers of each virtual stage.
+            layers = recompute.recompute_num_layers * self.settings.parallel.virtual_stages
+            return min(len(self.stage.layers.specs), layers)
         return len(self.stage.layers.specs)
 
     def _activations(self) -> float:
         recomputed = self._recomputed_layers()
         per_token = recomputed * self.hidden_on_rank + sum(self.saved_by_layer[recomputed:])
-        # The micro-batches whose backward pass is still to come.
-        in_flight = self.stage.stage_count - self.index
-        return in_flight * per_token * self.tokens * self.dtype_bytes
+        return self._micro_batches_in_flight() * per_token * self.tokens * self.dtype_bytes
+
+    def _micro_batches_in_flight(self) -> float:
+        """Return the most micro-batches whose backward pass is still to come."""
+        stages = self.stage.stage_count
+        later_stages = stages - 1 - self.index
+        chunks = self.settings.parallel.virtual_stages
+        if chunks == 1:
+            return later_stages + 1
+        # Megatron's interleaved schedule runs so many chunks before its steady phase.
+        warm_up = 2 * later_stages + (chunks - 1) * stages
+        return (warm_up + 1) / chunks
 
     def _backward_workspace(self) -> float:
         """Return the peak of one layer's backward pass."""

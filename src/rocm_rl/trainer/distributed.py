@@ -84,6 +84,7 @@ def init_model_parallel(parallel: ParallelSettings) -> None:
     parallel_state.initialize_model_parallel(
         parallel.tensor_model_parallel_size,
         parallel.pipeline_model_parallel_size,
+        virtual_pipeline_model_parallel_size=parallel.megatron_virtual_stages,
         context_parallel_size=parallel.context_parallel_size,
         expert_model_parallel_size=parallel.expert_model_parallel_size,
         expert_tensor_parallel_size=parallel.expert_tp_size,

@@ -9,12 +9,23 @@ from torch import Tensor
 
 from rocm_rl.trainer.microbatch import MicroBatch, TokenLayout
 from rocm_rl.trainer.model.routing import RoutingReplay
-from rocm_rl.trainer.record import MicroBatches, TrainingRecord
+from rocm_rl.trainer.record import MicroBatches
 
 Result = TypeVar("Result")
 # It takes a micro-batch, its final hidden states and the rotary table.
 # It returns the loss, and a result for the caller.
 LastStage = Callable[[MicroBatch, Tensor, Tensor | None], tuple[Tensor, Result]]
+
+
+def _pad_to_multiple(batches: MicroBatches, multiple: int) -> MicroBatches:
+    """Add micro-batches of the shortest sample, until their number is divisible by `multiple`.
+
+    The interleaved schedule needs that. Their loss is multiplied by zero.
+    """
+    records = [record for batch in batches for record in batch]
+    shortest = min(records, key=lambda record: len(record.tokens))
+    num_missing = -len(batches) % multiple
+    return batches + [[shortest]] * num_missing
 
 
 class ForwardBackward:
@@ -27,36 +38,44 @@ class ForwardBackward:
 
     def run(
         self,
-        model: Any,
+        chunks: list[Any],
         batches: MicroBatches,
         last_stage: LastStage[Result],
         replay_routing: bool = True,
     ) -> list[Result]:
         """Return the result of each micro-batch. Earlier pipeline stages return an empty list."""
 
-        def forward_step(queue: Iterator[list[TrainingRecord]], model: Any) -> tuple[Tensor, Any]:
-            batch = MicroBatch(next(queue), self.layout)
+        padded = batches
+        if len(chunks) > 1:
+            padded = _pad_to_multiple(batches, chunks[0].config.pipeline_model_parallel_size)
+
+        def forward_step(numbers: Iterator[int], model: Any) -> tuple[Tensor, Any]:
+            number = next(numbers)
+            batch = MicroBatch(padded[number], self.layout)
             self.micro_batches_run += 1
-            self.routing.start_micro_batch(batch if replay_routing else None)
+            self.routing.start_micro_batch(number, batch if replay_routing else None)
             hidden, rotary = model(
                 batch.input_ids, batch.positions, None, packed_seq_params=batch.packing
             )
 
             def loss_func(hidden: Tensor) -> tuple[Tensor, Tensor, Result]:
                 loss, result = last_stage(batch, hidden, rotary)
+                if number >= len(batches):
+                    loss = loss * 0
                 num_tokens = torch.tensor(0, dtype=torch.int)  # tokens carry their own weights
                 return loss, num_tokens, result
 
             return hidden, loss_func
 
-        self.routing.start_pass()
+        self.routing.start_pass(len(batches))
         schedule = get_forward_backward_func()
-        return schedule(
+        results = schedule(
             forward_step_func=forward_step,
-            data_iterator=iter(batches),
-            model=[model],
-            num_microbatches=len(batches),
+            data_iterator=[iter(range(len(padded))) for _ in chunks],
+            model=chunks,
+            num_microbatches=len(padded),
             seq_length=1,  # with variable lengths, stages tell each other their shapes
             micro_batch_size=1,
             forward_only=not torch.is_grad_enabled(),
         )
+        return results[: len(batches)]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from rocm_rl.trainer.microbatch import MicroBatch
+from rocm_rl.trainer.model.gpt import decoder_layers
 from rocm_rl.trainer.model.routing import sequence_parallel_slice
 from rocm_rl.trainer.protocol import Gradients, ModuleOutputs
 from rocm_rl.trainer.record import MicroBatches, TrainingRecord
@@ -62,7 +63,7 @@ class MegatronInspector:
     def perturb_rounding(self, enabled: bool) -> None:
         if self._rounding_hook:
             self._rounding_hook.remove()
-        embedding = getattr(self.actor.model, "embedding", None)  # only the first stage has one
+        embedding = getattr(self.actor.chunks[0], "embedding", None)  # only the first stage has one
         if enabled and embedding:
             self._rounding_hook = embedding.register_forward_hook(_add_rounding_noise)
 
@@ -130,7 +131,7 @@ class MegatronInspector:
     def outputs(self, record: TrainingRecord) -> ModuleOutputs:
         outputs: ModuleOutputs = {}
         all_positions = MicroBatch([record], self.trainer.layout).token_numbers()
-        tp_rank = self.actor.model.pg_collection.tp.rank()
+        tp_rank = self.actor.last_chunk.pg_collection.tp.rank()
 
         def save_output(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
             if isinstance(output, tuple):
@@ -150,15 +151,15 @@ class MegatronInspector:
         return outputs
 
     def _traced_modules(self) -> dict[str, nn.Module]:
-        model = self.actor.model
+        chunks = self.actor.chunks
         candidates = {
-            "embedding": getattr(model, "embedding", None),
-            "final norm": model.decoder.final_layernorm,
+            "embedding": getattr(chunks[0], "embedding", None),
+            "final norm": chunks[-1].decoder.final_layernorm,
         }
-        for layer in model.decoder.layers:
+        for index, layer in decoder_layers(chunks).items():
             modules = dict(layer.named_modules())
             for path, name in TRACED_MODULES.items():
-                candidates[f"layer {layer.layer_number - 1} {name}"] = modules.get(path)
+                candidates[f"layer {index} {name}"] = modules.get(path)
         return {
             name: module
             for name, module in candidates.items()

@@ -6,7 +6,7 @@ a loss, an optimizer and a checkpointer. All roles share the ranks and the paral
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +30,27 @@ from rocm_rl.trainer.weights.hf_folder import HfFolder
 from rocm_rl.trainer.weights.shards import Gatherer, all_shards, entries_of
 
 
+def _build_chunks(settings: Settings, family: Family, trained: bool) -> list[LanguageModel]:
+    count = settings.parallel.virtual_stages
+    if count == 1:
+        return [build_model(settings, family, trained, None)]
+    return [build_model(settings, family, trained, vp_stage) for vp_stage in range(count)]
+
+
 class ModelRole(ABC):
     """A model that the trainer can score tokens with."""
 
-    model: LanguageModel
+    chunks: list[LanguageModel]  # this rank's part of the model: one for each virtual stage
+
+    @property
+    def last_chunk(self) -> LanguageModel:
+        """Return the chunk that has the output head, if this rank is the last pipeline stage."""
+        return self.chunks[-1]
 
     @contextmanager
-    def scoring(self) -> Iterator[LanguageModel]:
-        """Yield the model, ready for forward passes that train nothing."""
-        yield self.model.eval()
+    def scoring(self) -> Iterator[list[LanguageModel]]:
+        """Yield the chunks, ready for forward passes that train nothing."""
+        yield [chunk.eval() for chunk in self.chunks]
 
     @abstractmethod
     def frozen_parameters(self) -> list[Tensor]:
@@ -50,24 +62,24 @@ class FrozenRole(ModelRole):
 
     def __init__(self, settings: Settings, shape: ModelShape, hf_weights: HfFolder) -> None:
         family = Family(shape, hf_weights)
-        self.model = build_model(settings, family, trained=False).eval()
-        load_weights(all_shards(entries_of(self.model)), family.rules(mtp=False), hf_weights)
+        self.chunks = _build_chunks(settings, family, trained=False)
+        load_weights(all_shards(entries_of(self.chunks)), family.rules(mtp=False), hf_weights)
 
     def frozen_parameters(self) -> list[Tensor]:
-        return list(self.model.parameters())
+        return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
 
 
 class LoraBaseRole(ModelRole):
     """The reference model of a LoRA job, which is the actor with its adapters disabled."""
 
-    def __init__(self, model: LanguageModel, adapters: Adapters) -> None:
-        self.model = model
+    def __init__(self, chunks: list[LanguageModel], adapters: Adapters) -> None:
+        self.chunks = chunks
         self._adapters = adapters
 
     @contextmanager
-    def scoring(self) -> Iterator[LanguageModel]:
-        with self._adapters.disabled():
-            yield self.model.eval()
+    def scoring(self) -> Iterator[list[LanguageModel]]:
+        with self._adapters.disabled(), super().scoring() as chunks:
+            yield chunks
 
     def frozen_parameters(self) -> list[Tensor]:
         return []  # they belong to the actor
@@ -94,21 +106,21 @@ class TrainedRole(ModelRole):
         # `rules` converts what is trained. In a LoRA job the adapters' rules take its place below.
         self.rules = family.rules(settings.algorithm.enable_mtp_training)
         self.untrained_names = untrained_names(shape, self.rules, hf_weights)
-        self.model = build_model(settings, family, trained=True)
-        load_weights(all_shards(entries_of(self.model)), self.rules, hf_weights)
+        self.chunks = _build_chunks(settings, family, trained=True)
+        load_weights(all_shards(entries_of(self.chunks)), self.rules, hf_weights)
 
         self.adapters: Adapters | None = None
         if settings.lora.lora_rank:
             self.adapters = self._add_adapters()
             self.rules = self.adapters.rules
 
-        self.ddp = self._wrap_in_ddp()
+        self.ddp_chunks = [self._wrap_in_ddp(chunk) for chunk in self.chunks]
         # DDP has moved the parameters into its buffers, so only now will views of them stay valid.
-        self.entries = self.adapters.entries() if self.adapters else entries_of(self.model)
+        self.entries = self.adapters.entries() if self.adapters else entries_of(self.chunks)
         self.shards = all_shards(self.entries)
         self.gatherer = Gatherer(self.shards, device)
         self.optimizer = ShardedOptimizer(
-            self.ddp,
+            self.ddp_chunks,
             settings.optimizer,
             total_steps=settings.num_rollouts * settings.steps_per_rollout,
             disk_folder=offload_folder(settings),
@@ -117,32 +129,40 @@ class TrainedRole(ModelRole):
 
     def _add_adapters(self) -> Adapters:
         lora = self.settings.lora
-        adapters = Adapters(self.model, self.shape, lora, self.rules, self.hf_weights)
+        adapters = Adapters(self.chunks, self.shape, lora, self.rules, self.hf_weights)
         if lora.lora_adapter_path:
             adapters.load(read_adapter(Path(lora.lora_adapter_path), self.shape, adapters.rules))
         else:
             adapters.load(random_adapter(self.shape, lora, self.settings.layers.seed))
         return adapters
 
-    def _wrap_in_ddp(self) -> DataParallel:
-        self.model.config.finalize_model_grads_func = self._finalize_gradients
-        self.model.config.no_sync_func = self._before_last_micro_batch
-        return DataParallel(self.model, self.settings.layers)
+    def _wrap_in_ddp(self, chunk: LanguageModel) -> DataParallel:
+        chunk.config.finalize_model_grads_func = self._finalize_gradients
+        chunk.config.no_sync_func = self._before_last_micro_batch
+        return DataParallel(chunk, self.settings.layers)
 
     @contextmanager
-    def _before_last_micro_batch(self) -> Iterator[None]:
-        """Keep --overlap-grad-reduce from starting. `without_reduction` does so for all passes."""
+    def _no_sync(self) -> Iterator[None]:
+        """Keep --overlap-grad-reduce from starting a reduction."""
         with ExitStack() as stack:
-            if self._reduces_gradients:
-                stack.enter_context(self.ddp.no_sync())
+            for ddp in self.ddp_chunks:
+                stack.enter_context(ddp.no_sync())
             yield
+
+    def _before_last_micro_batch(self) -> AbstractContextManager[None]:
+        # Inside `without_reduction`, the end of a second `_no_sync` would end the first too.
+        return self._no_sync() if self._reduces_gradients else nullcontext()
+
+    def scale_gradients(self, scale: float) -> None:
+        for ddp in self.ddp_chunks:
+            ddp.scale_gradients(scale)
 
     @contextmanager
     def without_reduction(self) -> Iterator[None]:
         """Leave each rank its own gradients. A second reduction would count them twice."""
         self._reduces_gradients = False
         try:
-            with self.ddp.no_sync():
+            with self._no_sync():
                 yield
         finally:
             self._reduces_gradients = True
@@ -154,7 +174,8 @@ class TrainedRole(ModelRole):
         finalize_model_grads(model, **options)
         # Only now is no reduction under way. Tensor-parallel ranks own the same span of a buffer.
         if self.adapters:
-            self.adapters.sum_gradients(self.ddp)
+            for ddp in self.ddp_chunks:
+                self.adapters.sum_gradients(ddp)
 
     def replace_weights(self, folder: Path) -> None:
         """Load a Hugging Face folder, or in a LoRA job a PEFT one, and reset the master weights."""
@@ -170,7 +191,10 @@ class TrainedRole(ModelRole):
         return self.adapters.frozen_parameters if self.adapters else []
 
     def _ddp_buffers(self) -> list[Any]:
-        return [*self.ddp.buffers, *self.ddp.expert_parallel_buffers]
+        buffers = []
+        for ddp in self.ddp_chunks:
+            buffers += ddp.buffers + ddp.expert_parallel_buffers
+        return buffers
 
     def offload_optimizer(self, offloader: Offloader) -> None:
         """Free the gradients, and offload the optimizer's state if it is on the GPU."""

@@ -23,6 +23,7 @@ from rocm_rl.trainer.last_stage import ActorLoss, MicroBatchResult, score_tokens
 from rocm_rl.trainer.microbatch import TokenLayout
 from rocm_rl.trainer.model.attention import FusedSelfAttention
 from rocm_rl.trainer.model.attention_log import AttentionLog
+from rocm_rl.trainer.model.gpt import decoder_layers
 from rocm_rl.trainer.model.permute_fusion import check_permute_fusion
 from rocm_rl.trainer.model.routing import RoutingReplay
 from rocm_rl.trainer.model_role import FrozenRole, LoraBaseRole, ModelRole, TrainedRole
@@ -65,7 +66,7 @@ class MegatronTrainer:
         self.actor = TrainedRole(settings, shape, HfFolder(weights), actor_loss, device)
         self.roles: dict[RoleName, ModelRole] = {"actor": self.actor}
         if self.actor.adapters:
-            self.roles["reference"] = LoraBaseRole(self.actor.model, self.actor.adapters)
+            self.roles["reference"] = LoraBaseRole(self.actor.chunks, self.actor.adapters)
         elif needs_reference(settings):
             self.roles["reference"] = FrozenRole(settings, shape, self.actor.hf_weights)
         if teacher:
@@ -73,7 +74,7 @@ class MegatronTrainer:
             teacher_shape = shape_of(read_config(str(teacher)))
             self.roles["teacher"] = FrozenRole(settings, teacher_shape, teacher_weights)
 
-        groups = self.actor.model.pg_collection
+        groups = self.actor.last_chunk.pg_collection
         self.layout = TokenLayout(
             packed=settings.batching.qkv_format == "thd",
             tp=groups.tp.size(),
@@ -82,7 +83,7 @@ class MegatronTrainer:
             device=device,
             shares_prompts=self._can_share_prompts(),
         )
-        self.routing = RoutingReplay(self.actor.model, shape)
+        self.routing = RoutingReplay(self.actor.chunks, shape)
         self.checkpointer = self.actor.checkpointer
         self.inspector = MegatronInspector(self)
         self._passes = ForwardBackward(self.layout, self.routing)
@@ -90,7 +91,7 @@ class MegatronTrainer:
         self._attention_log = AttentionLog()
         self._earlier: _EarlierPasses | None = None  # None unless gradients await a step
         # Results exist on the last pipeline stage, and are the same on its tensor-parallel ranks.
-        self._returns_results = self.actor.model.post_process and groups.tp.rank() == 0
+        self._returns_results = self.actor.last_chunk.post_process and groups.tp.rank() == 0
 
     def _can_share_prompts(self) -> bool:
         """Return whether samples may share one copy of a prompt. All ranks get the same answer."""
@@ -105,7 +106,7 @@ class MegatronTrainer:
 
         attentions = []
         for role in self.roles.values():
-            attentions += [layer.self_attention for layer in role.model.decoder.layers]
+            attentions += [layer.self_attention for layer in decoder_layers(role.chunks).values()]
         supported_here = all(
             isinstance(attention, FusedSelfAttention) and attention.can_share_prompts()
             for attention in attentions
@@ -129,9 +130,9 @@ class MegatronTrainer:
         self, batches: MicroBatches, role: RoleName = "actor", before_step: bool = False
     ) -> Scores:
         record_routing = before_step and self.settings.algorithm.use_routing_replay
-        with self.roles[role].scoring() as model, self.routing.recording(record_routing):
-            last_stage = partial(score_tokens, self.settings, model)
-            scores = self._passes.run(model, batches, last_stage, replay_routing=role == "actor")
+        with self.roles[role].scoring() as chunks, self.routing.recording(record_routing):
+            last_stage = partial(score_tokens, self.settings, chunks[-1])
+            scores = self._passes.run(chunks, batches, last_stage, replay_routing=role == "actor")
         if not self._returns_results:
             return []
         return self._split_by_sample(scores, batches)
@@ -139,7 +140,7 @@ class MegatronTrainer:
     def _split_by_sample(self, scores: list[Tensor], batches: MicroBatches) -> Scores:
         """Join the context-parallel ranks' scores, and return them on the first of those ranks."""
         joined = torch.cat(scores, dim=1)
-        dist.all_reduce(joined, group=self.actor.model.pg_collection.cp)
+        dist.all_reduce(joined, group=self.actor.last_chunk.pg_collection.cp)
         if self.layout.cp_rank != 0:
             return []
         lengths = [record.response_length for batch in batches for record in batch]
@@ -185,7 +186,7 @@ class MegatronTrainer:
         return metrics, self._split_by_sample(scores, batches)
 
     def _scale_accumulated(self, earlier: _EarlierPasses, scale: float) -> None:
-        self.actor.ddp.scale_gradients(scale)
+        self.actor.scale_gradients(scale)
         for sums in earlier.sums:
             for name in sums:
                 sums[name] = sums[name] * scale
@@ -202,18 +203,19 @@ class MegatronTrainer:
     def backward(self, batches: MicroBatches) -> list[MicroBatchResult]:
         """Run forward and backward passes. The gradients stay in Megatron's buffers."""
         actor = self.actor
-        actor.ddp.train()
-        if not self._earlier:
-            actor.ddp.zero_grad_buffer()
-        return self._passes.run(actor.ddp, batches, partial(actor.loss, actor.model))
+        for ddp in actor.ddp_chunks:
+            ddp.train()
+            if not self._earlier:
+                ddp.zero_grad_buffer()
+        return self._passes.run(actor.ddp_chunks, batches, partial(actor.loss, actor.last_chunk))
 
     @torch.no_grad()
     def _forward_only(self, batches: MicroBatches) -> list[MicroBatchResult]:
         """Run the samples that have no gradient, so that the metrics cover the whole step."""
         if not batches:
             return []
-        with self.actor.scoring() as model:
-            return self._passes.run(model, batches, partial(self.actor.loss, model))
+        with self.actor.scoring() as chunks:
+            return self._passes.run(chunks, batches, partial(self.actor.loss, chunks[-1]))
 
     def _require_finite_loss(self, results: list[MicroBatchResult]) -> None:
         loss = torch.zeros((), device=self.device)
@@ -245,9 +247,10 @@ class MegatronTrainer:
     def _largest_gradients(self) -> Metrics:
         """Return the largest gradient outside the MTP layer, and the largest inside it."""
         largest = torch.zeros(2, device=self.device)
-        for name, parameter in self.actor.model.named_parameters():
-            index = 1 if name.startswith("mtp.") else 0
-            largest[index] = largest[index].maximum(parameter.main_grad.abs().max())
+        for chunk in self.actor.chunks:
+            for name, parameter in chunk.named_parameters():
+                index = 1 if name.startswith("mtp.") else 0
+                largest[index] = largest[index].maximum(parameter.main_grad.abs().max())
         dist.all_reduce(largest, dist.ReduceOp.MAX)
         outside_mtp, in_mtp = largest.tolist()
         return {"max_grad_outside_mtp": outside_mtp, "max_grad_in_mtp": in_mtp}

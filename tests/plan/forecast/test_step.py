@@ -219,3 +219,14 @@ def test_every_layout_that_can_be_placed_has_a_finite_forecast():
         assert min(evaluation.forecast.parts.values()) >= 0, more
         checked += 1
     assert checked > 200
+
+
+def test_virtual_stages_divide_the_bubble():
+    def seconds(more):
+        _, times = trainer_on_free_links(f"--pipeline-model-parallel-size 4 {more}")
+        times.micro_batches = 8
+        return times._pipeline(layer=1, head=0)
+
+    # Each of 8 micro-batches takes 9 seconds on a stage, and the bubble is that of 3 more.
+    assert seconds("") == pytest.approx(72 + 27)
+    assert seconds("--num-virtual-stages-per-pipeline-rank 3") == pytest.approx(72 + 27 / 3)

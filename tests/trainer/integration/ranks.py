@@ -173,7 +173,8 @@ def _step(trainer, run, step, case):
             samples[index].ref_log_probs = log_probs
 
     if case.rerouted:
-        _reroute(trainer.actor.model, step)
+        for chunk in trainer.actor.chunks:
+            _reroute(chunk, step)
     if case.drifted:
         _drift(samples)
     weights = mean_weights(samples, settings.algorithm.calculate_per_token_loss)
@@ -212,9 +213,10 @@ def _watch_overlap(actor):
             counts["gathers"] += 1
             group.param_gather_handle = _LateGather(group)
 
-    for group in actor.ddp.bucket_groups + actor.ddp.expert_parallel_bucket_groups:
-        group.start_grad_sync = partial(reduce, group.start_grad_sync)
-        group.start_param_sync = partial(gather, group.start_param_sync, group)
+    for ddp in actor.ddp_chunks:
+        for group in ddp.bucket_groups + ddp.expert_parallel_bucket_groups:
+            group.start_grad_sync = partial(reduce, group.start_grad_sync)
+            group.start_param_sync = partial(gather, group.start_param_sync, group)
     return counts
 
 
@@ -242,7 +244,7 @@ def _run(case, run):
         "tokens": [],
         "roles": {name: type(role).__name__ for name, role in trainer.roles.items()},
     }
-    actor.model.register_forward_pre_hook(
+    actor.chunks[0].register_forward_pre_hook(
         lambda _, inputs: result["tokens"].append(inputs[0].numel())
     )
     if run.settings.layers.overlap_grad_reduce:
@@ -272,7 +274,7 @@ def _run(case, run):
             # What is saved must be the state at the call, and not the state after this step.
             _step(trainer, run, 99, Case(case.family))
         checkpointer.wait()
-    result["fusion"] = actor.model.config.gradient_accumulation_fusion
+    result["fusion"] = actor.last_chunk.config.gradient_accumulation_fusion
     return result
 
 
@@ -280,7 +282,8 @@ def _resident_bytes(trainer):
     """Return the size of the weights that are on the device, of all roles."""
     total = 0
     for role in trainer.roles.values():
-        total += sum(weight.untyped_storage().nbytes() for weight in role.model.parameters())
+        for chunk in role.chunks:
+            total += sum(weight.untyped_storage().nbytes() for weight in chunk.parameters())
     return total
 
 

@@ -26,6 +26,9 @@ CASES = {
     "distilled": Case("qwen3", "--use-opd --opd-type megatron --rollout-temperature 0.7"),
     "tp, lora": Case("qwen3", f"{TP} --lora-rank 4 {KL_LOSS} --micro-batch-size 2"),
     "pp, tied embeddings": Case("llama", f"{PP} {PER_TOKEN} --entropy-coef 0.05"),
+    "virtual stages, lora": Case(
+        "qwen3/4", f"{PP} --num-virtual-stages-per-pipeline-rank 2 --lora-rank 4 {KL_LOSS}"
+    ),
     "cp, gspo": Case("qwen3", "--context-parallel-size 2 --advantage-estimator gspo --use-tis"),
     "tp, mtp": Case("mimo", f"{TP} --enable-mtp-training {PER_TOKEN}"),
     "ep, replayed": Case("glm4_moe_lite", f"{EP} {DYNAMIC} --use-routing-replay --score-first"),

@@ -19,6 +19,7 @@ DYNAMIC = "--use-dynamic-batch-size --max-tokens-per-gpu 64 --balance-data"
 UNEVEN = f"{PP} 2 --decoder-last-pipeline-num-layers 1"
 EXPERTS = f"{EP} 2 --expert-tensor-parallel-size 1"
 OVERLAP = "--overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 20000"
+VIRTUAL = f"{PP} 2 --num-virtual-stages-per-pipeline-rank 2"
 COMMON = (
     "--use-kl-loss --kl-loss-coef 0.1 --kl-loss-type k2 --entropy-coef 0.05 --use-tis "
     "--micro-batch-size 2"
@@ -30,6 +31,8 @@ BASE = dict.fromkeys(("qwen3", "qwen3_5", "glm4", "qwen3_moe"), COMMON) | dict.f
 # has almost none. With a smaller epsilon, Adam makes steps of their rounding noise.
 for noisy in ("glm4", "qwen3_5", "qwen3_5_moe"):
     BASE[noisy] += " --adam-eps 1e-6"
+BASE["qwen3/4"] = COMMON
+BASE["glm4_moe_lite/4"] = BASE["glm4_moe_lite"]
 ETP = "--expert-tensor-parallel-size"
 MODES = {
     1: [
@@ -53,6 +56,9 @@ MODES = {
         ("qwen3_moe", f"{CP} 2 {EXPERTS} {RECOMPUTE}"),
         ("glm4_moe", UNEVEN),
         ("qwen3", f"{OVERLAP} {DYNAMIC}"),
+        ("qwen3/4", f"{PP} 2 --num-layers-per-virtual-pipeline-stage 1 {DYNAMIC}"),
+        ("qwen3/4", f"{VIRTUAL} --micro-batch-size 8"),  # one micro-batch, and one that pads
+        ("glm4_moe_lite/4", f"{VIRTUAL} {RECOMPUTE} {DYNAMIC} --use-routing-replay"),
         ("qwen3_5_moe", f"{OVERLAP} {RECOMPUTE} {OFFLOAD}"),
     ],
     4: [
@@ -61,6 +67,8 @@ MODES = {
         ("qwen3_5", f"{TP} 4 --sequence-parallel"),
         ("qwen3_5", f"{SP} {CP} 2"),
         ("glm4_moe_lite", f"{OVERLAP} {SP} {EXPERTS}"),
+        ("qwen3/4", f"{VIRTUAL} {OVERLAP} {DYNAMIC}"),
+        ("glm4_moe_lite/4", f"{VIRTUAL} {OVERLAP} {EXPERTS}"),
     ],
 }
 # The same parts as above, in the other families that have them.
@@ -93,8 +101,8 @@ def grouped_cases(modes):
     }
 
 
-# Under each of these, a job offloads between two steps and saves. Another resumes from that.
-RESUMED = {"overlap": OVERLAP}
+# Under each of these, a job offloads between two steps and saves. One with DP resumes it.
+RESUMED = {"overlap": OVERLAP, "virtual stages": VIRTUAL}
 
 
 def resumed_cases(folder):
@@ -102,9 +110,9 @@ def resumed_cases(folder):
     every = {}
     for name, layout in RESUMED.items():
         save = folder / name
-        every["saved", name] = Case("qwen3", f"{flags} {layout}", range(2), save, offload=True)
+        every["saved", name] = Case("qwen3/4", f"{flags} {layout}", range(2), save, offload=True)
         load = save / "iter_0000001"
-        every["resumed", name] = Case("qwen3", f"{COMMON} {layout}", range(2, 4), load=load)
+        every["resumed", name] = Case("qwen3/4", f"{COMMON} {OVERLAP}", range(2, 4), load=load)
     return every
 
 
@@ -169,7 +177,7 @@ def test_the_collectives_do_overlap(results):
 def test_offloading_and_resuming_change_nothing(results, name):
     resumed = results(2)["resumed", name]
     assert resumed["start_hashes"] == results(2)["saved", name]["end_hashes"]
-    for tensor_name, tensor in results(1)["qwen3", ""]["end"].items():
+    for tensor_name, tensor in results(1)["qwen3/4", ""]["end"].items():
         assert (resumed["end"][tensor_name] - tensor).abs().mean() < 2e-6, tensor_name
 
 

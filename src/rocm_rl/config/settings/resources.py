@@ -22,6 +22,14 @@ class ParallelSettings(Section):
     decoder_last_pipeline_num_layers: PositiveInt | None = flag(
         None, "layers on the last pipeline stage, if the stages cannot all have the same number"
     )
+    num_virtual_stages_per_pipeline_rank: PositiveInt | None = flag(
+        None,
+        "split each stage's layers into this many interleaved chunks, which shortens the "
+        "pipeline's bubble",
+    )
+    num_layers_per_virtual_pipeline_stage: PositiveInt | None = flag(
+        None, "the same, as the layers in a chunk. Needs --pipeline-model-parallel-size"
+    )
     context_parallel_size: PositiveInt = flag(
         1, "context parallelism (CP): the ranks that split each sequence"
     )
@@ -36,6 +44,16 @@ class ParallelSettings(Section):
         "shard norm activations along the sequence. "
         "Required under TP for a model with experts or latent attention",
     )
+
+    @property
+    def virtual_stages(self) -> int:
+        """Return how many chunks of the model a rank holds."""
+        return self.num_virtual_stages_per_pipeline_rank or 1
+
+    @property
+    def megatron_virtual_stages(self) -> int | None:
+        """Return the same as Megatron takes it: None without interleaving."""
+        return self.virtual_stages if self.virtual_stages > 1 else None
 
     @property
     def model_ranks(self) -> int:

@@ -1,6 +1,7 @@
 """Which linear layers of a model get an adapter."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -150,7 +151,7 @@ def adapted_projections(shape: ModelShape, lora: LoraSettings) -> list[Projectio
 
 @lru_cache(maxsize=1024)
 def adapter_parameters(
-    shape: ModelShape, lora: LoraSettings, layers: range | None = None
+    shape: ModelShape, lora: LoraSettings, layers: Sequence[int] | None = None
 ) -> tuple[int, int]:
     """Return the adapter parameters that every rank holds, and those that EP splits.
 

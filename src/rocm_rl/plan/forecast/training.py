@@ -169,20 +169,26 @@ class TrainerTimes:
         if layers.recompute_granularity != "full":
             return 0
         if layers.recompute_method == "block":
-            return min(1, layers.recompute_num_layers / max(self.stage_layers))
+            recomputed = layers.recompute_num_layers * self.settings.parallel.virtual_stages
+            return min(1, recomputed / max(self.stage_layers))
         return 1
 
     def _pipeline(self, layer: float, head: float) -> float:
         """Return the seconds of a step's micro-batches, from those of one layer and of the head."""
         stages = [layers * layer for layers in self.stage_layers]
         stages[-1] += head
+        chunks = self.settings.parallel.virtual_stages
         if self.pp > 1:
             hardware = self.hardware
             rate = hardware.network_rate if self.spans_nodes else hardware.link_rate(2)
             hidden_bytes = self.tokens * self.job.shape.hidden * self.dtype_bytes / self.tp.size
-            stages = [stage + 2 * hidden_bytes / rate for stage in stages]
-        # The first micro-batch passes every stage. The others follow at the slowest one's pace.
-        return sum(stages) + (self.micro_batches - 1) * max(stages)
+            stages = [stage + 2 * chunks * hidden_bytes / rate for stage in stages]
+        micro_batches = self.micro_batches
+        if chunks > 1:  # the trainer pads them to a multiple of the stages
+            micro_batches = math.ceil(micro_batches / self.pp) * self.pp
+        # The slowest stage sets the pace. It is idle while one chunk passes each other stage.
+        bubble = (sum(stages) - max(stages)) / chunks
+        return micro_batches * max(stages) + bubble
 
     def _wait_for_slowest_replica(self) -> float:
         """Return the factor by which the replica with the most tokens exceeds the average one."""

@@ -54,8 +54,10 @@ def _undetached_mtp_input() -> Patch:
 def _double_counted_gradient() -> Patch:
     """Mark replicated weights as tensor-parallel, as Transformer Engine does."""
 
-    def build(settings: Settings, family: Family, trained: bool) -> LanguageModel:
-        model = build_model(settings, family, trained=trained)
+    def build(
+        settings: Settings, family: Family, trained: bool, vp_stage: int | None
+    ) -> LanguageModel:
+        model = build_model(settings, family, trained, vp_stage)
         uses_te = settings.layers.transformer_impl == "transformer_engine"
         # On our own layers the down projections really are split, so a norm is marked instead.
         marked = "_down_proj" if uses_te else "kv_layernorm"

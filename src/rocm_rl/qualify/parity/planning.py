@@ -59,6 +59,8 @@ FIXED_FLAGS = {
 WHOLE_MODEL_PREFIXES = (
     "pipeline_",
     "decoder_last_",
+    "num_virtual_stages",
+    "num_layers_per_virtual",
     "sglang_speculative",
     "enable_mtp",
     "ref_load",

@@ -91,10 +91,14 @@ class MegatronCheckpointer:
         self._weight_shards = all_shards(entries)
         self._optimizer = optimizer
         self._device = device
+        # A job without virtual stages has the same layout as its checkpoints of earlier releases.
+        parallel = {
+            name: value for name, value in settings.parallel if value or "virtual" not in name
+        }
         self._layout = {
             "ranks": dist.get_world_size(),
             "device": device.type,
-            **dict(settings.parallel),
+            **parallel,
         }
         state_types = settings.optimizer.state_types
         self._moments: Moments = {

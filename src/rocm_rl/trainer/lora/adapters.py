@@ -16,6 +16,7 @@ from rocm_rl.models.shape import ModelShape
 from rocm_rl.trainer.lora.adapter import NOT_ADAPTED, Adapter
 from rocm_rl.trainer.lora.names import adapter_key, adapter_rules
 from rocm_rl.trainer.mapping import WeightRule
+from rocm_rl.trainer.model.gpt import decoder_layers
 from rocm_rl.trainer.weights.hf_folder import HfFolder
 from rocm_rl.trainer.weights.shards import entries_of, region, shards_of
 
@@ -32,7 +33,7 @@ class Adapters:
 
     def __init__(
         self,
-        model: Any,
+        chunks: list[Any],
         shape: ModelShape,
         lora: LoraSettings,
         base_rules: list[WeightRule],
@@ -43,18 +44,25 @@ class Adapters:
         self._lora = lora
         self._base_weights = base_weights
         self._base_rule_of = {key: rule for rule in base_rules for key in rule.keys}
-        self._config = model.config
-        self._groups = model.pg_collection
+        self._config = chunks[0].config
+        self._groups = chunks[0].pg_collection
 
-        model.requires_grad_(False)
-        self.frozen_parameters: list[Tensor] = list(model.parameters())
-        if model.pre_process:
-            model.embedding.register_forward_hook(_require_grad)
-
-        entry_of = {entry.data: entry for entry in entries_of(model)}
-        layers = {layer.layer_number - 1: layer for layer in model.decoder.layers}
+        self.frozen_parameters: list[Tensor] = []
         self._adapters: list[Adapter] = []
-        for projection in adapted_projections(shape, lora):
+        for chunk in chunks:
+            chunk.requires_grad_(False)
+            self.frozen_parameters += chunk.parameters()
+            self._adapters += self._adapt(chunk)
+
+    def _adapt(self, chunk: Any) -> list[Adapter]:
+        """Add adapters to the layers of one chunk of the model, and return them."""
+        if chunk.pre_process:
+            chunk.embedding.register_forward_hook(_require_grad)
+
+        entry_of = {entry.data: entry for entry in entries_of([chunk])}
+        layers = decoder_layers([chunk])
+        adapters = []
+        for projection in adapted_projections(self._shape, self._lora):
             if projection.layer not in layers:
                 continue  # it is on another pipeline stage
             linear = layers[projection.layer].get_submodule(projection.module)
@@ -64,8 +72,9 @@ class Adapters:
                 adapter = self._dense_adapter(projection, shards_of(entry_of[linear.weight]))
             # It must run before any hook that moves tokens.
             linear.register_forward_hook(adapter.hook, prepend=True)
-            self._adapters.append(adapter)
-        model.adapters = nn.ModuleList(self._adapters).cuda()
+            adapters.append(adapter)
+        chunk.adapters = nn.ModuleList(adapters).cuda()
+        return adapters
 
     def _dense_adapter(self, projection: Projection, shards: list[ShardedTensor]) -> Adapter:
         """Return the adapter of a layer whose weight has these shards on this rank."""

@@ -68,10 +68,15 @@ def _architecture_fields(shape: ModelShape) -> dict[str, Any]:
 
 def _parallel_fields(settings: Settings, shape: ModelShape) -> dict[str, Any]:
     parallel = settings.parallel
+    is_interleaved = parallel.virtual_stages > 1
     return {
         "tensor_model_parallel_size": parallel.tensor_model_parallel_size,
         "pipeline_model_parallel_size": parallel.pipeline_model_parallel_size,
         "num_layers_in_last_pipeline_stage": parallel.decoder_last_pipeline_num_layers,
+        "virtual_pipeline_model_parallel_size": parallel.megatron_virtual_stages,
+        # With two stages, a batch of sends would mix up activations and gradients.
+        "batch_p2p_comm": not is_interleaved,
+        "overlap_p2p_comm": is_interleaved,
         "context_parallel_size": parallel.context_parallel_size,
         "expert_model_parallel_size": parallel.expert_model_parallel_size if shape.experts else 1,
         "expert_tensor_parallel_size": parallel.expert_tp_size,

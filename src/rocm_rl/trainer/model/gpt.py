@@ -112,8 +112,18 @@ def _spec_provider(settings: Settings) -> Any:
     return provider
 
 
-def build_model(settings: Settings, family: Family, trained: bool) -> LanguageModel:
-    """Return the model with its weights unset. A reference model or a teacher is not `trained`."""
+def decoder_layers(chunks: list[LanguageModel]) -> dict[int, Any]:
+    """Return this rank's layers, by their index in the whole model."""
+    return {layer.layer_number - 1: layer for chunk in chunks for layer in chunk.decoder.layers}
+
+
+def build_model(
+    settings: Settings, family: Family, trained: bool, vp_stage: int | None = None
+) -> LanguageModel:
+    """Return this rank's part of the model, or one virtual stage of it, with its weights unset.
+
+    A reference model or a teacher is not `trained`.
+    """
     shape = family.shape
     config = megatron_config(settings, family, trained)
     provider = _spec_provider(settings)
@@ -121,21 +131,23 @@ def build_model(settings: Settings, family: Family, trained: bool) -> LanguageMo
     for kernel in ("FLASH", "FUSED", "UNFUSED"):
         os.environ.pop(f"NVTE_{kernel}_ATTN", None)
 
-    first_layer = get_transformer_layer_offset(config)
-    layer_indices = range(first_layer, first_layer + get_num_layers_to_build(config))
+    first_layer = get_transformer_layer_offset(config, vp_stage)
+    layer_indices = range(first_layer, first_layer + get_num_layers_to_build(config, vp_stage))
     layer_specs = [family.layer_spec(index, provider, config) for index in layer_indices]
     mtp_block_spec = None
     if config.mtp_num_layers:
         mtp_layer_spec = family.layer_spec(shape.layers, provider, config)
-        mtp_block_spec = get_gpt_mtp_block_spec_for_backend(config, mtp_layer_spec, provider)
+        mtp_block_spec = get_gpt_mtp_block_spec_for_backend(
+            config, mtp_layer_spec, provider, vp_stage
+        )
 
     model = LanguageModel(
         config,
         TransformerBlockSubmodules(layer_specs, provider.layer_norm()),
         vocab_size=shape.vocab,
         max_sequence_length=shape.max_positions,
-        pre_process=parallel_state.is_pipeline_first_stage(),
-        post_process=parallel_state.is_pipeline_last_stage(),
+        pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
+        post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
         share_embeddings_and_output_weights=shape.tied,
         position_embedding_type="rope",
         rotary_percent=shape.rotary_percent,
@@ -143,6 +155,7 @@ def build_model(settings: Settings, family: Family, trained: bool) -> LanguageMo
         rope_scaling=shape.rope["rope_type"] == "llama3",
         rope_scaling_factor=shape.rope.get("factor", 1.0),
         mtp_block_spec=mtp_block_spec,
+        vp_stage=vp_stage,
     )
     if not shape.latent:  # latent attention has its own rotary embedding, which is never scaled
         rotary = model.rotary_pos_emb

@@ -17,6 +17,7 @@ from torch import Tensor
 from rocm_rl.config.errors import RunError
 from rocm_rl.models.shape import ModelShape
 from rocm_rl.trainer.microbatch import MicroBatch
+from rocm_rl.trainer.model.gpt import decoder_layers
 from rocm_rl.trainer.record import TrainingRecord
 
 # The experts that a scoring pass chose: (micro-batch, layer) -> [tokens, top-k].
@@ -73,8 +74,10 @@ class _LayerReplay:
             micro_batch = self.num_recomputed
             self.num_recomputed += 1
         else:
-            micro_batch = len(replay.engine_routes) - 1
+            micro_batch = replay.micro_batch
         self._engine_experts = None
+        if micro_batch >= replay.num_micro_batches:  # it only pads the pipeline
+            return top_scores, experts
 
         key = (micro_batch, self.layer_index)
         if replay.new_record is not None:
@@ -114,20 +117,22 @@ class RoutingReplay:
     The engine records no experts for an MTP layer, but the self-test does.
     """
 
-    def __init__(self, model: Any, shape: ModelShape) -> None:
-        self.tp_rank = model.pg_collection.tp.rank()
+    def __init__(self, chunks: list[Any], shape: ModelShape) -> None:
+        self.tp_rank = chunks[0].pg_collection.tp.rank()
         self.enforced = True  # if not, the engine's routing is only compared with the trainer's
+        self.num_micro_batches = 0  # of this pass, without padding
+        self.micro_batch = 0  # the number of the one whose forward pass runs
         # For each micro-batch of this pass: [tokens, layers, top-k], with -1 where unknown.
-        self.engine_routes: list[Tensor | None] = []
+        self.engine_routes: dict[int, Tensor | None] = {}
         self.mismatch_counts: list[Tensor] = []  # each is [mismatched, known]
         self.active_record: RoutingRecord = {}  # the one that this step replays
         self.new_record: RoutingRecord | None = None  # the one that this scoring pass writes
         # One for each step to come. A step has the same micro-batches as its scoring pass.
         self._pending_records: deque[RoutingRecord] = deque()
 
-        layers = {layer.layer_number - 1: layer for layer in model.decoder.layers}
-        if hasattr(model, "mtp"):
-            layers[shape.layers] = model.mtp.layers[0].transformer_layer
+        layers = decoder_layers(chunks)
+        if hasattr(chunks[-1], "mtp"):
+            layers[shape.layers] = chunks[-1].mtp.layers[0].transformer_layer
         self._layer_replays = []
         for layer_index, layer in layers.items():
             router = getattr(layer.mlp, "router", None)
@@ -153,18 +158,22 @@ class RoutingReplay:
         yield
         self.active_record = {}
 
-    def start_pass(self) -> None:
-        self.engine_routes = []
+    def start_pass(self, num_micro_batches: int) -> None:
+        self.num_micro_batches = num_micro_batches
+        self.engine_routes = {}
         self.mismatch_counts = []
         for layer_replay in self._layer_replays:
             layer_replay.num_recomputed = 0
 
-    def start_micro_batch(self, batch: MicroBatch | None) -> None:
+    def start_micro_batch(self, number: int, batch: MicroBatch | None) -> None:
         """Prepare the engine's routing for the next forward pass. With None, it is not replayed."""
+        self.micro_batch = number
+        if number in self.engine_routes:  # an earlier virtual stage has run it
+            return
         routes = None
         if batch and self._layer_replays:
             routes = self._routes_of(batch)
-        self.engine_routes.append(routes)
+        self.engine_routes[number] = routes
 
     def _routes_of(self, batch: MicroBatch) -> Tensor | None:
         recorded = [

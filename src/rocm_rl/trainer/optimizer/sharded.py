@@ -74,27 +74,28 @@ class ShardedOptimizer:
 
     def __init__(
         self,
-        ddp: Any,
+        ddp_chunks: list[Any],
         settings: OptimizerSettings,
         total_steps: int,
         disk_folder: Path | None = None,
     ) -> None:
-        self.ddp = ddp
+        self.ddp_chunks = ddp_chunks
         self.settings = settings
         self.total_steps = total_steps
         self.steps = 0
 
+        model_config = ddp_chunks[0].config
         config = OptimizerConfig(
             lr=settings.lr,
-            bf16=ddp.config.bf16,
-            params_dtype=ddp.config.params_dtype,
+            bf16=model_config.bf16,
+            params_dtype=model_config.params_dtype,
             use_distributed_optimizer=True,
         )
         # In this mode Megatron keeps no master weights, and gives its inner optimizer the model's
         # own shards.
         config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
         with torch.no_grad():  # fp32 shards must be leaves
-            self._chained = get_megatron_optimizer(config, [ddp])
+            self._chained = get_megatron_optimizer(config, ddp_chunks)
 
         # Megatron has one optimizer for the dense parameters, and one for the experts'.
         self._optimizers = [
@@ -127,7 +128,8 @@ class ShardedOptimizer:
             adam.grad_scale = grad_scale
         self.wait_for_weights()
         self._chained.step_with_ready_grads()
-        self.ddp.start_weight_gather()
+        for ddp in self.ddp_chunks:
+            ddp.start_weight_gather()
         self.steps += 1
         return norm, lr
 
@@ -136,7 +138,8 @@ class ShardedOptimizer:
 
         A forward pass waits by itself. All else that reads or writes the weights must call this.
         """
-        self.ddp.wait_for_weights()
+        for ddp in self.ddp_chunks:
+            ddp.wait_for_weights()
 
     def grad_norm(self) -> float:
         """Return the norm of the gradients on all ranks. This is collective."""
@@ -155,7 +158,8 @@ class ShardedOptimizer:
         """Rebuild the model's weights from the master weights. This is collective."""
         for adam in self._adams:
             adam.restore_weights()
-        self.ddp.start_param_sync(force_sync=True)
+        for ddp in self.ddp_chunks:
+            ddp.start_param_sync(force_sync=True)
 
     def reset_master_weights(self, entries: list[Entry]) -> None:
         """Set the master weights to the model's weights."""

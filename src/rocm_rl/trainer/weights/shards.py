@@ -28,11 +28,12 @@ SHARDING_METADATA = {"singleton_local_shards": True}
 ALIGNMENT = 256  # bytes, of each tensor in a shared buffer
 
 
-def entries_of(model: Any) -> list[Entry]:
-    """Return an entry for each parameter and buffer of the model."""
+def entries_of(chunks: Iterable[Any]) -> list[Entry]:
+    """Return an entry for each parameter and buffer of the model's chunks."""
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    state = model.sharded_state_dict(metadata={**SHARDING_METADATA, "dp_cp_group": group})
-    return [entry for entry in nested_values(state) if isinstance(entry, Entry)]
+    metadata = {**SHARDING_METADATA, "dp_cp_group": group}
+    states = [chunk.sharded_state_dict(metadata=metadata) for chunk in chunks]
+    return [entry for entry in nested_values(states) if isinstance(entry, Entry)]
 
 
 def shards_of(entry: Entry, data: Tensor | None = None, prefix: str = "") -> list[ShardedTensor]:
