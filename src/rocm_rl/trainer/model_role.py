@@ -150,8 +150,18 @@ class TrainedRole(ModelRole):
             yield
 
     def _before_last_micro_batch(self) -> AbstractContextManager[None]:
-        # Inside `without_reduction`, the end of a second `_no_sync` would end the first too.
+        # If `training` holds a `_no_sync`, the end of a second one would end that too.
         return self._no_sync() if self._reduces_gradients else nullcontext()
+
+    @contextmanager
+    def training(self, keep_gradients: bool) -> Iterator[list[DataParallel]]:
+        """Yield the chunks, ready for forward and backward passes."""
+        for ddp in self.ddp_chunks:
+            ddp.train()
+            if not keep_gradients:
+                ddp.zero_grad_buffer()  # it would end a `_no_sync`, so it comes first
+        with nullcontext() if self._reduces_gradients else self._no_sync():
+            yield self.ddp_chunks
 
     def scale_gradients(self, scale: float) -> None:
         for ddp in self.ddp_chunks:
@@ -162,8 +172,7 @@ class TrainedRole(ModelRole):
         """Leave each rank its own gradients. A second reduction would count them twice."""
         self._reduces_gradients = False
         try:
-            with self._no_sync():
-                yield
+            yield
         finally:
             self._reduces_gradients = True
 

@@ -203,11 +203,8 @@ class MegatronTrainer:
     def backward(self, batches: MicroBatches) -> list[MicroBatchResult]:
         """Run forward and backward passes. The gradients stay in Megatron's buffers."""
         actor = self.actor
-        for ddp in actor.ddp_chunks:
-            ddp.train()
-            if not self._earlier:
-                ddp.zero_grad_buffer()
-        return self._passes.run(actor.ddp_chunks, batches, partial(actor.loss, actor.last_chunk))
+        with actor.training(keep_gradients=self._earlier is not None) as chunks:
+            return self._passes.run(chunks, batches, partial(actor.loss, actor.last_chunk))
 
     @torch.no_grad()
     def _forward_only(self, batches: MicroBatches) -> list[MicroBatchResult]:
