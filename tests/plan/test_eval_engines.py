@@ -64,3 +64,11 @@ def test_without_an_interval_no_gpu_is_taken():
 def test_what_cannot_work_is_refused(flags, message):
     with pytest.raises(UsageError, match=message):
         jobs.plan(f"{EVAL} {flags}", "mi300x")
+
+
+def test_the_search_fills_the_gpus_that_evaluation_leaves():
+    plan = jobs.plan(
+        f"{EVAL} --eval-num-gpus 1 --rollout-num-gpus-per-engine 1", "mi300x:8", search=True
+    )
+    assert not plan.blocking
+    assert plan.runs[0].placement.gpus_in_use == 7
