@@ -91,7 +91,8 @@ def start_engine(
     run: Run, model: Path, scratch: Path, seed: int, followers: "Followers | None" = None
 ) -> Engine:
     """Start the kind of engine that the plan names. This runs in the engine's actor."""
-    model = folder_with_rope_flags(model, run.settings.model, scratch)
+    on_every_node = followers.shared_folder if followers else scratch
+    model = folder_with_rope_flags(model, run.settings.model, on_every_node)
     engine: Engine
     if run.engine.kind == "sglang":
         from rocm_rl.engine.sglang import SglangEngine
