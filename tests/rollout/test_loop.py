@@ -68,6 +68,7 @@ class FakePhases:
         assert not self.engines.running
 
     log_timings = run_final_checks = raise_if_terminated = lambda *args: None
+    update_eval_weights = collect_evaluation = lambda *args, **options: None
 
     @property
     def lags(self):

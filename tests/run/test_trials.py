@@ -251,13 +251,13 @@ def test_a_trials_rate_refines_the_forecasts_of_later_plans(choose, outcomes):
         return jobs.plan(flags, target)
 
     before = planned()
-    outcomes.update({TE: 0.03, TORCH: 0.04, OURS: 0.05})
+    outcomes.update({TE: 0.09, TORCH: 0.12, OURS: 0.15})
     choose(before)
     after = planned()
     # A step takes 32 samples through 36 layers, and the trial timed 4 samples in one layer.
-    layers_seconds = 32 / 4 * 36 * 0.03
+    layers_seconds = 32 / 4 * 36 * 0.09
     assert layers_seconds < after.runs[0].forecast.parts["training"] < 1.15 * layers_seconds
-    assert before.runs[0].forecast.parts["training"] > 2 * layers_seconds
+    assert before.runs[0].forecast.parts["training"] < layers_seconds / 2
     assert "kernel trials" in " ".join(after.runs[0].forecast.basis)
     assert after.runs[0].argv == before.runs[0].argv
     assert "kernel trials" not in " ".join(planned("mi355x:1").runs[0].forecast.basis)

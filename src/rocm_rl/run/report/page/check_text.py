@@ -6,6 +6,7 @@ from rocm_rl.run.report.page.charts import format_number
 
 QUESTIONS = {
     "weight_version": "Do the engines sample with the newest weights?",
+    "eval_weight_version": "Does an evaluation sample with the weights that it reports?",
     "push_verified": "Does a weight update reach every tensor of every engine?",
     "weight_update_equal": "Does the first weight update leave the untrained model as it was?",
     "draft_updated": "Does the speculative draft model get the new weights too?",
