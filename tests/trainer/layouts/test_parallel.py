@@ -143,7 +143,9 @@ def assert_same_training(result, one_process):
     assert result["start_hashes"] == one_process["start_hashes"]
     for name, tensor in one_process["start"].items():  # what a weight update would send
         assert result["start"][name].equal(tensor), name
-        assert (result["end"][name] - one_process["end"][name]).abs().mean() < 2e-6, name
+        # Much of a key's bias cancels in the softmax, and Adam turns its rounding into steps.
+        bound = 5e-6 if name.endswith("k_proj.bias") else 2e-6
+        assert (result["end"][name] - one_process["end"][name]).abs().mean() < bound, name
 
 
 @pytest.mark.parametrize(
