@@ -73,14 +73,16 @@ SCENARIOS = {
 }
 
 
-def planned_run(model: Path, scenario: Scenario, flag: str) -> Run:
-    flags = f"""
+def planned_run(engines: int, flags: str) -> Run:
+    """Plan a rollout of Qwen3-1.7B, on engines of one GPU each."""
+    common_flags = f"""
         --prompt-data prompts.jsonl --rm-type math --num-rollout 1 --debug-rollout-only
-        --no-layout-search --rollout-num-gpus {ENGINES} --rollout-batch-size {scenario.prompts}
-        --n-samples-per-prompt {GROUP_SIZE} --rollout-max-response-len {scenario.max_length} {flag}
+        --no-layout-search --rollout-num-gpus {engines}
     """
-    argv = ["--hf-checkpoint", str(model), *flags.split()]
-    return make_plan(argv, target_host(f"mi300x:{ENGINES}"), env={}).runs[0]
+    with tempfile.TemporaryDirectory() as model:
+        Path(model, "config.json").write_text(json.dumps(config_of("Qwen/Qwen3-1.7B")))
+        argv = ["--hf-checkpoint", model, *common_flags.split(), *flags.split()]
+        return make_plan(argv, target_host(f"mi300x:{ENGINES}"), env={}).runs[0]
 
 
 async def rollout_seconds(
@@ -124,16 +126,17 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5, help="each time is a mean over so many")
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder:
-        model = Path(folder)
-        (model / "config.json").write_text(json.dumps(config_of("Qwen/Qwen3-1.7B")))
-        for name, scenario in SCENARIOS.items():
-            pinned = planned_run(model, scenario, "--no-balance-engines")
-            balanced = planned_run(model, scenario, "--balance-engines")
-            results = [measure(pinned, balanced, scenario, seed) for seed in range(args.seeds)]
-            seconds = {side: mean(result[side] for result in results) for side in results[0]}
-            figures = ", ".join(f"{side} {value:.1f} s" for side, value in seconds.items())
-            print(f"{name}: {figures}", flush=True)
+    for name, scenario in SCENARIOS.items():
+        flags = f"""
+            --rollout-batch-size {scenario.prompts} --n-samples-per-prompt {GROUP_SIZE}
+            --rollout-max-response-len {scenario.max_length}
+        """
+        pinned = planned_run(ENGINES, f"{flags} --no-balance-engines")
+        balanced = planned_run(ENGINES, f"{flags} --balance-engines")
+        results = [measure(pinned, balanced, scenario, seed) for seed in range(args.seeds)]
+        seconds = {side: mean(result[side] for result in results) for side in results[0]}
+        figures = ", ".join(f"{side} {value:.1f} s" for side, value in seconds.items())
+        print(f"{name}: {figures}", flush=True)
 
 
 if __name__ == "__main__":

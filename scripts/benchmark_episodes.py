@@ -5,20 +5,14 @@ The product's admission, pool and sampler run against `simulated_engines.py`. No
 
 import argparse
 import asyncio
-import json
 import random
-import tempfile
 from dataclasses import dataclass, replace
-from pathlib import Path
 from statistics import mean
 
 import simulated_engines as simulation
-from benchmark_engines import H200
-from random_model import config_of
+from benchmark_engines import H200, planned_run
 
-from rocm_rl.plan.build import make_plan
 from rocm_rl.plan.model import Run
-from rocm_rl.rocm.host import target_host
 from rocm_rl.rollout.agents.admission import Admission
 from rocm_rl.rollout.completion import Affinity
 from rocm_rl.rollout.sample import Sample
@@ -109,33 +103,21 @@ async def measure(run: Run, scenario: Scenario, admits: bool, seed: int) -> tupl
     return loop.time() - started, sum(engine.prefilled_tokens for engine in engines)
 
 
-def planned_run(model: Path, scenario: Scenario) -> Run:
-    flags = f"""
-        --prompt-data prompts.jsonl --rm-type math --num-rollout 1 --debug-rollout-only
-        --rollout-num-gpus {scenario.engines} --rollout-batch-size {scenario.episodes}
-    """
-    argv = ["--hf-checkpoint", str(model), *flags.split()]
-    return make_plan(argv, target_host("mi300x:8"), env={}).runs[0]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3, help="each figure is a mean over so many")
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder:
-        model = Path(folder)
-        (model / "config.json").write_text(json.dumps(config_of("Qwen/Qwen3-1.7B")))
-        for name, scenario in SCENARIOS.items():
-            run = planned_run(model, scenario)
-            print(name)
-            for side, admits in {"off": False, "on": True}.items():
-                results = [
-                    simulation.simulate(measure(run, scenario, admits, seed))
-                    for seed in range(args.seeds)
-                ]
-                seconds, prefilled = map(mean, zip(*results, strict=True))
-                print(f"  {side}: {seconds:.0f} s, {prefilled / 1e6:.1f} M tokens prefilled")
+    for name, scenario in SCENARIOS.items():
+        run = planned_run(scenario.engines, f"--rollout-batch-size {scenario.episodes}")
+        print(name)
+        for side, admits in {"off": False, "on": True}.items():
+            results = [
+                simulation.simulate(measure(run, scenario, admits, seed))
+                for seed in range(args.seeds)
+            ]
+            seconds, prefilled = map(mean, zip(*results, strict=True))
+            print(f"  {side}: {seconds:.0f} s, {prefilled / 1e6:.1f} M tokens prefilled")
 
 
 if __name__ == "__main__":

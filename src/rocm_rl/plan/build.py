@@ -26,7 +26,7 @@ from rocm_rl.plan.kernel_trials import kernel_notes
 from rocm_rl.plan.layout import MEMORY_FRACTION, Layout, evaluate
 from rocm_rl.plan.model import ModelSummary, Plan, Run
 from rocm_rl.plan.needs import download_bytes, needs_of
-from rocm_rl.plan.residency import RESIDENT, resident_flags
+from rocm_rl.plan.residency import RESIDENT, resident_flags, stays_resident
 from rocm_rl.plan.resolve import ResolvedJob, resolve_job
 from rocm_rl.plan.search.advice import what_would_fit
 from rocm_rl.plan.search.choice import LayoutChoice
@@ -88,7 +88,7 @@ def make_plan(
     keeps_fraction = MEMORY_FRACTION in user_flags
     layout = Layout(job.flags, job.config, job.target, keeps_memory_fraction=keeps_fraction)
     tuned_flags = tuning.tuned_flags(layout, is_validated)
-    if RESIDENT.items() <= tuned_flags.items():  # the workarounds for offloading no longer apply
+    if stays_resident(tuned_flags):  # the workarounds for offloading no longer apply
         job = resolve(chosen_flags=RESIDENT, layout_choice=job.layout_choice)
         layout = replace(layout, flags=job.flags)
     layout = layout.with_flags(tuned_flags)

@@ -17,7 +17,7 @@ from pathlib import Path
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
-from rocm_rl.models.blocks import ModelBlocks
+from rocm_rl.models.blocks import blocks_of
 from rocm_rl.models.shape import ModelShape
 from rocm_rl.rocm.host import Host
 from rocm_rl.rocm.sglang_versions import HOOKED_RELEASES, is_release
@@ -76,7 +76,7 @@ def _can_adapt(settings: Settings, shape: ModelShape, host: Host) -> bool:
         return False
     # Recurrent layers and routing replay keep data for each drafted token. Neither has been tested
     # across a change of length.
-    has_recurrent_state = ModelBlocks(shape).has_recurrent_state
+    has_recurrent_state = blocks_of(shape).has_recurrent_state
     return not (has_recurrent_state or settings.algorithm.use_rollout_routing_replay)
 
 

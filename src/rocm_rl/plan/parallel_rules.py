@@ -16,12 +16,12 @@ def _listed(numbers: list[int]) -> str:
     return ", ".join(map(str, numbers))
 
 
-def _divisors(number: int) -> list[int]:
-    divisors = set()
+def divisors(number: int) -> list[int]:
+    found = set()
     for candidate in range(1, isqrt(number) + 1):
         if number % candidate == 0:
-            divisors |= {candidate, number // candidate}
-    return sorted(divisors)
+            found |= {candidate, number // candidate}
+    return sorted(found)
 
 
 def _stage_problems(settings: Settings, layers: int) -> Iterator[str]:
@@ -56,7 +56,7 @@ def _virtual_stage_problems(settings: Settings, shape: ModelShape) -> Iterator[s
     if any(size % count for size in sizes):
         yield (
             f"{count} virtual stages do not divide the stages' layers ({_listed(sizes)}). "
-            f"--num-virtual-stages-per-pipeline-rank can be {_listed(_divisors(gcd(*sizes)))}."
+            f"--num-virtual-stages-per-pipeline-rank can be {_listed(divisors(gcd(*sizes)))}."
         )
     elif chunk_layers and set(sizes) != {count * chunk_layers}:
         yield (
@@ -91,7 +91,7 @@ def megatron_split_problems(
         return
     experts = shape.experts.n_routed_experts
     if experts % ep:
-        yield f"EP {ep} does not divide {experts} experts. These do: {_listed(_divisors(experts))}."
+        yield f"EP {ep} does not divide {experts} experts. These do: {_listed(divisors(experts))}."
     if gpus % parallel.expert_ranks:
         yield (
             f"EP x expert TP x PP takes a multiple of {parallel.expert_ranks} trainer GPUs, "
@@ -105,7 +105,7 @@ def trainer_split_problems(settings: Settings, shape: ModelShape) -> Iterator[st
     layers = settings.layers
     if layers.recompute_granularity == "full" and layers.recompute_method == "uniform":
         chunk_sizes = [size // parallel.virtual_stages for size in stage_sizes(settings, shape)]
-        valid_counts = _divisors(gcd(*chunk_sizes)) or [1]
+        valid_counts = divisors(gcd(*chunk_sizes)) or [1]
         if layers.recompute_num_layers not in valid_counts:
             yield (
                 "--recompute-num-layers must divide each stage's layers. "
@@ -128,7 +128,7 @@ def trainer_split_problems(settings: Settings, shape: ModelShape) -> Iterator[st
 def _working_batch_flags(settings: Settings, multiple: int) -> str:
     """Return flags under which the global batch divides a rollout, and `multiple` divides it."""
     alternatives = []
-    sizes = [size for size in _divisors(settings.rollout_samples) if size % multiple == 0]
+    sizes = [size for size in divisors(settings.rollout_samples) if size % multiple == 0]
     if sizes:
         alternatives.append(f"--global-batch-size {_listed(sizes)}")
 
@@ -183,7 +183,7 @@ def batch_problems(settings: Settings) -> Iterator[str]:
 
     valid_chunks = [
         count
-        for count in _divisors(global_batch)
+        for count in divisors(global_batch)
         if count == 1 or (global_batch // count) % group_size == 0
     ]
     if batching.num_iters_per_train_update not in valid_chunks:

@@ -23,6 +23,11 @@ RESERVED_SHARE = 0.7
 MOST_RESERVED_TOKENS = 4096
 
 
+def stays_resident(flags: Flags) -> bool:
+    """Say whether these flags keep both roles in GPU memory."""
+    return RESIDENT.items() <= flags.items()
+
+
 def requests_needed(layout: Layout, evaluation: LayoutEvaluation) -> float:
     """Return the KV pool that one engine needs for its part of a rollout.
 

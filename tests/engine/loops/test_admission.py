@@ -1,14 +1,10 @@
 """Admitted episodes find their prefixes in a real SGLang whose KV pool cannot hold them all."""
 
 import asyncio
-import importlib.metadata
-import os
-import signal
 from dataclasses import replace
 
 import pytest
 
-from rocm_rl.engine.sglang import SglangEngine
 from rocm_rl.rollout.agents.context import Context
 from rocm_rl.rollout.agents.episode_runner import EpisodeRunner
 from rocm_rl.rollout.completion import Affinity
@@ -16,6 +12,7 @@ from rocm_rl.rollout.failures import ErrorLog
 from rocm_rl.rollout.request_batch import RequestBatch
 from rocm_rl.rollout.sample import Sample
 from tests import jobs
+from tests.engine.loops.real_engine import running_engine
 from tests.engine.test_pool import simulation
 
 POOL, EPISODES, TURNS = 700, 12, 5
@@ -30,15 +27,8 @@ FLAGS = (
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
-    model = jobs.miniature("qwen3")
-    installed = {"sglang": importlib.metadata.version("sglang")}
-    run = jobs.plan(FLAGS, model=model, stack=installed).runs[0]
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in (run.env | run.engine.env[0]).items():
-            patch.setenv(name, value)
-        engine = SglangEngine(run, model, seed=0, scratch=tmp_path_factory.mktemp("engine"))
-    yield engine
-    os.killpg(engine.server.process.pid, signal.SIGKILL)  # it leads its own process group
+    with running_engine(FLAGS, tmp_path_factory.mktemp("engine")) as engine:
+        yield engine
 
 
 async def take_turns(sample, context):

@@ -2,19 +2,16 @@
 
 import asyncio
 import contextlib
-import importlib.metadata
 import io
-import os
-import signal
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from rocm_rl.engine.sglang import SglangEngine
 from rocm_rl.engine.transformers_engine import load_plain_model
 from rocm_rl.rollout.completion import Request, Sampling
 from tests import jobs
+from tests.engine.loops.real_engine import running_engine
 
 POOL, PROMPT = 400, 3
 FIRST_TOKEN = 40  # responses consist of this token and the next, so they never stop
@@ -39,20 +36,11 @@ async def abort_after_a_retraction(engine):
 
 @pytest.fixture(scope="module")
 def aborted(tmp_path_factory):
-    model = jobs.miniature("qwen3")
-    installed = {"sglang": importlib.metadata.version("sglang")}
-    run = jobs.plan(FLAGS, model=model, stack=installed).runs[0]
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in (run.env | run.engine.env[0]).items():
-            patch.setenv(name, value)
-        patch.setenv("SGLANG_FORCE_STREAM_INTERVAL", "100000")  # it reports nothing by itself
-        engine = SglangEngine(run, model, seed=0, scratch=tmp_path_factory.mktemp("engine"))
-    try:
+    never_reports = {"SGLANG_FORCE_STREAM_INTERVAL": "100000"}
+    with running_engine(FLAGS, tmp_path_factory.mktemp("engine"), **never_reports) as engine:
         completions = asyncio.run(abort_after_a_retraction(engine))
         assert any(completion.aborted == "Abort in waiting queue" for completion in completions)
         yield SimpleNamespace(engine=engine, completions=completions)
-    finally:
-        os.killpg(engine.server.process.pid, signal.SIGKILL)  # it leads its own process group
 
 
 def test_a_retracted_request_keeps_its_tokens_and_log_probs(aborted):

@@ -26,7 +26,8 @@ def plain_rotate_and_store(
     """Write the keys and values into their slots of the pools, and return the queries."""
     k_pool, v_pool = pools
     num_kv_heads = k_pool.shape[1]
-    q, k, v = qkv.split([qkv.shape[1] - 2 * num_kv_heads, num_kv_heads, num_kv_heads], dim=1)
+    num_heads = qkv.shape[1] - 2 * num_kv_heads
+    q, k, v = qkv.split([num_heads, num_kv_heads, num_kv_heads], dim=1)
     if qk_norms:
         q_norm, k_norm = qk_norms
         q, k = q_norm(q), k_norm(k)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from rocm_rl.config.server_flags import ServerFlags
-from rocm_rl.models.blocks import ModelBlocks
+from rocm_rl.models.blocks import blocks_of
 from rocm_rl.plan.draft_lengths import longest_by_batch_size
 from rocm_rl.plan.forecast.hardware import Group, Hardware
 from rocm_rl.plan.forecast.job import Job
@@ -91,7 +91,7 @@ def kv_bytes_per_token(job: Job, server: ServerFlags) -> float:
     """Return what a token takes in the KV cache of one engine rank."""
     attention_tp = max(1, server.tp // server.attention_dp)
     # The config would only add a sparse-attention index, which no trained family has.
-    width = ModelBlocks(job.shape).attention.kv_cache_width(attention_tp, config={})
+    width = blocks_of(job.shape).attention.kv_cache_width(attention_tp, config={})
     is_fp8 = server.text("kv_cache_dtype").startswith("fp8")
     value_bytes = 1 if is_fp8 else BYTES[job.settings.model.dtype]
     return job.work.attention_layers * width * value_bytes / server.attention_dp
@@ -111,7 +111,9 @@ def step_times(job: Job, hardware: Hardware) -> StepTimes:
 def _step_times(
     job: Job, hardware: Hardware, server: ServerFlags, speculation: _Speculation
 ) -> StepTimes:
-    shape, work, efficiency = job.shape, job.work, hardware.efficiency
+    shape = job.shape
+    work = job.work
+    efficiency = hardware.efficiency
     tp = Group.strided(server.tp, stride=1, node_gpus=job.placement.per_node)
 
     layer_latency = efficiency.layer_latency + COLLECTIVES_PER_LAYER * hardware.latency(tp)

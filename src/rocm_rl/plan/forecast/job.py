@@ -30,6 +30,4 @@ class Job:
 
     @property
     def trainer_gpus_per_node(self) -> int:
-        placement = self.placement
-        nodes = placement.node_of(placement.trainer[-1]) + 1
-        return len(placement.trainer) // nodes
+        return len(self.placement.trainer) // self.placement.trainer_nodes

@@ -231,7 +231,10 @@ class TrainerTimes:
         """Return the seconds to reduce the gradients, run Adam and gather the new weights."""
         if self.is_lora:
             return 0  # an adapter is a few thousandths of the model
-        hardware, work, settings = self.hardware, self.job.work, self.settings
+        hardware = self.hardware
+        work = self.job.work
+        settings = self.settings
+
         dense = (work.parameters - work.experts) / self.tp.size / self.pp
         experts = self.expert_parameters / self.pp
         has_fp32_gradients = settings.layers.accumulate_allreduce_grads_in_fp32

@@ -14,7 +14,9 @@ OFFLOADED_PARTS = ("weights", "optimizer", "reference", "teacher")  # gradients 
 
 def weight_update_seconds(job: Job, hardware: Hardware) -> float:
     """Return the seconds of one weight update."""
-    settings, placement, efficiency = job.settings, job.placement, hardware.efficiency
+    settings = job.settings
+    placement = job.placement
+    efficiency = hardware.efficiency
     if settings.lora.lora_rank:
         return ADAPTER_UPDATE_SECONDS
 

@@ -107,8 +107,7 @@ def _evaluate_as_planned(job: Draft) -> tuple[LayoutEvaluation, list[ApplicableF
     """Evaluate a job with the workarounds and the tuning that its plan would have."""
     layout, workarounds = job.with_workarounds()
     tuned_flags = tuning.tuned_flags(layout)
-    stays_resident = residency.RESIDENT.items() <= tuned_flags.items()
-    if stays_resident:  # the faults of offloading no longer apply
+    if residency.stays_resident(tuned_flags):  # the faults of offloading no longer apply
         layout, workarounds = job.with_flags(residency.RESIDENT).with_workarounds()
     check_named_attention(layout.settings, layout.shape)
     faults = [fault for fault in workarounds.faults if fault.action != "applied"]

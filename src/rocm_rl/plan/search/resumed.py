@@ -11,11 +11,10 @@ from rocm_rl.config.errors import UsageError
 from rocm_rl.config.flags import Flags, without
 from rocm_rl.config.hub import folder_of
 from rocm_rl.config.settings import CheckpointSettings, ParallelSettings, Settings
+from rocm_rl.plan.converted import TRACKER
 from rocm_rl.plan.layout import Layout
 from rocm_rl.plan.placement import gpu_counts
 from rocm_rl.plan.search.space import ENGINE_FLAGS, LAYOUT_FLAGS
-
-TRACKER = "latest_checkpointed_iteration.txt"
 
 
 def layout_record(settings: Settings) -> Flags:

@@ -13,9 +13,10 @@ from itertools import product
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.server_flags import ServerFlags
-from rocm_rl.models.blocks import ModelBlocks
+from rocm_rl.models.blocks import blocks_of
 from rocm_rl.models.parameters import text_parameters
 from rocm_rl.plan.layout import Layout
+from rocm_rl.plan.parallel_rules import divisors
 from rocm_rl.plan.placement import nodes_per_engine, place
 from rocm_rl.plan.trainer_memory import BYTES, longest_sample
 
@@ -84,10 +85,6 @@ def _job_gpus(job: Layout) -> Gpus:
     return Gpus(nodes=nodes, per_node=resources.num_gpus_per_node or per_node)
 
 
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
-
-
 def _powers_of_two(limit: int) -> list[int]:
     return [1 << exponent for exponent in range(limit.bit_length())]
 
@@ -116,7 +113,7 @@ def trainer_gpus(job: Layout, available: Gpus) -> list[Gpus]:
     total = _resource_gpus(job, "actor")
     node_counts = _round_counts(available.nodes)
     if total:  # --resource fixes the trainer's GPUs, but not over how many nodes they are spread
-        node_counts = sorted({*node_counts, *_divisors(available.count)})
+        node_counts = sorted({*node_counts, *divisors(available.count)})
 
     choices = []
     for nodes in _options(job, "actor_num_nodes", node_counts):
@@ -153,7 +150,7 @@ def _expert_splits(job: Layout, stage_gpus: int, tp: int) -> Iterator[Flags]:
         yield {}
         return
     experts = job.shape.experts.n_routed_experts
-    ep_sizes = [size for size in _divisors(stage_gpus) if experts % size == 0]
+    ep_sizes = [size for size in divisors(stage_gpus) if experts % size == 0]
     for ep, expert_tp in product(
         _options(job, "expert_model_parallel_size", ep_sizes),
         _options(job, "expert_tensor_parallel_size", sorted({1, tp})),
@@ -172,9 +169,9 @@ def _cp_sizes(job: Layout) -> list[int]:
 def trainer_splits(job: Layout, gpus: Gpus) -> Iterator[Flags]:
     """Yield the ways to split the model over these GPUs. Tensor parallelism stays within a node."""
     shape = job.shape
-    split_sizes = [*ModelBlocks(shape).tp_split_sizes().values(), shape.vocab]
-    tp_sizes = [tp for tp in _divisors(gpus.per_node) if all(n % tp == 0 for n in split_sizes)]
-    pp_sizes = [pp for pp in _divisors(gpus.count) if pp <= min(MAX_STAGES, shape.layers)]
+    split_sizes = [*blocks_of(shape).tp_split_sizes().values(), shape.vocab]
+    tp_sizes = [tp for tp in divisors(gpus.per_node) if all(n % tp == 0 for n in split_sizes)]
+    pp_sizes = [pp for pp in divisors(gpus.count) if pp <= min(MAX_STAGES, shape.layers)]
 
     for tp, pp, cp in product(
         _options(job, "tensor_model_parallel_size", tp_sizes),
