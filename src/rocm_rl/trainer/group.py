@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import ray
 
 from rocm_rl.cluster.actors import OrderedActor
@@ -19,9 +20,11 @@ from rocm_rl.trainer.worker import TrainerWorker
 Result = TypeVar("Result")
 
 
-def _in_sample_order(indices_by_rank: list[list[int]], scores_by_rank: list[Scores]) -> Scores:
+def _in_sample_order(
+    indices_by_rank: list[list[int]], scores_by_rank: list[list[Result]]
+) -> list[Result]:
     """Join the ranks' scores. Only one rank of each data-parallel replica has any."""
-    by_index: dict[int, Any] = {}
+    by_index: dict[int, Result] = {}
     for indices, scores in zip(indices_by_rank, scores_by_rank, strict=True):
         if scores:
             by_index.update(zip(indices, scores, strict=True))
@@ -128,6 +131,30 @@ class TrainerGroup(ActorGroup[TrainerWorker]):
         """Return the gradients of one backward pass. No weight changes."""
         _, results = self._scatter(
             samples, lambda actor, batches: actor.call(TrainerWorker.gradients, batches)
+        )
+        gradients = results[0]
+        assert gradients
+        return gradients
+
+    def values(self, samples: list[Sample]) -> list[np.ndarray]:
+        """Return the critic's value of each response token."""
+        indices, values = self._scatter(
+            samples, lambda actor, batches: actor.call(TrainerWorker.values, batches)
+        )
+        return _in_sample_order(indices, values)
+
+    def step_critic(self, samples: list[Sample]) -> Metrics:
+        """Run one optimizer step of the critic."""
+        _, results = self._scatter(
+            samples, lambda actor, batches: actor.call(TrainerWorker.step_critic, batches)
+        )
+        return next(metrics for metrics in results if metrics)
+
+    def critic_gradients(self, samples: list[Sample], adapter: Path | None) -> Gradients:
+        """Return the gradients of one backward pass of the critic."""
+        _, results = self._scatter(
+            samples,
+            lambda actor, batches: actor.call(TrainerWorker.critic_gradients, batches, adapter),
         )
         gradients = results[0]
         assert gradients

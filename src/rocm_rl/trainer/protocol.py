@@ -52,6 +52,10 @@ class Trainer(Protocol):
     @property
     def inspector(self) -> "Inspector": ...
 
+    @property
+    def critic(self) -> "Critic | None":
+        """PPO's value model, if the job has one. It is saved and offloaded with the actor."""
+
     def score(
         self, batches: MicroBatches, role: RoleName = "actor", before_step: bool = False
     ) -> Scores:
@@ -95,6 +99,25 @@ class Trainer(Protocol):
 
     def reload(self) -> None:
         """Bring back all that was offloaded."""
+
+
+class Critic(Protocol):
+    """A second copy of the model, with the head of `value_head.py` and an optimizer of its own.
+
+    A token's value is read at the position that predicts the token.
+    """
+
+    def values(self, batches: MicroBatches) -> list[np.ndarray]:
+        """Return each response token's value, or 0 if it is masked. Ranks return as in `score`."""
+
+    def step(self, batches: MicroBatches) -> Metrics:
+        """Train on the records' returns for one optimizer step. At least one rank has metrics."""
+
+    def start_from(self, checkpoint: Path) -> None:
+        """Take the weights of another job's critic, and none of its optimizer's state."""
+
+    def gradients(self, batches: MicroBatches, adapter: Path | None = None) -> Gradients | None:
+        """As `Inspector.gradients`. In a LoRA job, first load this PEFT folder's adapter."""
 
 
 class Checkpointer(Protocol):

@@ -86,6 +86,7 @@ class MegatronTrainer:
         self.routing = RoutingReplay(self.actor.chunks, shape)
         self.checkpointer = self.actor.checkpointer
         self.inspector = MegatronInspector(self)
+        self.critic = None
         self._passes = ForwardBackward(self.layout, self.routing)
         self._offloader = Offloader(device, settings)
         self._attention_log = AttentionLog()

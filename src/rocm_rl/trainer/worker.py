@@ -5,13 +5,14 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import ray
 
 from rocm_rl.cluster.progress import blocks_read_and_written
 from rocm_rl.config.settings import MomentType
 from rocm_rl.plan.model import Run
 from rocm_rl.rollout.sample import Metrics
-from rocm_rl.trainer.protocol import Gradients, ModuleOutputs, RoleName, Trainer
+from rocm_rl.trainer.protocol import Critic, Gradients, ModuleOutputs, RoleName, Trainer
 from rocm_rl.trainer.record import MicroBatches, Scores, TrainingRecord
 
 
@@ -93,6 +94,25 @@ class TrainerWorker:
 
     def reload(self) -> None:
         self.trainer.reload()
+
+    # PPO's critic
+
+    @property
+    def _critic(self) -> Critic:
+        assert self.trainer.critic
+        return self.trainer.critic
+
+    def values(self, batches: MicroBatches) -> list[np.ndarray]:
+        return self._critic.values(batches)
+
+    def step_critic(self, batches: MicroBatches) -> Metrics:
+        return self._critic.step(batches)
+
+    def start_critic_from(self, checkpoint: Path) -> None:
+        self._critic.start_from(checkpoint)
+
+    def critic_gradients(self, batches: MicroBatches, adapter: Path | None) -> Gradients | None:
+        return self._critic.gradients(batches, adapter)
 
     # Checkpoints
 
