@@ -3,6 +3,7 @@
 The plan checks the folders that are on this machine. A launch checks again, after its downloads.
 """
 
+import math
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.blocks.moe import STACKED_GATE_UP
+from rocm_rl.models.fp8 import SCALE_SUFFIX, stored_format
 from rocm_rl.models.lora import peft
 from rocm_rl.models.rope_scaling import with_rope_flags
 from rocm_rl.models.shape import ModelShape, read_config, shape_of
@@ -23,6 +25,7 @@ from rocm_rl.models.weight_files import (
 from rocm_rl.plan.converted import require_copy
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
+FP8_TYPE = "F8_E4M3"
 
 
 def _how_to_save_again(model: object) -> str:
@@ -36,6 +39,32 @@ def _how_to_save_again(model: object) -> str:
     return f"save it again, and give NEW_FOLDER instead: {command}"
 
 
+def _without_fp8_scales(folder: Path, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Return the tensors but the scales, once each FP8 weight has proved to have the right ones."""
+    weights = {name: tensor for name, tensor in tensors.items() if tensor.dtype == FP8_TYPE}
+    if not weights:
+        return tensors
+    fp8 = stored_format(read_config(str(folder)))
+    if not fp8:
+        raise UsageError(
+            f"{folder} holds {next(iter(weights))} in FP8, and its config.json has no "
+            "quantization_config that says how."
+        )
+    for name, weight in weights.items():
+        if "model.visual." in name:
+            raise UsageError(f"{folder} has an FP8 vision tower. Use the model's bf16 release.")
+        blocks = tuple(math.ceil(size / fp8.block) for size in weight.shape[-2:])
+        scales = tensors.get(name + SCALE_SUFFIX)
+        has_scales = scales and scales.shape == weight.shape[:-2] + blocks
+        if not scales or not has_scales or scales.dtype not in FLOAT_TYPES:
+            raise UsageError(
+                f"{folder} holds {name} in FP8, and no {name}{SCALE_SUFFIX} with a factor for each "
+                f"block of {fp8.block} by {fp8.block}, which its config.json calls for."
+            )
+    scale_names = {name + SCALE_SUFFIX for name in weights}
+    return {name: tensor for name, tensor in tensors.items() if name not in scale_names}
+
+
 def _read_tensors(folder: Path, shape: ModelShape) -> dict[str, StoredTensor]:
     """Return the folder's tensors, under the names that the trainer looks for."""
     if (folder / peft.CONFIG).exists():
@@ -44,7 +73,7 @@ def _read_tensors(folder: Path, shape: ModelShape) -> dict[str, StoredTensor]:
             "not. Move it to a folder of its own, and give that as --lora-adapter-path or merge it "
             "with PEFT."
         )
-    tensors = stored_tensors(folder)
+    tensors = _without_fp8_scales(folder, stored_tensors(folder))
     if not tensors and any(folder.glob("pytorch_model*.bin")):
         raise UsageError(
             f"{folder} holds its weights as .bin files, and only safetensors are read. "
@@ -80,7 +109,7 @@ def _check_tensors(
 
     for name, size in expected.items():
         stored = tensors[name]
-        if stored.dtype not in FLOAT_TYPES:
+        if stored.dtype not in (*FLOAT_TYPES, FP8_TYPE):
             raise UsageError(
                 f"{folder} holds {name} as {stored.dtype}. Use the model's bf16 release."
             )
@@ -107,6 +136,8 @@ def _check_loads_in_sglang(
 def _require_same_config(ref_load: str, planned: ModelShape, stored: ModelShape) -> None:
     """Refuse a --ref-load whose own config is not the one that its weights would run under."""
     ignored = {"max_positions"}
+    if planned.fp8 or stored.fp8:  # the other one may be the same model in bf16
+        ignored |= {"fp8", "unsupported"}
     if planned.rope["rope_type"] == stored.rope["rope_type"] == "default":
         ignored.add("rope")
     for name, value in planned:
@@ -154,8 +185,10 @@ def check_weights(
         _check_tensors(weights, shape, tensors, with_mtp=settings.algorithm.enable_mtp_training)
         if settings.has_engines and settings.engine.engine == "sglang":
             _check_loads_in_sglang(weights, shape, tensors)
+        # A converted copy is of the bf16 release, so only the tensors that are not FP8 can match.
+        exact = {name: tensor for name, tensor in tensors.items() if tensor.dtype != FP8_TYPE}
         for flag, checkpoint in copies.items():
-            require_copy(flag, Path(checkpoint), shape, tensors)
+            require_copy(flag, Path(checkpoint), shape, exact)
     if teacher and teacher.is_dir():
         _check_teacher(teacher)
 

@@ -6,9 +6,12 @@ from unittest.mock import patch
 import torch
 
 from rocm_rl.engine.kernels import decode, projections, rotary, sampling
+from rocm_rl.models.fp8 import Fp8Format
+from rocm_rl.models.fp8_tensors import plain_quantize
 from rocm_rl.trainer.kernels import (
     conv,
     flash,
+    fp8,
     grouped,
     logits,
     plain,
@@ -147,6 +150,25 @@ def logits_case(device, dtype, width):
     ]
 
 
+def fp8_case(device, dtype, sizes):
+    """The first block has every tie between two FP8 numbers, and the second is zero.
+
+    The result says whether all bytes are equal. The plain version runs on the CPU.
+    """
+    block, power_of_two_scales = sizes
+    weight = torch.randn(block + 8, 3 * block + 16) * torch.logspace(-6, 1, 3 * block + 16)
+    weight[:block, : 2 * block] = 0
+    numbers = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (numbers[1:] + numbers[:-1]) / 2
+    weight[:4, :63] = torch.cat([ties, -ties]).view(4, 63)
+    weight[4, 0] = 448
+    weight = weight.to(dtype)
+    form = Fp8Format(block=block, power_of_two_scales=power_of_two_scales)
+    pairs = zip(fp8.quantize(weight.to(device), form), plain_quantize(weight, form), strict=True)
+    are_equal = [a.cpu().view(torch.uint8).equal(b.view(torch.uint8)) for a, b in pairs]
+    return [torch.tensor(are_equal)], [torch.ones(2)]
+
+
 def sampling_case(device, dtype, width):
     """Tokens are compared one-hot, so a neighbour is no near miss. One whole block is masked."""
     values = (2 * torch.randn(3, width + 5, device=device)).to(dtype)[:, :width]
@@ -241,6 +263,7 @@ CASES = [
     ),
     *((flash_case, sizes) for sizes in [(8, 2, 128, False), (1, 7, 128, False), (3, 3, 64, False)]),
     *((flash_case, sizes) for sizes in [(2, 2, 128, True), (1, 7, 128, True), (1, 3, 64, True)]),
+    *((fp8_case, sizes) for sizes in [(128, False), (128, True), (64, False)]),
     *((logits_case, width) for width in (151936, 389)),
     *((sampling_case, width) for width in (151936, 248320, 389)),
     *(

@@ -28,6 +28,7 @@ TYPES = {
     torch.float32: "*fp32",
     torch.int64: "*i64",
     torch.int32: "*i32",
+    torch.uint8: "*u8",
     int: "i32",
     float: "fp32",
 }

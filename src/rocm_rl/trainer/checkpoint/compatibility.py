@@ -8,13 +8,16 @@ from rocm_rl.models.lora.targets import adapted_projections
 from rocm_rl.models.shape import ModelShape, shape_of
 from rocm_rl.trainer.checkpoint.store import read_manifest
 
+# The context length, and whether the weights that training began from are stored in FP8.
+MAY_DIFFER = ("max_positions", "fp8", "unsupported")
+
 
 def require_same_model(checkpoint: Path, shape: ModelShape) -> None:
-    """Raise unless the checkpoint's model has this shape. Only the context length may differ."""
+    """Raise unless the checkpoint's model has this shape, but for `MAY_DIFFER`."""
     saved_shape = shape_of(read_manifest(checkpoint).config)
     for name, value in shape:
         saved_value = getattr(saved_shape, name)
-        if saved_value != value and name != "max_positions":
+        if saved_value != value and name not in MAY_DIFFER:
             raise UsageError(
                 f"{checkpoint} is another model's: its {name} is {saved_value}, not {value}. "
                 "Use another folder."

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rocm_rl.config.errors import UsageError
+from rocm_rl.models.fp8 import SCALE_SUFFIX
 from rocm_rl.models.shape import ModelShape, read_config, shape_of
 from rocm_rl.trainer.checkpoint import store
 from rocm_rl.trainer.weights.hf_folder import HfFolder
@@ -29,11 +30,13 @@ ROLES = {
 def _fingerprint(folder: HfFolder, names: Iterable[str]) -> str:
     """Hash the tensors' names, shapes and values. Their files and their dtype do not count."""
     names = sorted(names)
+    # Dequantising a whole model would take long, so its FP8 values and its scales are sampled.
+    names += [name + SCALE_SUFFIX for name in names if folder.is_quantized(name)]
     values_per_tensor = MAX_VALUES // max(1, len(names))
     values_per_block = values_per_tensor // BLOCKS_PER_TENSOR
     digest = hashlib.sha256()
     for name in names:
-        tensor = folder[name]
+        tensor = folder.as_stored(name)
         digest.update(f"{name} {tuple(tensor.shape)}".encode())
         for block in tensor.flatten().tensor_split(BLOCKS_PER_TENSOR):
             values = block[:values_per_block].float()

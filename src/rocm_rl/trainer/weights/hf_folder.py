@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rocm_rl.config.errors import UsageError
+from rocm_rl.models.fp8 import SCALE_SUFFIX, stored_format, without_quantization
+from rocm_rl.models.fp8_tensors import dequantize
 from rocm_rl.models.shape import read_json_object
 from rocm_rl.models.weight_files import INDEX, text_model_name, weight_files, with_default_mode
 from rocm_rl.trainer.checkpoint.side_files import CONFIG, copy_side_files
@@ -23,7 +25,10 @@ def _open_safetensors(path: Path) -> Any:
 
 
 class HfFolder(Mapping[str, Tensor]):
-    """The tensors of a folder, under the names that its config calls for. They load on access."""
+    """The tensors of a folder, under the names that its config calls for. They load on access.
+
+    FP8 weights are dequantised to fp32, and their scales are not listed.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -41,28 +46,39 @@ class HfFolder(Mapping[str, Tensor]):
                 name = text_model_name(stored_name) if is_text_only else stored_name
                 self._files[name] = file
                 self._stored_names[name] = stored_name
+        self._names = dict.fromkeys(name for name in self._files if not name.endswith(SCALE_SUFFIX))
 
     def shape_of(self, name: str) -> list[int]:
         """Return a tensor's shape without reading its values."""
         return self._files[name].get_slice(self._stored_names[name]).get_shape()
 
-    def __getitem__(self, name: str) -> Tensor:
+    def is_quantized(self, name: str) -> bool:
+        return name + SCALE_SUFFIX in self._files
+
+    def as_stored(self, name: str) -> Tensor:
+        """Return a tensor without dequantising it. `name` may also be that of a scale."""
         return self._files[name].get_tensor(self._stored_names[name])
 
+    def __getitem__(self, name: str) -> Tensor:
+        if not self.is_quantized(name):
+            return self.as_stored(name)
+        scales = self.as_stored(name + SCALE_SUFFIX)
+        return dequantize(self.as_stored(name), scales)
+
     def __contains__(self, name: object) -> bool:
-        return name in self._files
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(self._names)
 
 
 def write_folder(out: Path, shards: Iterable[dict[str, Tensor]], source: Path) -> int:
     """Write a file for each shard, and copy the config and tokenizer of `source`.
 
-    Return the number of tensors written.
+    The copied config describes weights that are not quantised. Return the number of tensors.
     """
     weight_map: dict[str, str] = {}
     total_size = 0
@@ -73,6 +89,10 @@ def write_folder(out: Path, shards: Iterable[dict[str, Tensor]], source: Path) -
         total_size += sum(tensor.nbytes for tensor in tensors.values())
 
     copy_side_files(source, out)
+    if (out / CONFIG).exists():
+        config = read_json_object(out / CONFIG)
+        if stored_format(config):
+            (out / CONFIG).write_text(json.dumps(without_quantization(config), indent=1))
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     (out / INDEX).write_text(json.dumps(index, indent=1))
     return len(weight_map)
