@@ -106,6 +106,9 @@ class Sample:
     ref_log_probs: np.ndarray | None = column(np.float32, to=Destination.TRAINING)
     # The token's weight in the loss of its optimizer step.
     token_weights: np.ndarray | None = column(np.float32, to=Destination.TRAINING)
+    # For PPO: the critic's values before this rollout's optimizer steps, and its targets.
+    critic_values: np.ndarray | None = column(np.float32, to=Destination.TRAINING)
+    returns: np.ndarray | None = column(np.float32, to=Destination.TRAINING)
     # For distillation, at temperature 1: the teacher's log-probs of the sampled token and of
     # `top_tokens`, and the trainer's log-probs if the engine sampled at another temperature.
     teacher_log_probs: np.ndarray | None = column(np.float32, to=Destination.NONE)

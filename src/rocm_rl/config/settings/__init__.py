@@ -14,6 +14,7 @@ from rocm_rl.config.settings.checks import (
     InjectedBug,
     ScaleSettings,
 )
+from rocm_rl.config.settings.critic import CriticSettings
 from rocm_rl.config.settings.engine import EngineSettings
 from rocm_rl.config.settings.episodes import DEFAULT_TURNS, EpisodeSettings, PluginSettings
 from rocm_rl.config.settings.evaluation import EvaluationSettings
@@ -36,6 +37,7 @@ __all__ = [
     "CheckSettings",
     "CheckpointSettings",
     "Component",
+    "CriticSettings",
     "DataSettings",
     "DebuggingSettings",
     "EngineSettings",

@@ -58,7 +58,9 @@ def _rows_after(step_row: Row, run: Path) -> list[Row]:
 
 def _with_rows_after_save(rows: list[Row], places: list[Path]) -> list[Row]:
     """Add the saved rollout's timings and evaluation, which were logged after the save."""
-    step_indices = [index for index, row in enumerate(rows) if "train/step" in row]
+    step_indices = [
+        index for index, row in enumerate(rows) if "train/step" in row or "critic/step" in row
+    ]
     if not step_indices:
         return rows
     last_step = step_indices[-1]

@@ -11,6 +11,7 @@ TRAINER_TIMERS = {
     "log_probs": "log_probs",
     "reference": "ref_log_probs",
     "teacher": "teacher_log_probs",
+    "critic": "critic",
     "training": "actor_train",
 }
 LABELS = {"log_probs": "log-probs", "weight_update": "weight update", "offload": "offloading"}

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-SECTIONS = ("train", "rollout", "perf", "eval", "weights")  # each has its own SECTION/step
+# Each has its own SECTION/step.
+SECTIONS = ("train", "critic", "rollout", "perf", "eval", "weights")
 
 
 def score_metrics(names: Collection[str]) -> list[str]:

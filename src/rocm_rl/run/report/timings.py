@@ -64,14 +64,15 @@ class Timings:
         metrics: Metrics = {"perf/step": rollout_id, "perf/step_time": total}
         training = self.seconds["actor_train"]
         waiting = total - self.seconds["train"]
-        if not training:  # --debug-rollout-only
+        if not training and "critic" not in self.seconds:  # --debug-rollout-only
             metrics["perf/rollout_time"] = self.seconds["rollout"]
             return metrics
 
         metrics["perf/train_wait_time"] = waiting
         metrics["perf/wait_time_ratio"] = waiting / total
         metrics["perf/engine_idle_time"] = engines_idle - self._engines_idle_at_start
-        metrics |= self._throughput(training)
+        if training:
+            metrics |= self._throughput(training)
         for name, seconds in self.seconds.items():
             metrics[f"perf/{name}_time"] = seconds
         return metrics

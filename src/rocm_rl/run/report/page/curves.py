@@ -26,6 +26,11 @@ EVAL_STANDARD_ERRORS = 2
 DETAILS = {  # metric: its title, and how to read it
     "rollout/response_lengths": ("Response length", "Mean tokens in a response."),
     "rollout/entropy": ("Entropy", "Near zero, the model has stopped exploring."),
+    "rollout/explained_variance": (
+        "Explained variance",
+        "At 1 the critic predicts every return. At 0 or below, it is no better than a constant.",
+    ),
+    "critic/value_loss": ("Value loss", "The critic's squared error. It should fall at first."),
     "rollout/mixed_groups": ("Groups with mixed rewards", "Equal rewards give no advantage."),
     "rollout/truncated_ratio": ("Truncated share", "Responses that hit the length limit."),
     "rollout/turns": ("Turns in an episode", "The mean number of the model's turns."),
@@ -126,13 +131,17 @@ def _card(runs: list[RunView], metric: str, title: str, hint: str, sign: int = 0
         return []
     is_evaluation = metric.startswith("eval/")
     counts_steps = metric.startswith("train/")
+    x_label = "optimizer steps" if counts_steps else "rollouts trained"
     resumes = []
-    for run in runs:
-        for resume in run.resumes:
-            resumes.append(resume.optimizer_steps if counts_steps else resume.rollouts)
+    if metric.startswith("critic/"):  # a resume does not record the critic's steps
+        x_label = "the critic's steps"
+    else:
+        for run in runs:
+            for resume in run.resumes:
+                resumes.append(resume.optimizer_steps if counts_steps else resume.rollouts)
     chart = line_chart(
         lines,
-        "optimizer steps" if counts_steps else "rollouts trained",
+        x_label,
         resumes=resumes,
         smooth=not is_evaluation,
         may_be_log=metric in LOG_SCALE_METRICS,

@@ -23,6 +23,7 @@ STEP_KEYS = [f"{section}/step" for section in SECTIONS]
 TIMED_PHASES = {  # label: the NAME of its metric, perf/NAME_time
     "log-probs": "log_probs",
     "reference": "ref_log_probs",
+    "critic": "critic",
     "training": "actor_train",
     "weight update": "update_weights",
     "saving": "save",

@@ -1,0 +1,23 @@
+"""The critic's head, which is the same on every backend and under every parallel layout."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+INITIAL_STD = 0.02  # of the weight, as in Miles
+NAME = "value_head"  # among the critic's gradients
+
+
+class ValueHead(nn.Module):
+    """Maps each final hidden state to one value."""
+
+    def __init__(self, hidden_size: int, dtype: torch.dtype, seed: int) -> None:
+        super().__init__()
+        generator = torch.Generator().manual_seed(seed)
+        weight = INITIAL_STD * torch.randn(1, hidden_size, generator=generator)
+        self.weight = nn.Parameter(weight.to(dtype))
+        self.bias = nn.Parameter(torch.zeros(1, dtype=dtype))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Return the values in fp32, since an advantage is a small difference between them."""
+        return F.linear(hidden.float(), self.weight.float(), self.bias.float())[..., 0]
