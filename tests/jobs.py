@@ -21,8 +21,10 @@ ROOT = Path(__file__).parent.parent
 QWEN3, QWEN35, MIMO = "Qwen/Qwen3-4B", "Qwen/Qwen3.5-9B", "XiaomiMiMo/MiMo-7B-RL"
 GLM4, GLM47 = "zai-org/GLM-Z1-9B-0414", "zai-org/GLM-4.7-Flash"
 QWEN3_MOE, QWEN35_MOE = "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3.5-35B-A3B"
+DEEPSEEK, KIMI = "deepseek-ai/DeepSeek-V3", "moonshotai/Kimi-K2-Instruct"
 MODELS = {"qwen3": QWEN3, "qwen3_5": QWEN35, "glm4": GLM4, "glm4_moe_lite": GLM47, "mimo": MIMO}
 MODELS |= {"qwen3_moe": QWEN3_MOE, "qwen3_5_moe": QWEN35_MOE}
+MODELS |= {"deepseek_v3": DEEPSEEK, "kimi_k2": KIMI}
 # GLM-4.5's features, at sizes of no account: a miniature replaces them.
 GLM45 = {
     "model_type": "glm4_moe",
@@ -56,13 +58,20 @@ LLAMA3_ROPE = {
 }
 
 
+def unquantized_config(family):
+    """DeepSeek-V3 and Kimi-K2 are published in FP8."""
+    config = read_config(MODELS[family])
+    config.pop("quantization_config", None)
+    return config
+
+
 def miniature(family):
     if family.endswith(DEEP):
         config = read_config(MODELS[family.removesuffix(DEEP)])
         return ensure_miniature(shrink_config(config, stages=4))
     if family in MODELS:
         return ensure_miniature(
-            shrink_config(read_config(MODELS[family]), ways=4 if family == "qwen3_5" else 1)
+            shrink_config(unquantized_config(family), ways=4 if family == "qwen3_5" else 1)
         )
     if family == "glm4_moe":
         return ensure_miniature(shrink_config(GLM45))
@@ -75,9 +84,10 @@ def miniature(family):
 
 def config_folder(family, parent):
     """A model that is only its config, which is enough to rehearse."""
-    if family in MODELS:
+    config = unquantized_config(family) if family in MODELS else GLM45
+    if family in MODELS and config == read_config(MODELS[family]):
         return MODELS[family]
-    (parent / "config.json").write_text(json.dumps(GLM45))
+    (parent / "config.json").write_text(json.dumps(config))
     return parent
 
 

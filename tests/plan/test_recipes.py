@@ -31,7 +31,6 @@ BY_CARD = {
     "gpt_oss",
     "llama4",
     "minimax_m2",
-    "kimi_k2",
     "kimi_k25",
     "mimo_v2_flash",
     "deepseek_v4",

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
 from rocm_rl.cluster.compat import mkl_first_call
@@ -26,6 +25,7 @@ from rocm_rl.models.lora.peft import tensor_name
 from rocm_rl.models.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.models.miniature.mtp import one_tensor_per_expert
 from rocm_rl.models.shape import read_config
+from rocm_rl.models.transformers_classes import transformers_class_and_config
 from rocm_rl.rollout.completion import Completion, Request, Sampling
 
 GPU_KERNEL_PACKAGES = ("fla", "causal_conv1d")
@@ -51,10 +51,8 @@ def _without_gpu_kernels() -> Iterator[None]:
 def load_plain_model(folder: Path, dtype: torch.dtype) -> Any:
     """Load a model with transformers, so that it runs on plain torch alone."""
     mkl_first_call.install()
-    config = read_config(str(folder))
-    is_mimo = config["model_type"] == "mimo"  # transformers lacks it, but its trunk is a Qwen2
-    class_name = "Qwen2ForCausalLM" if is_mimo else config["architectures"][0]
-    model = getattr(transformers, class_name).from_pretrained(folder, dtype=dtype)
+    model_class, config = transformers_class_and_config(read_config(str(folder)))
+    model = model_class.from_pretrained(folder, config=config, dtype=dtype)
     return with_configured_epsilon(model.eval())
 
 

@@ -59,5 +59,6 @@ def with_common_keys(config: dict[str, Any], family: str) -> dict[str, Any]:
     # Llama 4 has a key of its own for the width of a dense MLP.
     text["intermediate_size"] = text.get("intermediate_size_mlp", text["intermediate_size"])
     # Latent attention without this rank has full queries.
+    text["has_query_latent"] = bool(text.get("q_lora_rank"))
     text["q_lora_rank"] = text.get("q_lora_rank") or text["hidden_size"]
     return text

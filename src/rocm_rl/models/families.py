@@ -1,6 +1,6 @@
 """The families that can be trained, by `model_type`.
 
-A family that is made of known blocks needs an entry in `FAMILIES`, and perhaps in the two tables
+A family that is made of known blocks needs an entry in `FAMILIES`, and perhaps in the tables
 after it. No other source file has to change.
 """
 
@@ -41,6 +41,8 @@ QWEN3_5: dict[str, Any] = {
     "zero_centred_norms": True,
     "mtp": QWEN_MTP,
 }
+# DeepSeek-V3 and Kimi-K2 name their experts and their MTP layer as GLM does.
+DEEPSEEK_V3 = FamilySpec(architecture="DeepseekV3ForCausalLM", moe=GLM_MOE, mtp=GLM_MTP)
 
 FAMILIES = {
     "llama": FamilySpec(architecture="LlamaForCausalLM"),
@@ -73,15 +75,37 @@ FAMILIES = {
     ),
     "glm4_moe_lite": FamilySpec(architecture="Glm4MoeLiteForCausalLM", moe=GLM_MOE, mtp=GLM_MTP),
     "mimo": FamilySpec(architecture="MiMoForCausalLM", qkv_bias=True, mtp=MIMO_MTP),
+    "deepseek_v3": DEEPSEEK_V3,
+    "kimi_k2": DEEPSEEK_V3,
 }
 
+# transformers lacks these families. Each one's trunk is that of another `model_type`.
+TRANSFORMERS_EQUIVALENTS = {"mimo": "qwen2", "kimi_k2": "deepseek_v3"}
+
+DEEPSEEK_V3_DEFAULTS = {
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 3,
+    "n_group": 8,
+    "topk_group": 4,
+}
 # transformers' default for a key that a config leaves out, where it differs from ours.
 CONFIG_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"head_dim": 128},
     "qwen3_moe": {"norm_topk_prob": False},
     "glm4_moe_lite": {"routed_scaling_factor": 1.8},
+    "deepseek_v3": DEEPSEEK_V3_DEFAULTS,
+    "kimi_k2": DEEPSEEK_V3_DEFAULTS,
 }
 
 # In these families `attention_bias` also gives the output projection a bias. The trainer's layers
 # have none, so the setting is refused.
-BIASED_OUTPUT = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "glm4_moe_lite")
+BIASED_OUTPUT = (
+    "llama",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "glm4_moe_lite",
+    "deepseek_v3",
+    "kimi_k2",
+)

@@ -11,12 +11,10 @@ from rocm_rl.models.shape import Config, ModelShape, shape_of, text_config
 # transformers' count, or of the published one.
 ALSO_COUNTED = (
     "deepseek_v2",
-    "deepseek_v3",
     "deepseek_v32",
     "deepseek_v4",
     "deepseek_ref",
     "glm_moe_dsa",
-    "kimi_k2",
     "kimi_k25",
     "gpt_oss",
     "llama4",

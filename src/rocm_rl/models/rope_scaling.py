@@ -3,7 +3,7 @@
 from copy import deepcopy
 
 from rocm_rl.config.settings import ModelSettings
-from rocm_rl.models.shape import Config, shape_of, text_config
+from rocm_rl.models.shape import YARN_KEYS, Config, shape_of, text_config
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 # These entries stand beside a scaling's own, and stay when it is replaced.
@@ -21,6 +21,9 @@ def with_rope_flags(config: Config, flags: ModelSettings) -> Config:
         original_length = shape.rope.get(ORIGINAL_LENGTH, shape.max_positions)
     # Without the original length, SGLang would multiply the context by the factor once more.
     scaling = {"rope_type": flags.rope_type, "factor": factor, ORIGINAL_LENGTH: original_length}
+    if shape.latent:
+        # DeepSeek's models were trained with these, and Megatron's recipes repeat only the factor.
+        scaling |= {key: shape.rope[key] for key in YARN_KEYS if key in shape.rope}
     return _with_scaling(config, scaling, max_positions=int(original_length * factor))
 
 

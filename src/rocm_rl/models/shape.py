@@ -17,6 +17,7 @@ from rocm_rl.models.unsupported import unsupported_settings
 from rocm_rl.models.weight_files import HEAD, has_separate_head
 
 Config = dict[str, Any]  # the content of a `config.json`
+YARN_KEYS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")  # besides the factor and length
 
 
 class _Frozen(BaseModel):
@@ -61,6 +62,13 @@ class Experts(_Frozen):
     routed_scaling_factor: float = 1.0
     first_k_dense_replace: NonNegativeInt = 1
     interleave_moe_layer_step: PositiveInt = 1
+    # A token's experts come from its best `topk_group` of `n_group` equal groups.
+    n_group: NonNegativeInt = 1
+    topk_group: NonNegativeInt = 1
+
+    @property
+    def is_group_limited(self) -> bool:
+        return self.topk_group < self.n_group
 
     @property
     def shared_size(self) -> int:
@@ -205,7 +213,7 @@ def _parse_shape(config: Config) -> ModelShape:
 def _rope_scaling(settings: Config) -> dict[str, Any]:
     rope = {"rope_type": settings.get("rope_type") or settings.get("type") or "default"}
     for key, value in settings.items():
-        if "factor" in key or key.startswith("original_") or key in ("beta_fast", "beta_slow"):
+        if "factor" in key or key.startswith("original_") or key in YARN_KEYS:
             rope[key] = value
     if rope["rope_type"] == "yarn":
         rope.setdefault("original_max_position_embeddings", settings["max_position_embeddings"])

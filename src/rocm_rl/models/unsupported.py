@@ -15,7 +15,6 @@ SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "low_freq_factor": (1,),
     "high_freq_factor": (4,),
     "rope_interleave": (True,),
-    "n_group": (1,),
     "norm_topk_prob": (True,),
     "decoder_sparse_step": (1,),
     "mlp_only_layers": ([],),
@@ -31,9 +30,14 @@ SUPPORTED_BY_ROPE_TYPE: dict[str, dict[str, tuple[Any, ...]]] = {
         "attention_factor": (),
         "attn_factor": (1,),
         "extrapolation_factor": (1,),
-        "mscale_all_dim": (),
         "truncate": (True,),
     },
+}
+# The same, for the keys of a sigmoid router.
+SUPPORTED_BY_SIGMOID_ROUTER: dict[str, tuple[Any, ...]] = {
+    "scoring_func": ("sigmoid",),
+    "topk_method": ("noaux_tc",),
+    "moe_layer_freq": (1,),
 }
 
 
@@ -47,6 +51,28 @@ def _unsupported_factor(rope_type: str, factor: Any) -> list[str]:
     return []
 
 
+def _unsupported_groups(settings: dict[str, Any]) -> list[str]:
+    """Return the setting of group-limited routing that Megatron would apply in another way.
+
+    The models rank a group by its best two experts, and Megatron by its best top-k / `topk_group`.
+    """
+    num_groups = settings.get("n_group", 1)
+    kept_groups = settings.get("topk_group", 1)
+    if kept_groups >= num_groups:
+        return []
+    if settings["n_routed_experts"] % num_groups:
+        return [f"n_group={num_groups}"]
+    if not kept_groups or settings["num_experts_per_tok"] // kept_groups != 2:
+        return [f"topk_group={kept_groups}"]
+    return []
+
+
+def _scales_only_the_softmax(settings: dict[str, Any]) -> bool:
+    """Say whether this is DeepSeek's YaRN, the only scaling that our latent attention applies."""
+    mscale_all_dim = settings.get("mscale_all_dim")
+    return bool(mscale_all_dim) and settings.get("mscale") == mscale_all_dim
+
+
 def unsupported_settings(
     family: str, traits: FamilySpec, settings: dict[str, Any]
 ) -> tuple[str, ...]:
@@ -57,16 +83,26 @@ def unsupported_settings(
         supported["attention_bias"] = (False,)
     if family in FAMILIES and traits.rotary_percent == 1:
         supported["partial_rotary_factor"] = (1,)
-    if "kv_lora_rank" in settings:
-        # Our latent attention applies no RoPE scaling.
-        supported["rope_type"] = ("default",)
-        supported["type"] = ("default",)
+    is_latent = "kv_lora_rank" in settings
+    if is_latent:
+        rope_types = ("default", "yarn") if _scales_only_the_softmax(settings) else ("default",)
+        supported["rope_type"] = rope_types
+        supported["type"] = rope_types
+    elif rope_type == "yarn":
+        supported["mscale_all_dim"] = ()
     if "linear_num_key_heads" in settings:
         # SGLang has no linear scaling for Qwen3.5's multimodal RoPE.
         supported["rope_type"] = ("default", "yarn")
         supported["type"] = ("default", "yarn")
 
     unsupported = _unsupported_factor(rope_type, settings.get("factor"))
+    if is_latent and not settings["has_query_latent"]:
+        unsupported.append("q_lora_rank=null")
+    if traits.moe and traits.moe.score == "sigmoid":
+        supported |= SUPPORTED_BY_SIGMOID_ROUTER
+        unsupported += _unsupported_groups(settings)
+    else:
+        supported["n_group"] = (1,)
     for key, values in supported.items():
         value = settings.get(key)
         if value is not None and value not in values:

@@ -27,8 +27,8 @@ def _obstacle_to_packed_attention(settings: Settings, shape: ModelShape) -> str 
         return f"--dtype {settings.model.dtype}"
     if not settings.layers.fused_kernels:
         return "--no-fused-kernels"
-    if attention.key_dim != attention.value_dim:
-        return "keys and values of different sizes"
+    if attention.key_dim < attention.value_dim:
+        return "values that are larger than the keys"
     return None
 
 
@@ -36,7 +36,7 @@ def _unsupported_feature(backend: str, settings: Settings, shape: ModelShape) ->
     """Return a feature of the job that this kernel of our attention layer lacks, if any."""
     if backend == "sdpa":
         return None
-    head_size = blocks_of(shape).attention.value_dim
+    head_size = blocks_of(shape).attention.key_dim
     if backend == "triton" and head_size not in TRITON_HEAD_SIZES:
         return f"heads of size {head_size}"
     return _obstacle_to_packed_attention(settings, shape)

@@ -32,6 +32,8 @@ def model_values(shape: ModelShape) -> dict[str, float | None]:
         values["qk_head_dim"] = latent.qk_nope_head_dim
         values["qk_pos_emb_head_dim"] = latent.qk_rope_head_dim
         values["v_head_dim"] = latent.v_head_dim
+        values["mscale"] = shape.rope.get("mscale")
+        values["mscale_all_dim"] = shape.rope.get("mscale_all_dim")
     else:
         values["kv_channels"] = shape.head_dim
     experts = shape.experts
@@ -41,6 +43,8 @@ def model_values(shape: ModelShape) -> dict[str, float | None]:
         values["moe_shared_expert_intermediate_size"] = experts.shared_size
         values["moe_router_topk"] = experts.num_experts_per_tok
         values["moe_router_topk_scaling_factor"] = experts.routed_scaling_factor
+        values["moe_router_num_groups"] = experts.n_group
+        values["moe_router_group_topk"] = experts.topk_group
     return values
 
 

@@ -13,7 +13,7 @@ from rocm_rl.trainer.weights.hf_folder import HfFolder
 from tests import jobs
 from tests.trainer.integration.ranks import Case, recorded_rollout, run_cases
 
-MTP = [family for family, spec in FAMILIES.items() if spec.mtp]
+MTP = [family for family, spec in FAMILIES.items() if spec.mtp and family != "kimi_k2"]
 TEMPERATURE = 0.8
 ALGORITHM = (
     "--use-kl-loss --kl-loss-coef 0.1 --kl-loss-type k2 --entropy-coef 0.05 "

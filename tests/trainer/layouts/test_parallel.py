@@ -25,7 +25,8 @@ COMMON = (
     "--micro-batch-size 2"
 )
 BASE = dict.fromkeys(("qwen3", "qwen3_5", "glm4", "qwen3_moe"), COMMON) | dict.fromkeys(
-    ("mimo", "glm4_moe_lite", "glm4_moe", "qwen3_5_moe"), f"{COMMON} --enable-mtp-training"
+    ("mimo", "glm4_moe_lite", "glm4_moe", "qwen3_5_moe", "deepseek_v3"),
+    f"{COMMON} --enable-mtp-training",
 )
 # The unrotated half of a key's bias has no gradient, and the decay of a head that forgets at once
 # has almost none. With a smaller epsilon, Adam makes steps of their rounding noise.
@@ -78,6 +79,7 @@ MORE_MODES = {
     "qwen3_moe": (SP, f"{SP} {ETP} 1", UNEVEN),
     "qwen3_5_moe": (f"{SP} {EXPERTS}", f"{CP} 2", UNEVEN),
     "glm4_moe": (f"{SP} {EXPERTS}", f"{CP} 2"),
+    "deepseek_v3": (f"{SP} {EXPERTS} {RECOMPUTE}", f"{CP} 2 {DYNAMIC}", f"{UNEVEN} {BSHD}"),
 }
 UNSHARED = "--no-share-prompts"
 SHARING = {

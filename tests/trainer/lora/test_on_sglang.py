@@ -18,6 +18,8 @@ JOBS = {
     ),
     "glm4_moe": "--fully-async --engine sglang",
     "glm4_moe_lite": "",
+    "deepseek_v3": "",
+    "kimi_k2": "--use-rollout-routing-replay",
     "glm4": "--partial-rollout --colocate",
     "qwen3": "--engine transformers",
 }

@@ -119,16 +119,16 @@ class SoftmaxAttentionSpec(AttentionSpec):
 
     def multiply_adds_per_token_pair(self) -> int:
         # There are two matrix products, and the causal mask skips half of each.
-        return self.shape.heads * self.value_dim
+        return self.shape.heads * (self.key_dim + self.value_dim) // 2
 
     def saved_by_sdpa(self, tp: int, cp: int) -> float:
-        """SDPA keeps keys and values for every query head."""
+        """SDPA keeps keys and values for every query head. Values are padded to the keys' size."""
         heads = self.shape.heads
         if cp > 1:
             # Each of a rank's two chunks keeps all earlier keys.
-            return (cp + 1) * heads * (self.key_dim + self.value_dim) / tp
+            return (cp + 1) * heads * 2 * self.key_dim / tp
         # It also keeps a second copy of the output.
-        return heads * (self.key_dim + 2 * self.value_dim) / tp
+        return heads * 3 * self.key_dim / tp
 
     def tp_split_sizes(self) -> dict[str, int]:
         return {"attention heads": self.shape.heads, "KV heads": self.shape.kv_heads}

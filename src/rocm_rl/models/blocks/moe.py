@@ -110,6 +110,9 @@ class MoeSpec(MlpSpec):
 
     def miniature_sizes(self, splits: MiniatureSplits) -> dict[str, int]:
         count = lcm(8, 2 * self.top_k, splits.ep)
+        if self.experts.is_group_limited:
+            # With four experts a group, the router still has a choice in the groups that it keeps.
+            count = lcm(count, 4 * self.experts.n_group)
         width = EXPERT_ALIGNMENT * splits.engine_tp
         return {
             "n_routed_experts": count,

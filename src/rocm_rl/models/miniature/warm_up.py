@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import transformers
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -26,6 +25,7 @@ from rocm_rl.models.miniature.shrink import QUESTIONS_TASK, SEED_KEY
 from rocm_rl.models.miniature.task import example, few_shot_text, write_prompts
 from rocm_rl.models.miniature.tokenizer import write_processor, write_tokenizer
 from rocm_rl.models.shape import Config, ModelShape, shape_of
+from rocm_rl.models.transformers_classes import load_tokenizer, transformers_class_and_config
 from rocm_rl.models.weight_files import HEAD, SINGLE_FILE, with_default_mode
 
 STEPS = 100
@@ -48,16 +48,7 @@ MakeBatch = Callable[[Any, random.Random], TokensAndLabels]  # it takes the toke
 
 def plain_model(config: Config) -> Any:
     """Return transformers' model for a config, with random weights."""
-    if config["model_type"] == "mimo":
-        # MiMo is Qwen2 with an MTP layer.
-        model_type = "qwen2"
-        class_name = "Qwen2ForCausalLM"
-    else:
-        model_type = config["model_type"]
-        class_name = config["architectures"][0]
-    fields = {key: value for key, value in config.items() if key not in ("model_type", "auto_map")}
-    hf_config = transformers.AutoConfig.for_model(model_type, **fields)
-    model_class = getattr(transformers, class_name)
+    model_class, hf_config = transformers_class_and_config(config)
     model = model_class._from_config(hf_config, dtype=torch.float32, attn_implementation="sdpa")
     return with_configured_epsilon(model)
 
@@ -205,7 +196,7 @@ def make_miniature(folder: Path) -> None:
 
     torch.manual_seed(config.get(SEED_KEY, 0))
     miniature = _Miniature(config, shape)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = load_tokenizer(folder)
     _train(miniature, tokenizer, config)
     miniature.save(folder)
 

@@ -144,12 +144,19 @@ def check_local_inputs(run: Run, run_dir: Path) -> None:
     check_checkpoints(run, run_dir)
 
 
-def _load_tokenizer(model: Path) -> Any:
-    from transformers import AutoTokenizer
+def _load_tokenizer(model: Path, settings: Settings) -> Any:
+    """Load a tokenizer. One that is code in the model's folder, as Kimi's is, needs consent."""
+    from rocm_rl.models.transformers_classes import load_tokenizer
 
+    is_trusted = "trust_remote_code" in settings.engine.passthrough
     try:
-        return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        return load_tokenizer(model, trust_remote_code=is_trusted)
+    except (OSError, ValueError, ImportError) as error:
+        if "trust_remote_code" in str(error) and not is_trusted:
+            raise UsageError(
+                f"The tokenizer of {model} is Python code in that folder. "
+                "If you trust it, give --sglang-trust-remote-code."
+            ) from None
         raise UsageError(f"Cannot load the tokenizer of {model}: {error}") from None
 
 
@@ -236,10 +243,10 @@ def read_eval_prompts(
 def read_inputs(run: Run, sources: Sources, tools: Tools, screen: Screen) -> Inputs:
     """Load the tokenizer and all prompts. `tools` are the schemas that every prompt shows."""
     settings = run.settings
-    tokenizer = _load_tokenizer(sources.model)
+    tokenizer = _load_tokenizer(sources.model, settings)
     template = _load_template(settings, tokenizer)
     if sources.teacher:
-        _require_same_vocabulary(tokenizer, _load_tokenizer(sources.teacher))
+        _require_same_vocabulary(tokenizer, _load_tokenizer(sources.teacher, settings))
     if tools and not template.shows_tools:
         screen.warn(
             "The chat template has no place for tools, so they are described in the system message."

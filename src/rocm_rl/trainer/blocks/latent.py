@@ -43,6 +43,8 @@ class LatentAttention(MLASelfAttention):
 
 def config_fields(block: LatentAttentionSpec) -> dict[str, Any]:
     latent = block.latent
+    rope = block.shape.rope
+    is_yarn = rope["rope_type"] == "yarn"
     return {
         "multi_latent_attention": True,
         "q_lora_rank": latent.q_lora_rank,
@@ -51,10 +53,12 @@ def config_fields(block: LatentAttentionSpec) -> dict[str, Any]:
         "qk_pos_emb_head_dim": latent.qk_rope_head_dim,
         "v_head_dim": latent.v_head_dim,
         "kv_channels": latent.v_head_dim,
-        "rope_type": "rope",
+        "rope_type": "rope",  # `build_model` scales the frequencies, as for every family
         "rotary_base": block.shape.rope_theta,
-        "rotary_scaling_factor": 1.0,
-        "apply_rope_fusion": False,  # the fused MLA kernel supports only YaRN
+        # Megatron computes YaRN's softmax scale from these two.
+        "rotary_scaling_factor": rope["factor"] if is_yarn else 1.0,
+        "mscale_all_dim": rope["mscale_all_dim"] if is_yarn else 0.0,
+        "apply_rope_fusion": False,  # the fused MLA kernel needs Megatron's own YaRN
     }
 
 

@@ -20,7 +20,7 @@ FOLDED_NORM = None  # the norm before this block is always a module of its own
 
 def config_fields(block: MoeSpec) -> dict[str, Any]:
     shape = block.shape
-    return {
+    fields = {
         "num_moe_experts": block.count,
         "moe_ffn_hidden_size": block.expert_width,
         "moe_shared_expert_intermediate_size": block.experts.shared_size or None,
@@ -34,6 +34,10 @@ def config_fields(block: MoeSpec) -> dict[str, Any]:
         "moe_router_bias_update_rate": 0.0,
         "moe_router_load_balancing_type": "none",
     }
+    if block.experts.is_group_limited:
+        fields["moe_router_num_groups"] = block.experts.n_group
+        fields["moe_router_group_topk"] = block.experts.topk_group
+    return fields
 
 
 def module_spec(block: MoeSpec, backend: Any, config: Any) -> ModuleSpec:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.attention import SelfAttention
@@ -68,10 +69,15 @@ class Attention(nn.Module):
 
         Packed input has no batch axis, and its output is [tokens, heads, head_dim].
         """
-        packing = packed_seq_params
-        if packing is None:
-            return self._attend_each(q, k, v, lengths=[len(q)], prompts=[]).flatten(2)
+        value_dim = v.shape[-1]
+        if value_dim < k.shape[-1]:  # as in DeepSeek-V3. Flash kernels take only one head size
+            v = F.pad(v, (0, k.shape[-1] - value_dim))
+        if packed_seq_params is None:
+            out = self._attend_each(q, k, v, lengths=[len(q)], prompts=[])
+            return out[..., :value_dim].flatten(2)
+        return self._attend_packed(q, k, v, packed_seq_params)[..., :value_dim]
 
+    def _attend_packed(self, q: Tensor, k: Tensor, v: Tensor, packing: Any) -> Tensor:
         cp_size = self.cp_group.size()
         if use_fused_kernel(q) and not self.dropout and cp_size == 1 and k.shape == v.shape:
             kernel = select_attention_kernel(self.backend, q, k, shared=bool(packing.prompts))

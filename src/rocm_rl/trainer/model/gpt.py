@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_mtp_block_spec_for_backend
 from megatron.core.transformer.mlp import MLP
@@ -157,9 +158,10 @@ def build_model(
         mtp_block_spec=mtp_block_spec,
         vp_stage=vp_stage,
     )
-    if not shape.latent:  # latent attention has its own rotary embedding, which is never scaled
-        rotary = model.rotary_pos_emb
-        rotary.inv_freq = scaled_frequencies(rotary.inv_freq, shape)
+    # Each layer of latent attention has a rotary embedding of its own.
+    for module in model.modules():
+        if isinstance(module, RotaryEmbedding):
+            module.inv_freq = scaled_frequencies(module.inv_freq, shape)
     model.chunk_logits = chunk_logits(settings, shape)
     # The spec cannot name FusedMlp: Megatron gives process groups only to classes that it knows.
     for layer in model.decoder.layers:

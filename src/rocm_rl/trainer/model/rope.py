@@ -38,8 +38,8 @@ def scaled_frequencies(frequencies: Tensor, shape: ModelShape) -> Tensor:
 
 
 def set_attention_factor(config: Any, shape: ModelShape) -> None:
-    """Put YaRN's attention factor into Megatron's config."""
-    if shape.rope["rope_type"] != "yarn":
+    """Put YaRN's attention factor into Megatron's config. Latent attention has its own rule."""
+    if shape.rope["rope_type"] != "yarn" or shape.latent:
         return
     factor = shape.rope["factor"]
     if shape.rotary_percent == 1:
