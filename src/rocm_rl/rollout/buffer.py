@@ -16,6 +16,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import replace
 
+from rocm_rl.models.vision.image import images_key
 from rocm_rl.rollout.sample import Group
 from rocm_rl.rollout.snapshot import Cursor, Entry, Snapshot, stored_fields
 
@@ -25,8 +26,10 @@ def _copy_group(group: Group) -> Group:
     return [replace(sample, loss_mask=copy.copy(sample.loss_mask)) for sample in group]
 
 
-def _has_same_prompts(saved: Group, fresh: Group) -> bool:
-    saved_prompts = [sample.prompt_tokens for sample in saved]
+def _has_same_prompts(saved: Entry, fresh: Group) -> bool:
+    if saved.images_key != images_key(fresh[0].images):
+        return False
+    saved_prompts = [sample.prompt_tokens for sample in saved.samples]
     return saved_prompts == [sample.tokens for sample in fresh]
 
 
@@ -58,7 +61,8 @@ class Buffer:
     def start(self, version: int) -> Entry:
         """Add the next prompt's group, to be generated under these weights."""
         index = self.cursor.draw()
-        entry = Entry(index, self.group_at(index), version)
+        group = self.group_at(index)
+        entry = Entry(index, group, version, images_key=images_key(group[0].images))
         self.entries.append(entry)
         return entry
 
@@ -104,7 +108,7 @@ class Buffer:
         restarted = []
         for entry in saved.entries:
             fresh = self.group_at(entry.index)
-            if not _has_same_prompts(entry.samples, fresh) or not self.has_room(entry.version):
+            if not _has_same_prompts(entry, fresh) or not self.has_room(entry.version):
                 restarted.append(entry.index)
                 continue
             samples = [

@@ -5,6 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
+from rocm_rl.models.vision.image import PlacedImages
+
 GREEDY_BELOW = 1e-6  # SGLang treats a lower temperature as 0
 
 
@@ -33,6 +35,7 @@ class Sampling:
 class Request:
     tokens: list[int]
     sampling: Sampling
+    images: PlacedImages = ()
 
 
 @dataclass(frozen=True)

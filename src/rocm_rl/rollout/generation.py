@@ -7,7 +7,7 @@ in `agents/`, and the one for Miles' generate plug-ins is in `miles/`.
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -131,10 +131,12 @@ class Generation:
         ]
         return await self.finish_groups(groups, sampling, advance)
 
-    async def sample(self, prompts: list[list[int]], size: int, sampling: Sampling) -> list[Sample]:
-        """Generate `size` single turns for each prompt, without rewards. Checks use this."""
+    async def sample(
+        self, prompts: Sequence[Prompt | Sample], size: int, sampling: Sampling
+    ) -> list[Sample]:
+        """Generate `size` single turns after each one's tokens, without rewards, for a check."""
         groups = []
-        for tokens in prompts:
-            groups.append([Sample(tokens=tokens) for _ in range(size)])
+        for prompt in prompts:
+            groups.append([Sample(tokens=prompt.tokens, images=prompt.images) for _ in range(size)])
         await asyncio.gather(*(self.sampler.write(group, sampling, Affinity()) for group in groups))
         return flatten(groups)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from rocm_rl.models.vision.image import PlacedImages
 from rocm_rl.rollout.columns import Destination, column, declared_columns
 
 MAX_SAMPLES_PER_EPISODE = 1024
@@ -61,6 +62,7 @@ class Sample:
 
     # From generation.
     tokens: list[int] = field(default_factory=list)  # the prompt's, then the response's
+    images: PlacedImages = ()  # those among `tokens`: the prompt's, then those of tool results
     response: str = ""  # decoded, without the stop token
     status: Status = "pending"  # a failed sample has no reward, and is not trained
     # The engine's routes, [tokens - 1, layers, top-k]. They cover the prompt, so this is no column.

@@ -53,6 +53,7 @@ def new_group(prompt: Prompt, index: int, size: int, evaluation: bool = False) -
             group_index=index,
             index=index * size + number,
             tokens=list(prompt.tokens),
+            images=prompt.images,
         )
         for number in range(size)
     ]
@@ -175,7 +176,9 @@ class Sampler:
     def segments(self, sample: Sample) -> list[tuple[str, bool]]:
         """Return the whole sample as pieces of text, each with whether it is trained."""
         mask = [0] * len(sample.prompt_tokens) + sample.loss_mask.tolist()
-        masked_tokens = zip(sample.tokens, mask, strict=True)
+        masked_tokens = list(zip(sample.tokens, mask, strict=True))
+        for placed in reversed(sample.images):  # an image's first token stands for them all
+            del masked_tokens[placed.start + 1 : placed.end]
         segments = []
         for is_trained, run in groupby(masked_tokens, key=itemgetter(1)):
             text = self.tokenizer.decode([token for token, _ in run])
@@ -193,7 +196,8 @@ class Sampler:
         if sampling.stop:
             chunk = max(MIN_CHUNK_TOKENS, sample.response_length // 4)
             max_new_tokens = min(max_new_tokens, chunk)
-        return Request(sample.tokens, replace(sampling, max_new_tokens=max_new_tokens))
+        sampling = replace(sampling, max_new_tokens=max_new_tokens)
+        return Request(sample.tokens, sampling, sample.images)
 
     def _finish_if_ended(self, sample: Sample, sampling: Sampling) -> None:
         """Truncate a response that is out of room, and decode one that has ended."""

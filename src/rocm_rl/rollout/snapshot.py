@@ -57,6 +57,7 @@ class Entry:
     samples: Group
     version: int  # of the engines' weights when it was started. None of its tokens is older
     ready: bool = False  # it is generated and graded, and has passed the filter
+    images_key: str = ""  # of its prompt. The images themselves come from the data again
 
 
 @dataclass
@@ -108,6 +109,7 @@ def _header_of(entry: Entry) -> dict[str, Any]:
         "index": entry.index,
         "version": entry.version,
         "whole": entry.ready,
+        "images": entry.images_key,
         "samples": [_fields_of(sample, HEADER_FIELDS) for sample in entry.samples],
     }
 
@@ -129,7 +131,8 @@ def _read_entry(stored: dict[str, Any], header: dict[str, Any]) -> Entry:
         arrays = {name: stored[key] for name, key in keys.items() if key in stored}
         arrays["tokens"] = arrays["tokens"].tolist()
         samples.append(Sample(**header_fields, **arrays))
-    return Entry(index, samples, version=header["version"], ready=header["whole"])
+    images_key = header.get("images", "")
+    return Entry(index, samples, header["version"], ready=header["whole"], images_key=images_key)
 
 
 def read_snapshot(checkpoint: Path, position: int) -> Snapshot:

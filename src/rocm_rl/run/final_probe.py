@@ -5,10 +5,13 @@ probe, no check would then show that the engines really got the new weights.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 
+from rocm_rl.rollout.data.prompts import Prompt
 from rocm_rl.rollout.metrics import log_prob_gap
+from rocm_rl.rollout.sample import Sample
 from rocm_rl.rollout.sources.base import Waiter
 from rocm_rl.run.checks.checkers import Checkers
 from rocm_rl.run.launch.services import Services
@@ -18,7 +21,7 @@ MAX_PROBE_TOKENS = 128
 
 
 def probe_last_weight_update(
-    services: Services, waiter: Waiter, checkers: Checkers, episode_prompts: list[list[int]]
+    services: Services, waiter: Waiter, checkers: Checkers, episode_prompts: list[Sample]
 ) -> None:
     """Generate one step's worth of short responses, and compare with the trainer's log-probs.
 
@@ -31,11 +34,11 @@ def probe_last_weight_update(
     num_samples = settings.step_samples
     group_size = min(num_samples, settings.rollout.n_samples_per_prompt)
     num_groups = math.ceil(num_samples / group_size)
-    prompts = episode_prompts
-    if not prompts:
-        prompts = [prompt.tokens for prompt in services.data.prompts.take(0, num_groups)]
-    if not all(prompts):  # an environment makes the prompts, and this launch has run no rollout
-        return
+    prompts: Sequence[Prompt | Sample] = episode_prompts or services.data.prompts.take(
+        0, num_groups
+    )
+    if not all(prompt.tokens for prompt in prompts):
+        return  # an environment makes the prompts, and this launch has run no rollout
     prompts = list(islice(cycle(prompts), num_groups))
 
     sampling = services.generation.sampler.training

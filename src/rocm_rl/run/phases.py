@@ -2,6 +2,7 @@
 
 from rocm_rl.algorithms.shaping import penalise_overlong
 from rocm_rl.config.settings import Settings
+from rocm_rl.models.vision.image import images_before
 from rocm_rl.rollout.miles.dumps import Dumps
 from rocm_rl.rollout.miles.post_process import PostProcess
 from rocm_rl.rollout.rewards.teacher import Teacher
@@ -65,7 +66,7 @@ class Phases:
             self.background_evaluator = BackgroundEvaluator(
                 services, self.evaluator, recorder, stop
             )
-        self._episode_prompts: list[list[int]] = []  # of the latest rollout, for the final probe
+        self._episode_prompts: list[Sample] = []  # of the latest rollout, for the final probe
 
     def generate(self, rollout_id: int) -> Rollout:
         """Take the next rollout from the source, record it, and make it ready for training."""
@@ -250,7 +251,11 @@ def _reward_post_process(services: Services) -> PostProcess | None:
     return PostProcess(path, services.grader.args, services.converter.adapter_for)
 
 
-def _first_prompts(groups: list[Group]) -> list[list[int]]:
+def _first_prompts(groups: list[Group]) -> list[Sample]:
     """Return the prompt of each group's first graded sample."""
-    graded_groups = [graded(group) for group in groups]
-    return [group[0].prompt_tokens for group in graded_groups if group]
+    prompts = []
+    for group in groups:
+        for sample in graded(group)[:1]:
+            tokens = sample.prompt_tokens
+            prompts.append(Sample(tokens=tokens, images=images_before(sample.images, len(tokens))))
+    return prompts

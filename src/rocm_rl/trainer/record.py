@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rocm_rl.models.vision.image import PlacedImages
 from rocm_rl.rollout.columns import Destination
 from rocm_rl.rollout.sample import COLUMNS, Sample
 
@@ -20,6 +21,7 @@ class TrainingRecord:
     columns: dict[str, np.ndarray]  # `advantage`, and the sample's own. Each is as long as the mask
     routed_experts: np.ndarray | None
     forward_only: bool = False
+    images: PlacedImages = ()
 
     @classmethod
     def of(cls, sample: Sample) -> "TrainingRecord":
@@ -36,6 +38,7 @@ class TrainingRecord:
             columns=columns,
             routed_experts=sample.routed_experts,
             forward_only=sample.forward_only,
+            images=sample.images,
         )
 
     @property

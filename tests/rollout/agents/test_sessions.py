@@ -104,7 +104,7 @@ def test_bad_requests_are_refused_with_their_cause_and_a_url_ends_with_its_episo
     with scripted_job(ended("5"), agent=agent) as job:
         [sample] = job.generate()
         assert httpx.post(urls[0], json={"messages": [user("?")]}).status_code == 404
-    causes = ["at least 1 item", "this n", "text parts", "not JSON", "32 MiB", "It serves"]
+    causes = ["at least 1 item", "this n", "data URL", "not JSON", "32 MiB", "It serves"]
     assert [status for status, _ in seen] == [400, 400, 400, 400, 413, 404]
     assert all(cause in message for cause, (_, message) in zip(causes, seen, strict=True))
     assert sample.reward == 1

@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from rocm_rl.config.errors import UsageError
 from rocm_rl.rollout.agents.agent import KEYWORDS, checked_agent
 from rocm_rl.rollout.agents.env import Env, Step, checked_step, env_factory
-from rocm_rl.rollout.agents.tools import reply_text, tools_of
+from rocm_rl.rollout.agents.tools import reply_content, tools_of
 from rocm_rl.rollout.miles.convert import callers_sample_adapter
 from rocm_rl.rollout.rewards.function import RewardFunction
 from rocm_rl.rollout.user_function import UserCodeFailed, UserFunction, json_fallback
@@ -53,9 +53,9 @@ class CallersObjects:
         reward = await self.reward_function.call(args, self._adapt_sample(sample))
         return _portable(reward)
 
-    async def tool(self, name: str, arguments: dict[str, Any]) -> str:
+    async def tool(self, name: str, arguments: dict[str, Any]) -> Any:
         result = await UserFunction(self.tools[name].run).call(arguments)
-        return reply_text(result)
+        return reply_content(result)
 
     async def agent(self, *values: Any) -> Any:
         assert self.agent_function

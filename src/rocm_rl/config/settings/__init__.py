@@ -18,6 +18,7 @@ from rocm_rl.config.settings.critic import CriticSettings
 from rocm_rl.config.settings.engine import EngineSettings
 from rocm_rl.config.settings.episodes import DEFAULT_TURNS, EpisodeSettings, PluginSettings
 from rocm_rl.config.settings.evaluation import EvaluationSettings
+from rocm_rl.config.settings.images import ImageSettings
 from rocm_rl.config.settings.inputs import DataSettings, ModelSettings
 from rocm_rl.config.settings.job import Settings
 from rocm_rl.config.settings.layers import LayerSettings
@@ -44,6 +45,7 @@ __all__ = [
     "EpisodeSettings",
     "Estimator",
     "EvaluationSettings",
+    "ImageSettings",
     "InjectedBug",
     "LayerSettings",
     "Level",

@@ -81,7 +81,7 @@ def _generate(services: Services) -> list[Sample]:
     roles = services.roles
     micro_batch_size = roles.run.settings.batching.micro_batch_size
     num_prompts = math.lcm(MIN_PROMPTS, roles.trainers.dp_size * micro_batch_size)
-    prompts = [prompt.tokens for prompt in services.data.prompts.take(0, num_prompts)]
+    prompts = services.data.prompts.take(0, num_prompts)
     generation = services.generation
     sampling = generation.sampler.training
     return generation.run(generation.sample(prompts, SAMPLES_PER_PROMPT, sampling))

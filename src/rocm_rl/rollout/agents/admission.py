@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rocm_rl.models.vision.image import images_key
 from rocm_rl.rollout.completion import Affinity
 from rocm_rl.rollout.sample import Sample
 
@@ -119,6 +120,8 @@ class Admission:
             return
         if not len(claim.prompt):
             claim.prompt = np.array(turn.tokens, np.int32)
+            if turn.images:  # an engine shares no prefix between prompts with other images
+                claim.prompt[0] = hash(images_key(turn.images)) % (1 << 31)
         claim.tokens = len(turn.tokens)
         if not claim.is_admitted:
             await self._wait(claim)

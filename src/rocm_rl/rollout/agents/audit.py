@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from rocm_rl.models.vision.image import images_before, images_key
 from rocm_rl.rollout.agents.ledger import HashedPrefix, Ledger, SampledTurn
 from rocm_rl.rollout.sample import Sample
 
@@ -77,6 +78,8 @@ def _find_turns(
         best_turn = None
         best_length = 1
         for turn in candidates:
+            if turn.images_key != images_key(images_before(sample.images, position)):
+                continue
             length = _matching_length(turn, tokens, position)
             if length >= best_length:  # of two equal matches, the later turn wins
                 best_turn = turn

@@ -98,7 +98,7 @@ async def _sample_freely(
 def _part_of(run: Sample, start: int, stop: int) -> Sample:
     """Return a sample whose response is this slice of the run's, and whose prompt is all before."""
     tokens = run.prompt_tokens + run.response_tokens[:stop]
-    part = Sample(tokens=tokens)
+    part = Sample(tokens=tokens, images=run.images)
     for name, values in run.columns().items():
         setattr(part, name, values[start:stop])
     if run.routed_experts is not None:

@@ -4,12 +4,16 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from rocm_rl.models.vision.image import Image, PlacedImages
 from rocm_rl.rollout.agents.admission import Admission
 from rocm_rl.rollout.agents.ledger import Ledger
 from rocm_rl.rollout.completion import Affinity, Sampling
 from rocm_rl.rollout.data.chat import ChatTemplate
+from rocm_rl.rollout.data.image_parts import image_sources, replace_images
+from rocm_rl.rollout.data.image_reader import load_images, with_data_urls
 from rocm_rl.rollout.data.messages import Messages, Tools
 from rocm_rl.rollout.request_batch import RequestBatch
 from rocm_rl.rollout.sample import Episode, Sample
@@ -34,7 +38,7 @@ class Turn:
 
 def next_turn_of(sample: Sample) -> Sample:
     """Return a sample with no response yet, whose prompt is all of this sample."""
-    return Sample(tokens=sample.tokens, routed_experts=sample.routed_experts)
+    return Sample(tokens=sample.tokens, images=sample.images, routed_experts=sample.routed_experts)
 
 
 def opens_thinking(prompt_end: str) -> bool:
@@ -220,7 +224,10 @@ class Context:
         if tools is not None:
             sample.tools = tools
         text = self.template.render_prompt(messages, sample.tools)
-        sample.tokens = self._encode(text, self._sampler.context_limit)
+        tokens = self._encode(text, self._sampler.context_limit)
+        images = self._load_images(messages)
+        sample.tokens, sample.images = self._place_images(tokens, images, offset=0)
+        messages = with_data_urls(messages, images)
         sample.prompt = list(messages)
         sample.messages = list(messages)
 
@@ -243,8 +250,10 @@ class Context:
         Returns False, and appends nothing, if the model would have no room left to continue.
         """
         tokens_left = self.tokens_left(sample)
-        characters = sum(len(str(message)) for message in messages)
-        if characters > MAX_CHARS_PER_TOKEN * max(64, tokens_left):
+        without_images = replace_images(messages, lambda part: {})
+        characters = sum(len(str(message)) for message in without_images)
+        is_too_long = characters > MAX_CHARS_PER_TOKEN * max(64, tokens_left)
+        if is_too_long or self._has_too_many_images(sample, messages):
             self._end_at_token_limit(sample)
             return False
 
@@ -258,19 +267,43 @@ class Context:
             text = text.lstrip().removeprefix(last_token_text)
 
         tokens = self.template.encode_between_turns(text)
+
+        # In GLM the token that ends a turn also says who speaks next, and the model may have
+        # chosen another speaker.
+        has_other_stop = has_stopped and not has_template_stop and sample.response_length > 0
+        replaces_stop = has_other_stop and bool(tokens) and tokens[0] in stop_token_ids
+
+        images = self._load_images(messages)
+        offset = len(sample.tokens) - 1 if replaces_stop else len(sample.tokens)
+        tokens, placed_images = self._place_images(tokens, images, offset)
         if len(tokens) >= tokens_left:
             self._end_at_token_limit(sample)
             return False
 
-        # In GLM the token that ends a turn also says who speaks next, and the model may have
-        # chosen another speaker.
-        has_other_stop = has_stopped and not has_template_stop
-        if has_other_stop and tokens and tokens[0] in stop_token_ids and sample.response_length:
+        if replaces_stop:
             sample.drop_last_token()
             self.episode.replaced_stops += 1
         _append_masked(sample, tokens)
-        sample.messages = [*sample.messages, *messages]
+        sample.images += placed_images
+        sample.messages = [*sample.messages, *with_data_urls(messages, images)]
         return True
+
+    def _has_too_many_images(self, sample: Sample, messages: Messages) -> bool:
+        reader = self.template.images
+        count = len(sample.images) + len(image_sources(messages))
+        return reader is not None and count > reader.settings.max_images_per_sample
+
+    def _load_images(self, messages: Messages) -> list[Image]:
+        reader = self.template.images
+        return load_images(messages, reader.settings, Path()) if reader else []
+
+    def _place_images(
+        self, tokens: list[int], images: list[Image], offset: int
+    ) -> tuple[list[int], PlacedImages]:
+        reader = self.template.images
+        if not reader or not images:
+            return tokens, ()
+        return reader.place(tokens, images, offset)
 
     def _encode(self, text: str, tokens_left: int) -> list[int]:
         max_characters = max(1, tokens_left) * MAX_CHARS_PER_TOKEN

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rocm_rl.models.vision.image import images_key
 from rocm_rl.rollout.sample import Sample
 
 KEY_TOKENS = 8  # a prompt is looked up by its last tokens, and only then compared in full
@@ -19,6 +20,7 @@ class SampledTurn:
     """One turn, exactly as an engine generated it."""
 
     prompt_digest: bytes  # of all tokens before the turn
+    images_key: str  # of the images among them
     tokens: np.ndarray
     log_probs: np.ndarray
     temperatures: np.ndarray
@@ -97,6 +99,7 @@ class Ledger:
 
         sampled = SampledTurn(
             prompt_digest=prefix.grow(turn.tokens, prompt_length),
+            images_key=images_key(turn.images),
             tokens=np.array(turn.response_tokens),
             log_probs=turn.rollout_log_probs,
             temperatures=turn.temperatures_or(np.nan),

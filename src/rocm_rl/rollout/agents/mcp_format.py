@@ -4,10 +4,20 @@ MCP spells its fields in camel case, and OpenEnv spells the same fields in snake
 """
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from rocm_rl.config import secrets
+from rocm_rl.rollout.data.image_parts import Part, has_images, is_image_part, text_part
 from rocm_rl.rollout.user_function import UserCodeFailed
+
+
+@dataclass(frozen=True)
+class ResultWithImages:
+    """A call's result as parts, and as the text that a job without images shows instead."""
+
+    parts: list[Part]
+    text: str
 
 
 def function_schema(tool: dict[str, Any]) -> dict[str, Any]:
@@ -45,6 +55,17 @@ def result_text(result: Any) -> str:
     if structured is not None and not has_text:  # otherwise the text already repeats it
         lines.append(json.dumps(structured, ensure_ascii=False))
     return "\n".join(lines)
+
+
+def result_value(result: Any) -> str | ResultWithImages:
+    """Return a call's result as text, or with its images if it has any."""
+    text = result_text(result)
+    if not _has_content_parts(result) or not has_images(result["content"]):
+        return text
+    parts = [
+        part if is_image_part(part) else text_part(_part_text(part)) for part in result["content"]
+    ]
+    return ResultWithImages(parts, text)
 
 
 def _has_content_parts(result: Any) -> bool:

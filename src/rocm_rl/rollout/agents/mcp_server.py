@@ -160,13 +160,12 @@ class McpServer:
         if self._connection:
             connection_loop.submit(self._connection.close()).result()
 
-    async def call(self, tool: str, arguments: dict[str, Any]) -> str:
-        """Return a tool's result as text, or raise `UserCodeFailed`."""
+    async def call(self, tool: str, arguments: dict[str, Any]) -> str | mcp_format.ResultWithImages:
+        """Return a tool's result, or raise `UserCodeFailed`."""
         result = await connection_loop.run(self._call_tool(tool, arguments))
-        text = mcp_format.result_text(result)
         if mcp_format.is_error(result):
-            raise mcp_format.tool_failure(text)
-        return text
+            raise mcp_format.tool_failure(mcp_format.result_text(result))
+        return mcp_format.result_value(result)
 
     async def _connect(self) -> _Connection:
         if self._connection is None or self._connection.is_closing:

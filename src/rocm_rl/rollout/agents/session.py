@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rocm_rl.models.vision.image import images_before
 from rocm_rl.rollout.agents.chat import ChatReply, ChatRequest
 from rocm_rl.rollout.agents.constrained import MAX_TRAINED_REJECTIONS
 from rocm_rl.rollout.agents.context import THINK_END, Context
@@ -19,6 +20,7 @@ from rocm_rl.rollout.agents.endpoint import RequestRefused, RunningRequests
 from rocm_rl.rollout.agents.grammar import Grammars
 from rocm_rl.rollout.agents.reply import generate_reply
 from rocm_rl.rollout.agents.tool_calls import ToolCallParser
+from rocm_rl.rollout.data.image_parts import image_sources, is_data_url
 from rocm_rl.rollout.data.messages import (
     CannotRender,
     Message,
@@ -62,7 +64,16 @@ def _extend_hash(history_hash: int, message: Message) -> int:
     for call in message.get("tool_calls") or []:
         name = call.get("function", call).get("name")
         calls.append((name, arguments_of(call)))
-    return hash((history_hash, message["role"], text.strip(), json.dumps(calls, sort_keys=True)))
+    calls_text = json.dumps(calls, sort_keys=True)
+    return hash((history_hash, message["role"], text.strip(), calls_text, *_data_urls([message])))
+
+
+def _data_urls(messages: Messages) -> list[str]:
+    """Return the messages' images. A request may not name a file of ours, or a remote URL."""
+    sources = image_sources(messages)
+    if not all(map(is_data_url, sources)):
+        raise CannotRender("an image in a request must be a data URL")
+    return sources
 
 
 @contextmanager
@@ -139,9 +150,11 @@ class Session:
 
     def count_tokens(self, request: ChatRequest) -> int:
         """Return the length of the request's history as a new prompt."""
-        template = self._context.template
+        sample = Sample()
         with _refusing_unusable_messages():
-            return len(template.encode(template.render_prompt(request.messages, request.tools)))
+            _data_urls(request.messages)  # only to check them
+            self._context.start(sample, request.messages, request.tools)
+        return len(sample.tokens)
 
     def _reserve_rejections(self) -> int:
         """Return how many rejected tokens a turn may train. Half the samples stay for histories."""
@@ -154,6 +167,7 @@ class Session:
         sample = replace(
             self._initial,
             tokens=rejected.prompt_tokens,
+            images=rejected.images,
             prompt=request.messages,
             messages=request.messages,
             tools=request.tools,
@@ -202,6 +216,7 @@ class Session:
         if reply_end.is_continued:  # so the history branches here
             sample = self._new_sample(
                 tokens=[*sample.tokens[: reply_end.length - 1], reply_end.last_token],
+                images=images_before(sample.images, reply_end.length),
                 prompt=sample.prompt,
                 messages=messages[:known_count],
                 tools=tools,

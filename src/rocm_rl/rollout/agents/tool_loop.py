@@ -116,10 +116,10 @@ class ToolLoop:
         replies = []
         for call in calls:
             with context.step_timer.paused():  # a tool has its own timeout
-                text, is_error = await self._toolbox.answer(call)
+                content, is_error = await self._toolbox.answer(call)
             if is_error:
                 context.episode.tool_errors += 1
-            replies.append(tool_message(call, text))
+            replies.append(tool_message(call, content))
         return replies
 
     async def _close_env(self, env: Env) -> None:

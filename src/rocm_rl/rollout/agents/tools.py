@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import PIL.Image
 import pydantic
 from pydantic_core import to_json
 
@@ -13,8 +14,10 @@ from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import EpisodeSettings
 from rocm_rl.config.settings.episodes import is_mcp_server
 from rocm_rl.config.user_code import load_function, load_object
+from rocm_rl.rollout.agents.mcp_format import ResultWithImages
 from rocm_rl.rollout.agents.mcp_server import McpServer, ServerUnavailable, listed_schemas
 from rocm_rl.rollout.agents.tool_schemas import WRONG_ARGUMENTS, TypedFunction
+from rocm_rl.rollout.data.image_parts import Part, image_part, is_image_part, text_part
 from rocm_rl.rollout.failures import ErrorLog
 from rocm_rl.rollout.user_function import (
     UserCodeFailed,
@@ -160,27 +163,50 @@ def reply_text(value: Any) -> str:
     return text.encode(errors="replace").decode()  # a tokenizer rejects lone surrogates
 
 
+def _is_image(value: Any) -> bool:
+    return isinstance(value, PIL.Image.Image) or is_image_part(value)
+
+
+def reply_content(value: Any) -> str | list[Part]:
+    """Return a tool's value as text, or as parts if it is an image or a list with one."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not any(map(_is_image, items)):
+        return reply_text(value)
+    parts = []
+    for item in items:
+        if _is_image(item):
+            parts.append(item if isinstance(item, dict) else image_part(item))
+        elif isinstance(item, dict) and item.get("type") == "text":
+            parts.append(text_part(reply_text(item.get("text"))))
+        else:
+            parts.append(text_part(reply_text(item)))
+    return parts
+
+
 def error_reply(name: str, cause: str) -> str:
     """Return the text that tells the model why its call of a tool failed."""
     return reply_text(f"Error in {name}: {cause[:2000]}")
 
 
-def tool_message(call: dict[str, Any], text: str) -> dict[str, Any]:
+def tool_message(call: dict[str, Any], content: str | list[Part]) -> dict[str, Any]:
     """Return the message that answers a tool call."""
     name = call["function"]["name"]
-    return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": text}
+    return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": content}
 
 
 class Toolbox:
     """Answers the model's tool calls. A call that fails is answered with an error message."""
 
-    def __init__(self, tools: list[Tool], timeout: float, errors: ErrorLog) -> None:
+    def __init__(
+        self, tools: list[Tool], timeout: float, errors: ErrorLog, shows_images: bool = False
+    ) -> None:
+        self.shows_images = shows_images
         self.tools = {tool.name: UserFunction(tool.run) for tool in tools}
         self.timeout = timeout  # seconds for each call
         self._errors = errors
 
-    async def answer(self, tool_call: dict[str, Any]) -> tuple[str, bool]:
-        """Return the text that goes back to the model, and whether it is an error message."""
+    async def answer(self, tool_call: dict[str, Any]) -> tuple[str | list[Part], bool]:
+        """Return the content that goes back to the model, and whether it is an error message."""
         name = tool_call["function"]["name"]
         if name not in self.tools:
             return f"Error: there is no tool {name}. The tools are: {', '.join(self.tools)}.", True
@@ -188,7 +214,7 @@ class Toolbox:
         arguments = json.loads(tool_call["function"]["arguments"])
         try:
             value = await self.tools[name].call_with_timeout(self.timeout, arguments)
-            return reply_text(value), False
+            return self._content_of(value), False
         except ServerUnavailable:
             raise
         except UserCodeTimedOut as failure:
@@ -199,6 +225,11 @@ class Toolbox:
             if not failure.summary.startswith(WRONG_ARGUMENTS):
                 self.log_failure(name, str(failure))
             return error_reply(name, failure.summary), True
+
+    def _content_of(self, value: Any) -> str | list[Part]:
+        if self.shows_images:
+            return reply_content(value.parts if isinstance(value, ResultWithImages) else value)
+        return reply_text(value.text if isinstance(value, ResultWithImages) else value)
 
     def log_failure(self, name: str, text: str) -> None:
         self._errors.add(f"The tool {name}", MODEL_SEES_ERROR, text)

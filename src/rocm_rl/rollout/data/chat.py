@@ -13,6 +13,8 @@ import jinja2
 
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import DataSettings
+from rocm_rl.rollout.data.image_parts import IMAGE_MARK, split_at
+from rocm_rl.rollout.data.image_reader import ImageReader
 from rocm_rl.rollout.data.markers import outline, with_markers
 from rocm_rl.rollout.data.messages import (
     TOOL_ROLES,
@@ -44,6 +46,7 @@ TOKEN_BREAK = "\U0010fffd"
 # The role to use instead of one that a template leaves out.
 FALLBACK_ROLES = {"observation": "tool", "tool": "observation", "developer": "system"}
 MAX_CACHED_OUTLINES = 4096
+NEEDS_USE_IMAGES = "a message has an image. Give --use-images, and a model with a vision tower"
 
 
 def probe_tool_call(name: str) -> Message:
@@ -62,13 +65,18 @@ def _read_template_file(path: str) -> str:
 class ChatTemplate:
     """Renders a prompt (`opening`), and the text that joins two sampled turns (`between_turns`)."""
 
-    def __init__(self, tokenizer: Any, data: DataSettings) -> None:
+    def __init__(
+        self, tokenizer: Any, data: DataSettings, images: ImageReader | None = None
+    ) -> None:
         self.tokenizer = tokenizer
+        self.images = images  # None in a job without images
         self.arguments = data.apply_chat_template_kwargs
         self._shown_roles: dict[str, bool] = {}
         self._checked_outlines: set[tuple[Any, ...]] = set()
         if data.chat_template_path:
             tokenizer.chat_template = _read_template_file(data.chat_template_path)
+        elif images and images.processor.chat_template:
+            tokenizer.chat_template = images.processor.chat_template
 
     @property
     def source(self) -> str:
@@ -142,6 +150,7 @@ class ChatTemplate:
             "tokenize": False,
             "add_generation_prompt": opens_turn,
         }
+        messages = [self._with_image_parts(message) for message in messages]
         try:
             text = self.tokenizer.apply_chat_template(messages, **options)
             text.encode()  # no tokenizer takes a lone surrogate
@@ -153,6 +162,16 @@ class ChatTemplate:
             cause = str(error).rstrip(".")
             raise CannotRender(f"the chat template refused the messages: {cause}") from None
         return restore_thinking_tags(text)
+
+    def _with_image_parts(self, message: Message) -> Message:
+        """Turn marks back into parts, so that the template writes its placeholder for each."""
+        content = message["content"]
+        has_image = IMAGE_MARK in content
+        if has_image and not self.images:
+            raise CannotRender(NEEDS_USE_IMAGES)
+        if has_image or (self.images and self._takes_only_parts):
+            return message | {"content": split_at(IMAGE_MARK, content)}
+        return message
 
     def _adapt(self, message: Message) -> Message:
         """Return the message in a form of which this template shows every part, if there is one."""
@@ -194,6 +213,15 @@ class ChatTemplate:
             self._checked_outlines.add(key)
 
     # Probes of what the template shows
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Return whether the template drops content that is plain text, as some for images do."""
+        probe = [{"role": "user", "content": MARKER}]
+        try:
+            return MARKER not in self.tokenizer.apply_chat_template(probe, tokenize=False)
+        except (jinja2.TemplateError, TypeError):
+            return True
 
     @cached_property
     def shows_tools(self) -> bool:

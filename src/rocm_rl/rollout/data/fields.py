@@ -7,7 +7,7 @@ from typing import Any
 from rocm_rl.rollout.data.arrow_nulls import is_padded, without_nulls
 from rocm_rl.rollout.data.cells import AmbiguousNumber, is_missing_value, parse_cell
 from rocm_rl.rollout.data.message_layouts import is_sharegpt, read_message
-from rocm_rl.rollout.data.messages import CannotRender, Messages, Tools
+from rocm_rl.rollout.data.messages import CannotRender, Messages, Tools, text_of
 from rocm_rl.rollout.data.rows import Row
 
 # A row without any of `prompt_keys` has its prompt under one of these.
@@ -56,7 +56,7 @@ def messages_of(row: Row, input_key: str | None, tool_key: str = "tools") -> Mes
             messages = _with_system_field(row, messages)
     except CannotRender as error:
         raise row.error(str(error)) from None
-    if not any(message["content"].strip() for message in messages):
+    if not any(text_of(message["content"]).strip() for message in messages):
         raise row.error("the prompt is empty")
     has_calls = any(message.get("tool_calls") for message in messages)
     if has_calls and is_padded(_stored_tools(row, tool_key)):

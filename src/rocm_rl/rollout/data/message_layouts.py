@@ -5,6 +5,14 @@ import re
 from typing import Any
 
 from rocm_rl.rollout.data.cells import parse_cell
+from rocm_rl.rollout.data.image_parts import (
+    Part,
+    has_images,
+    image_part,
+    is_image_part,
+    source_of,
+    text_part,
+)
 from rocm_rl.rollout.data.messages import TOOL_ROLES, CannotRender, Message, text_of
 from rocm_rl.rollout.data.thinking import REASONING_KEYS
 
@@ -31,7 +39,10 @@ def is_sharegpt(message: dict[str, Any]) -> bool:
 
 
 def read_message(stored: dict[str, Any]) -> Message:
-    """Return the message with a known `role` and text as its `content`. Raises `CannotRender`."""
+    """Return the message with a known `role`. Raises `CannotRender`.
+
+    Its `content` is text, or a list of parts if it has an image.
+    """
     message = {str(key).lower(): value for key, value in stored.items()}
     if is_sharegpt(message):
         message["role"] = message.pop("from")
@@ -47,7 +58,7 @@ def read_message(stored: dict[str, Any]) -> Message:
     if message["role"] == "assistant":
         _collect_reasoning(message)
     message["content"] = _read_content(message)
-    _refuse_surrogates(message["content"])
+    _refuse_surrogates(text_of(message["content"]))
     return message
 
 
@@ -99,8 +110,18 @@ def _collect_reasoning(message: Message) -> None:
     message["reasoning_content"] = "\n".join(unique_texts)
 
 
-def _read_content(message: Message) -> str:
+def _read_part(part: Any) -> Part:
+    if is_image_part(part):
+        return image_part(source_of(part))
+    return text_part(text_of([part]))
+
+
+def _read_content(message: Message) -> str | list[Part]:
     content = message.get("content")
+    if isinstance(content, list) and has_images(content):
+        if message["role"] == "assistant":
+            raise CannotRender("a message of the assistant cannot have an image")
+        return [_read_part(part) for part in content]
     if message["role"] in TOOL_ROLES and _is_json_result(content):
         return json.dumps(content, ensure_ascii=False, default=str)
     may_lack_text = message.get("tool_calls") or message.get("reasoning_content")

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from rocm_rl.config.errors import UsageError
+from rocm_rl.rollout.data.image_parts import IMAGE_MARK, is_image_part
 
 Message = dict[str, Any]
 Messages = list[Message]
@@ -17,17 +18,27 @@ class CannotRender(UsageError):
 
 
 def text_of(content: Any) -> str:
-    """Return a message's content as text. It may be missing, or a list of text parts."""
+    """Return a message's content as text, with `IMAGE_MARK` in the place of each image.
+
+    The content may be missing, or a list of parts.
+    """
     if content is None:
         return ""
     if isinstance(content, str):
         return content
     parts = content if isinstance(content, list) else [content]
-    if not all(map(_is_text_part, parts)):
-        raise CannotRender(
-            f"a message's `content` must be text, or a list of text parts, not {str(content)[:60]}"
-        )
-    return "".join(part["text"] for part in parts)
+    texts = []
+    for part in parts:
+        if _is_text_part(part):
+            texts.append(part["text"])
+        elif is_image_part(part) and isinstance(content, list):
+            texts.append(IMAGE_MARK)
+        else:
+            raise CannotRender(
+                "a message's `content` must be text, or a list of text parts and image parts, "
+                f"not {str(part)[:60]}"
+            )
+    return "".join(texts)
 
 
 def _is_text_part(part: Any) -> bool:

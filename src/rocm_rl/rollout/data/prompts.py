@@ -5,6 +5,7 @@ import hashlib
 import random
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import compress, islice
@@ -13,15 +14,20 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import DataSettings, RuleName
+from rocm_rl.models.vision.image import PlacedImages, images_key
 from rocm_rl.rollout.data import fields
-from rocm_rl.rollout.data.chat import ChatTemplate
+from rocm_rl.rollout.data.chat import NEEDS_USE_IMAGES, ChatTemplate
 from rocm_rl.rollout.data.conversations import ConversationEncoder
+from rocm_rl.rollout.data.image_column import with_row_images
+from rocm_rl.rollout.data.image_parts import image_sources, replace_images, text_part
+from rocm_rl.rollout.data.image_reader import ImageReader, load_images, with_data_urls
 from rocm_rl.rollout.data.lengths import LengthCheck
-from rocm_rl.rollout.data.messages import CannotRender, Messages, Tools
+from rocm_rl.rollout.data.messages import CannotRender, Messages, Tools, text_of
 from rocm_rl.rollout.data.rows import Row, read_rows, reread_row
 from rocm_rl.rollout.data.special_tokens import encode_prompt
 
 CHECK_BATCH_SIZE = 1024  # rows whose lengths are checked together
+MAX_CACHED_IMAGE_PROMPTS = 64  # each holds its images' files
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Prompt:
     tools: Tools = field(default_factory=list)
     stored_label: Any = field(default=None, compare=False)  # here a number stays a number
     loss_mask: list[int] | None = None  # of a conversation's tokens
+    images: PlacedImages = ()
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,8 @@ class ReadOptions:
     conversations: bool = False
     # The tokens that end those turns.
     stops: tuple[int, ...] = ()
+    # None in a job without images.
+    images: ImageReader | None = None
 
     def header_keys(self, data: DataSettings) -> tuple[str, ...]:
         """Return the columns by which a table's header is recognised."""
@@ -67,6 +76,17 @@ class ReadOptions:
 class _Content(NamedTuple):
     prompt: Messages | str  # as a reward function sees it
     needs_tokens: bool = True  # or else the user's code makes them
+
+    @property
+    def has_images(self) -> bool:
+        return not isinstance(self.prompt, str) and bool(image_sources(self.prompt))
+
+
+class _Encoded(NamedTuple):
+    prompt: Messages | str
+    tokens: list[int]
+    loss_mask: list[int] | None = None
+    images: PlacedImages = ()
 
 
 class _RowAddress(NamedTuple):
@@ -123,7 +143,7 @@ class PromptDataset:
         self.path = path
         self.data = data
         self.reading = reading or ReadOptions()
-        self.template = ChatTemplate(tokenizer, data)
+        self.template = ChatTemplate(tokenizer, data, self.reading.images)
         if data.apply_chat_template and not self.template.source:
             raise UsageError("--apply-chat-template: the model's tokenizer has no chat template.")
         self._encoder = ConversationEncoder(self.template, self.reading.stops)
@@ -139,7 +159,10 @@ class PromptDataset:
             raise UsageError(
                 f"All {self.too_long} prompts of {path} have more than {max_tokens} tokens."
             )
-        self._cached_prompt = lru_cache(data.streaming_buffer_size)(self._make_prompt)
+        cache_size = data.streaming_buffer_size
+        if self.reading.images:
+            cache_size = min(cache_size, MAX_CACHED_IMAGE_PROMPTS)
+        self._cached_prompt = lru_cache(cache_size)(self._make_prompt)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -220,16 +243,40 @@ class PromptDataset:
                 long_indices = self._find_long_conversations(batch, contents)
             else:
                 long_indices = self._find_long_prompts(batch, contents)
+            image_keys = {}
+            for index, (length, key) in self._check_images(batch, contents).items():
+                image_keys[index] = key
+                if length > self._lengths.max_tokens:
+                    long_indices.add(index)
             self.too_long += len(long_indices)
 
             for index, row in enumerate(batch):
                 if index in long_indices:
                     continue
-                hashed = (
-                    row.fields if self.reading.tokenized_by == "env" else contents[index].prompt
-                )
+                hashed: Any = contents[index].prompt
+                if self.reading.tokenized_by == "env":
+                    hashed = row.fields
+                elif index in image_keys:  # an image counts by its content, wherever its file is
+                    hashed = (replace_images(hashed, lambda part: {}), image_keys[index])
                 self._prompt_digest.update(ascii(hashed).encode())
                 yield row
+
+    def _check_images(
+        self, batch: list[Row], contents: list[_Content]
+    ) -> dict[int, tuple[int, str]]:
+        """Decode every image. Return the length and the images' key of each row that has any."""
+
+        def check(index: int) -> tuple[int, str]:
+            encoded = self._encode_with_images(batch[index], contents[index].prompt, decodes=True)
+            return len(encoded.tokens), images_key(encoded.images)
+
+        indices = [
+            index
+            for index, content in enumerate(contents)
+            if content.needs_tokens and content.has_images
+        ]
+        with ThreadPoolExecutor() as threads:  # Pillow releases the GIL
+            return dict(zip(indices, threads.map(check, indices), strict=True))
 
     def _find_long_prompts(self, batch: list[Row], contents: list[_Content]) -> set[int]:
         indices = []
@@ -237,7 +284,7 @@ class PromptDataset:
         texts = []
         for index, (row, content) in enumerate(zip(batch, contents, strict=True)):
             tools = self._tools(row)
-            if not content.needs_tokens:
+            if not content.needs_tokens or content.has_images:
                 continue
             with _errors_name(row):
                 text = self._lengths.text_to_count(content.prompt, tools)
@@ -268,28 +315,47 @@ class PromptDataset:
 
     def _make_prompt(self, index: int) -> Prompt:
         row = self.row(index)
-        prompt, needs_tokens = self._content(row)
-        tools = self._tools(row)
-        loss_mask = None
-        if not needs_tokens:
-            tokens = []
-        elif isinstance(prompt, str):
-            tokens = encode_prompt(self.template.tokenizer, prompt)
-        elif self.reading.conversations:
-            tokens, loss_mask = self._encoder.encode(prompt, tools)
+        content = self._content(row)
+        if not content.needs_tokens:
+            encoded = _Encoded(content.prompt, tokens=[])
+        elif content.has_images:
+            encoded = self._encode_with_images(row, content.prompt, decodes=False)
         else:
-            with _errors_name(row):
-                tokens = self.template.encode(self.template.render_prompt(prompt, tools))
+            encoded = self._encode(row, content.prompt)
         return Prompt(
-            prompt=prompt,
+            prompt=encoded.prompt,
             label=fields.label_of(row, self.data.label_key, self.reading.needs_label),
             metadata=self._metadata(row),
-            tokens=tokens,
+            tokens=encoded.tokens,
             row=row.fields,
-            tools=tools,
+            tools=self._tools(row),
             stored_label=fields.stored_label(row, self.data.label_key),
-            loss_mask=loss_mask,
+            loss_mask=encoded.loss_mask,
+            images=encoded.images,
         )
+
+    def _encode(self, row: Row, prompt: Messages | str) -> _Encoded:
+        if isinstance(prompt, str):
+            return _Encoded(prompt, encode_prompt(self.template.tokenizer, prompt))
+        tools = self._tools(row)
+        with _errors_name(row):
+            if self.reading.conversations:
+                return _Encoded(prompt, *self._encoder.encode(prompt, tools))
+            return _Encoded(
+                prompt, self.template.encode(self.template.render_prompt(prompt, tools))
+            )
+
+    def _encode_with_images(self, row: Row, prompt: Messages | str, decodes: bool) -> _Encoded:
+        reader = self.reading.images
+        assert reader
+        assert not isinstance(prompt, str)
+        _, tokens, loss_mask, _ = self._encode(row, prompt)
+        with _errors_name(row):
+            images = load_images(prompt, reader.settings, self.path.parent, decodes)
+            expanded, placed = reader.place(tokens, images)
+        if loss_mask:
+            loss_mask = reader.expand_mask(tokens, loss_mask, images)
+        return _Encoded(with_data_urls(prompt, images), expanded, loss_mask, placed)
 
     def _content(self, row: Row) -> _Content:
         if self.reading.tokenized_by == "env":
@@ -299,8 +365,12 @@ class PromptDataset:
                 return _Content([], needs_tokens=False)
 
         messages = self._messages(row)
+        has_images = bool(image_sources(messages))
+        if has_images and not self.reading.images:
+            raise row.error(NEEDS_USE_IMAGES)
         if self._is_rendered(messages):
-            if self.reading.conversations or self.reading.tokenized_by or self.reading.prefix:
+            needs_messages = self.reading.conversations or self.reading.tokenized_by or has_images
+            if needs_messages or self.reading.prefix:
                 raise row.error(
                     "the prompt has been through the chat template already. "
                     "Give its messages instead"
@@ -323,16 +393,24 @@ class PromptDataset:
     def _is_rendered(self, messages: Messages) -> bool:
         if not self.data.apply_chat_template or len(messages) != 1:
             return False
-        return self.template.is_rendered(messages[0]["content"])
+        return self.template.is_rendered(text_of(messages[0]["content"]))
 
     def _add_prefix(self, messages: Messages) -> None:
         user_messages = [message for message in messages if message["role"] == "user"]
         question = (user_messages or messages)[-1]
-        if not question["content"].startswith(self.reading.prefix):
-            question["content"] = self.reading.prefix + question["content"]
+        content = question["content"]
+        if text_of(content).startswith(self.reading.prefix):
+            return
+        if isinstance(content, str):
+            question["content"] = self.reading.prefix + content
+        else:
+            question["content"] = [text_part(self.reading.prefix), *content]
 
     def _messages(self, row: Row) -> Messages:
-        return fields.messages_of(row, self.data.input_key, self.data.tool_key)
+        messages = fields.messages_of(row, self.data.input_key, self.data.tool_key)
+        if not self.reading.images:
+            return messages
+        return with_row_images(row, messages, self.reading.images.settings.image_key)
 
     def _tools(self, row: Row) -> Tools:
         return self.reading.tools or fields.tools_of(row, self.data.tool_key)

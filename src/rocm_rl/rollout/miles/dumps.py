@@ -16,7 +16,9 @@ from pydantic_core import to_jsonable_python
 from rocm_rl.config.errors import RunError, UsageError
 from rocm_rl.config.files import require_free_or_ours
 from rocm_rl.config.settings import DebuggingSettings
+from rocm_rl.models.vision.image import Image, PlacedImage, PlacedImages
 from rocm_rl.rollout.columns import Destination
+from rocm_rl.rollout.data.image_parts import replace_images
 from rocm_rl.rollout.miles import sample as miles
 from rocm_rl.rollout.miles.convert import Converter, from_miles
 from rocm_rl.rollout.rewards.grader import Grader
@@ -62,8 +64,14 @@ class Dumps:
         if not self.patterns:
             return
         stored = []
+        files: dict[Image, Any] = {}  # torch stores a tensor once, however many samples have it
         for episode_number, episode in enumerate(by_episode(samples)):
-            stored += [self._to_dict(sample, episode_number) for sample in episode]
+            for sample in episode:
+                fields = self._to_dict(sample, episode_number)
+                if sample.images:
+                    fields["prompt"] = replace_images(fields["prompt"], lambda _: {"type": "image"})
+                    fields["images"] = [_stored_image(placed, files) for placed in sample.images]
+                stored.append(fields)
         for pattern in self.patterns:
             _save(file_of(pattern, name), name, samples=stored)
 
@@ -95,6 +103,31 @@ class Dumps:
         if sample.routed_experts is not None:
             stored["rollout_routed_experts"] = torch.from_numpy(sample.routed_experts.copy())
         return stored
+
+
+def _stored_image(placed: PlacedImage, files: dict[Image, Any]) -> dict[str, Any]:
+    import torch
+
+    image = placed.image
+    if image not in files:
+        files[image] = torch.frombuffer(bytearray(image.data), dtype=torch.uint8)
+    return {
+        "file": files[image],
+        "size": list(image.size),
+        "start": placed.start,
+        "length": placed.length,
+    }
+
+
+def _load_images(stored: dict[str, Any]) -> PlacedImages:
+    if stored.get("multimodal_train_inputs") and not stored.get("images"):
+        raise UserCodeFailed("it has images as tensors, and only our own dumps' images can be read")
+    images = []
+    for fields in stored.get("images") or []:
+        width, height = fields["size"]
+        image = Image(np.asarray(fields["file"]).tobytes(), (width, height))
+        images.append(PlacedImage(image, fields["start"], fields["length"]))
+    return tuple(images)
 
 
 def _existing_files(pattern: str, num_rollouts: int) -> list[Path]:
@@ -133,7 +166,7 @@ def load_groups(pattern: str, rollout_id: int, grader: Grader, vocabulary: int) 
     for number, stored in enumerate(_read_samples(file), start=1):
         try:
             sample = _from_dict(stored, grader, vocabulary)
-        except (UserCodeFailed, TypeError, ValueError) as error:
+        except (UserCodeFailed, TypeError, ValueError, KeyError) as error:
             raise UsageError(f"{LOAD}: {file}, sample {number}: {error}") from None
         episode_number = sample.miles_sample.rollout_id
         if episode_number is not None:
@@ -176,6 +209,7 @@ def _from_dict(stored: dict[str, Any], grader: Grader, vocabulary: int) -> Sampl
 
     sample.rollout_log_probs = np.asarray(miles_sample.rollout_log_probs, np.float32)
     _load_extra_columns(sample, stored)
+    sample.images = _load_images(stored)
     if miles_sample.rollout_routed_experts is not None:
         sample.routed_experts = np.asarray(miles_sample.rollout_routed_experts).astype(np.int16)
     grader.set_reward(sample, miles_sample.reward)

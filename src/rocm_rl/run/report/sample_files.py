@@ -12,6 +12,7 @@ from rocm_rl.config import secrets
 from rocm_rl.rollout.columns import Destination
 from rocm_rl.rollout.sample import Sample
 from rocm_rl.rollout.user_function import json_fallback
+from rocm_rl.run.report import sample_images
 
 FOLDER = "samples"
 # These two limit what the report shows of an episode.
@@ -29,12 +30,13 @@ def write_samples(run_dir: Path, stem: str, samples: list[Sample], append: bool 
     mode = "ab" if append else "wb"
     with (folder / f"{stem}.jsonl").open(mode) as file:
         for sample in samples:
-            file.write(_json_line(_saved_fields(sample)))
+            file.write(_json_line(_saved_fields(sample, folder)))
 
 
-def _saved_fields(sample: Sample) -> dict[str, Any]:
+def _saved_fields(sample: Sample, folder: Path) -> dict[str, Any]:
+    image_paths = sample_images.save_images(sample, folder)
     fields = {
-        "prompt": sample.prompt,
+        "prompt": sample_images.with_paths(sample.prompt, image_paths),
         "response": sample.response,
         "label": sample.label,
         "reward": None if sample.status == "failed" else sample.reward,
@@ -47,7 +49,7 @@ def _saved_fields(sample: Sample) -> dict[str, Any]:
         fields["failure"] = secrets.redact_text(sample.failure)
     if sample.episode:
         fields["index"] = sample.index
-        fields["messages"] = sample.messages
+        fields["messages"] = sample_images.with_paths(sample.messages, image_paths)
         fields["episode"] = asdict(sample.episode)
         fields["last_turn"] = sample.last_turn
     for name, value in sample.reward_fields.items():
@@ -61,13 +63,15 @@ def shown_line(rollout_id: int, episode: list[Sample], segments: Segments) -> by
     last = episode[-1]
     fields = {
         "rollout": rollout_id,
-        "prompt": last.prompt,
+        "prompt": sample_images.with_paths(last.prompt, []),
         "response": last.response,
         "label": last.label,
         "reward": last.reward,
         "status": last.status,
         "trained_tokens": sum(sample.trained_length for sample in episode),
     }
+    if last.images:
+        fields["images"] = sample_images.thumbnails(last)
     if last.episode:
         fields["episode"] = asdict(last.episode)
         fields["last_turn"] = last.last_turn

@@ -31,6 +31,11 @@ class _Text(BaseModel):
 _Texts = Annotated[list[_Text], wire.text_as_part("text")]
 
 
+class _Image(BaseModel):
+    type: Literal["image"]
+    source: Json
+
+
 class _Thinking(BaseModel):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -46,10 +51,10 @@ class _ToolUse(BaseModel):
 class _ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Texts = []
+    content: Annotated[list[_Text | _Image], wire.text_as_part("text")] = []
 
 
-_Block = Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
+_Block = Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
 
 
 class _Message(BaseModel):
@@ -147,6 +152,13 @@ def _text(blocks: list[_Text]) -> str:
     return "\n\n".join(block.text for block in blocks)
 
 
+def _content(blocks: list[_Text | _Image]) -> str | list[Json]:
+    texts = [block for block in blocks if isinstance(block, _Text)]
+    if len(texts) == len(blocks):
+        return _text(texts)
+    return [block.model_dump() for block in blocks]
+
+
 def _assistant_message(message: _Message) -> Message:
     texts = [block for block in message.content if isinstance(block, _Text)]
     turn: Message = {"role": "assistant", "content": _text(texts)}
@@ -162,13 +174,13 @@ def _assistant_message(message: _Message) -> Message:
 def _results_and_text(message: _Message) -> Messages:
     """Return a user's message as one message for each tool result, and then one for its text."""
     messages = [
-        {"role": "tool", "tool_call_id": block.tool_use_id, "content": _text(block.content)}
+        {"role": "tool", "tool_call_id": block.tool_use_id, "content": _content(block.content)}
         for block in message.content
         if isinstance(block, _ToolResult)
     ]
-    texts = [block for block in message.content if isinstance(block, _Text)]
-    if texts or not messages:
-        messages.append({"role": message.role, "content": _text(texts)})
+    blocks = [block for block in message.content if isinstance(block, _Text | _Image)]
+    if blocks or not messages:
+        messages.append({"role": message.role, "content": _content(blocks)})
     return messages
 
 

@@ -15,7 +15,12 @@ class _Text(BaseModel):
     text: str
 
 
-_Content = Annotated[list[_Text], wire.text_as_part("text")]
+class _Image(BaseModel):
+    type: Literal["input_image"]
+    image_url: str
+
+
+_Content = Annotated[list[_Text | _Image], wire.text_as_part("text")]
 
 
 class _MessageItem(BaseModel):
@@ -53,8 +58,14 @@ Item = Annotated[
 ]
 
 
-def _text(parts: list[_Text] | None) -> str:
-    return "".join(part.text for part in parts or [])
+def _text(parts: list[_Text | _Image] | None) -> str:
+    return "".join(part.text for part in parts or [] if isinstance(part, _Text))
+
+
+def _content(parts: list[_Text | _Image]) -> str | list[Json]:
+    if any(isinstance(part, _Image) for part in parts):
+        return [part.model_dump() for part in parts]
+    return _text(parts)
 
 
 def as_messages(items: list[Item]) -> Messages:
@@ -62,10 +73,10 @@ def as_messages(items: list[Item]) -> Messages:
     messages: Messages = []
     for item in items:
         if isinstance(item, _CallOutput):
-            content = _text(item.output)
+            content = _content(item.output)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
         elif isinstance(item, _MessageItem) and item.role != "assistant":
-            messages.append({"role": item.role, "content": _text(item.content)})
+            messages.append({"role": item.role, "content": _content(item.content)})
         else:
             if _starts_turn(item, messages):
                 messages.append({"role": "assistant", "content": ""})

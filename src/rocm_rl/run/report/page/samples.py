@@ -1,7 +1,8 @@
 """Prepare sample responses for reading: set their parts apart, and fold what is long."""
 
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from rocm_rl.run.report.shown_groups import ShownGroup, spread
@@ -19,6 +20,9 @@ MAX_CHARACTERS = 40_000  # of a prompt, or of an episode
 MAX_PASSAGES = 40  # of a prompt, or of a transcript
 MAX_TRANSCRIPTS = 3
 MAX_LABEL_CHARACTERS = 4000
+MAX_IMAGES = 16  # of a sample
+# A run folder may come from anywhere, so only this becomes an image in the page.
+THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]{1,200000}")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Response:
     facts: list[str]
     transcripts: list[list[Passage]]  # several if an episode's history diverged
     num_transcripts: int = 1  # including those that are not shown
+    images: list[str] = field(default_factory=list)  # data URLs of those after the prompt
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Comparison:
     prompt: list[Passage]
     label: Passage | None
     responses: list[Response]
+    images: list[str] = field(default_factory=list)  # data URLs of the prompt's
 
 
 def _as_text(value: Any) -> str:
@@ -141,6 +147,17 @@ def _facts(row: dict[str, Any]) -> list[str]:
     return facts
 
 
+def _thumbnails(row: dict[str, Any], in_prompt: bool) -> list[str]:
+    stored = row.get("images")
+    urls = []
+    for image in stored[:MAX_IMAGES] if isinstance(stored, list) else []:
+        if not isinstance(image, dict) or image.get("in_prompt") != in_prompt:
+            continue
+        if THUMBNAIL.fullmatch(str(image.get("thumbnail"))):
+            urls.append(image["thumbnail"])
+    return urls
+
+
 def _response(title: str, row: dict[str, Any], is_supervised: bool) -> Response:
     reward = None if is_supervised else row.get("reward")
     stored = row.get("transcripts")
@@ -148,7 +165,8 @@ def _response(title: str, row: dict[str, Any], is_supervised: bool) -> Response:
         return Response(title, reward, _facts(row), [[passage("", row.get("response", ""))]])
     shown = stored[-MAX_TRANSCRIPTS:]
     transcripts = [_transcript(segments, MAX_CHARACTERS // len(shown)) for segments in shown]
-    return Response(title, reward, _facts(row), transcripts, len(stored))
+    images = _thumbnails(row, in_prompt=False)
+    return Response(title, reward, _facts(row), transcripts, len(stored), images)
 
 
 def _label(row: dict[str, Any]) -> Passage | None:
@@ -173,7 +191,8 @@ def training_comparisons(groups: list[ShownGroup], is_supervised: bool) -> list[
         best = group.episodes[0]
         prompt = _prompt(best.get("prompt", ""), is_supervised)
         subtitle = f"rollout {group.rollout:,}"
-        comparisons.append(Comparison(stage, subtitle, prompt, _label(best), responses))
+        images = _thumbnails(best, in_prompt=True)
+        comparisons.append(Comparison(stage, subtitle, prompt, _label(best), responses, images))
     return comparisons
 
 

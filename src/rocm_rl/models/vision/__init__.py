@@ -1,0 +1,6 @@
+"""What a vision-language model needs beside its tokens.
+
+`image.py` has an image and its place in a sequence. `processor.py` turns images into tokens and
+tensors with the model's own processor. `config.py` reads what config.json says about images, and
+`tower.py` finds the vision tower in transformers' model. Only that last file imports torch.
+"""

@@ -1,0 +1,81 @@
+"""Puts the images of a row's own field, which --multimodal-keys names, into its messages."""
+
+from typing import Any
+
+from rocm_rl.rollout.data.cells import is_missing_value, parse_cell
+from rocm_rl.rollout.data.image_parts import (
+    Part,
+    has_images,
+    image_part,
+    image_sources,
+    is_image_part,
+    replace_images,
+    source_of,
+    split_at,
+    text_part,
+)
+from rocm_rl.rollout.data.messages import Message, Messages
+from rocm_rl.rollout.data.rows import Row
+
+IMAGE_TAG = "<image>"
+COMMON_IMAGE_KEYS = ("images", "image")
+
+
+def with_row_images(row: Row, messages: Messages, image_key: str | None) -> Messages:
+    """Give the field's images, in order, to each `<image>` and each image part without a source.
+
+    If the messages have no such place, the images go before the user's first text.
+    """
+    if not image_key:
+        if any(source is None for source in image_sources(messages)):
+            key = row.find(*COMMON_IMAGE_KEYS) or "FIELD"
+            raise row.error(f"an image part names no image. Give {multimodal_keys_flag(key)}")
+        return messages
+
+    sources = _sources_in(row, image_key)
+    messages = [_with_tags_as_parts(message) for message in messages]
+    places = sum(source is None for source in image_sources(messages))
+    if sources and not places:
+        return _with_images_first(messages, sources)
+    if places != len(sources):
+        raise row.error(
+            f"the prompt has {places} {IMAGE_TAG}, and {image_key!r} has {len(sources)} images"
+        )
+
+    def fill(part: Part) -> Part:
+        return image_part(sources.pop(0)) if source_of(part) is None else part
+
+    return replace_images(messages, fill)
+
+
+def multimodal_keys_flag(image_key: str) -> str:
+    return f"""--multimodal-keys '{{"image": "{image_key}"}}'"""
+
+
+def _sources_in(row: Row, image_key: str) -> list[Any]:
+    value = parse_cell(row.get(image_key))
+    if isinstance(value, str) and (not value.strip() or is_missing_value(value, in_table=True)):
+        return []
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list) else [value]
+
+
+def _parts_of(content: Any) -> list[Part]:
+    return content if isinstance(content, list) else [text_part(content)]
+
+
+def _with_tags_as_parts(message: Message) -> Message:
+    if message["role"] == "assistant":
+        return message
+    parts = []
+    for part in _parts_of(message["content"]):
+        parts += [part] if is_image_part(part) else split_at(IMAGE_TAG, part["text"])
+    return message | {"content": parts} if has_images(parts) else message
+
+
+def _with_images_first(messages: Messages, sources: list[Any]) -> Messages:
+    roles = [message["role"] for message in messages]
+    index = roles.index("user") if "user" in roles else 0
+    parts = [*map(image_part, sources), *_parts_of(messages[index]["content"])]
+    return [*messages[:index], messages[index] | {"content": parts}, *messages[index + 1 :]]
