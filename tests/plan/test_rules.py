@@ -99,13 +99,13 @@ def test_what_cannot_be_right_is_refused(model, flags, message):
 def test_a_refusal_lists_all_that_is_wrong():
     with pytest.raises(UsageError) as refusal:
         jobs.plan(
-            "--train-backend fsdp --lr fast --lor-rank 8 --hidden-size 64 "
+            "--finetune --lr fast --lor-rank 8 --hidden-size 64 "
             "--async --colocate --fp8-format e4m3"
         )
     heading, *lines = str(refusal.value).split("\n  - ")
     assert heading == "This job cannot run, for 6 reasons:"
     for text in (
-        "FSDP",
+        "resumes the whole state",
         "--lr 'fast'",
         "nearest is --lora-rank",
         "has 2560",

@@ -52,7 +52,7 @@ WITHOUT_EFFECT = {
     "disable_compute_advantages_and_returns": "supervised training has none",
     "lora_base_cpu_backup": "an engine that leaves the GPU always keeps the model on the host",
     "loss_mask_type": "the assistant's tokens are found from the chat template",
-    "train_backend": "Megatron-Core always trains",
+    "keep_fp32_master": "FSDP's master weights are always in fp32",
 }
 
 # Megatron's flags that describe the model. Here config.json is the only source of that, and

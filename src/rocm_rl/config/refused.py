@@ -16,15 +16,6 @@ REFUSED = [
         "--advantage-estimator reinforce_plus_plus_baseline, with --normalize-advantages.",
     ),
     RefusedFlags(
-        ["train_backend=fsdp*", "dp_replicate_size", "attn_implementation"],
-        "FSDP is not supported. "
-        "Without its flags Megatron-Core trains the same Hugging Face folder.",
-    ),
-    RefusedFlags(
-        ["gradient_checkpointing"],
-        "That is FSDP's. The nearest is --recompute-granularity full.",
-    ),
-    RefusedFlags(
         ["fp8_*", "check_weight_update_allow_quant_error"],
         "FP8 training and rollouts are not supported. Use the model's bf16 weights.",
     ),

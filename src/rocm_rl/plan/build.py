@@ -188,7 +188,8 @@ def _make_run(job: ResolvedJob, layout: Layout) -> Run:
     engine = plan_engines(layout, evaluation, job.inherited_env, job.workarounds.patches)
     shims = []
     if not placement.devices:
-        shims.append(processes.CPU_TRAINER)
+        if not settings.uses_fsdp:
+            shims.append(processes.CPU_TRAINER)
         if engine.module:
             shims.append(engine.module)
 

@@ -154,6 +154,8 @@ def _fewer_ranks(settings: Settings, host: Host) -> Flags:
         "resource": {},
         **_fewer_eval_ranks(settings, host),
     }
+    if settings.fsdp.dp_replicate_size > 1:
+        flags["dp_replicate_size"] = gcd(settings.fsdp.dp_replicate_size, ranks)
     if pp == 1 and parallel.virtual_stages > 1:
         flags["num_virtual_stages_per_pipeline_rank"] = 1
     return flags

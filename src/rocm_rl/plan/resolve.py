@@ -15,6 +15,7 @@ from rocm_rl.plan import blockers, converted, defaults
 from rocm_rl.plan.attention_kernels import check_named_attention
 from rocm_rl.plan.corrections import with_default_corrections
 from rocm_rl.plan.facts import training_facts
+from rocm_rl.plan.fsdp import with_fsdp_flags
 from rocm_rl.plan.layout import MEMORY_FRACTION, Layout
 from rocm_rl.plan.model_flags import model_flag_problems
 from rocm_rl.plan.placement import require_gpus
@@ -108,6 +109,7 @@ def resolve_job(
 
     # Add that host's defaults, the layout that the flags leave open, and the workarounds.
     flags = defaults.with_host_defaults(given_flags | (chosen_flags or {}), target)
+    flags = with_fsdp_flags(flags)
     flags |= default_saving(flags, is_full_scale)
     flags, dispatcher_notes = defaults.with_usable_dispatcher(flags, target)
     flags, correction_notes = with_default_corrections(flags)

@@ -13,6 +13,7 @@ from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.lora.targets import adapted_projections
 from rocm_rl.models.shape import ModelShape
 from rocm_rl.plan.early_training import early_training_problems
+from rocm_rl.plan.fsdp import fsdp_split_problems
 from rocm_rl.plan.named_files import teacher_shape
 from rocm_rl.plan.parallel_rules import (
     batch_problems,
@@ -35,6 +36,7 @@ def job_problems(settings: Settings, shape: ModelShape) -> list[str]:
     problems.add(_teacher_problems(settings, shape))
     problems.add(megatron_split_problems(settings, shape))
     problems.add(trainer_split_problems(settings, shape))
+    problems.add(fsdp_split_problems(settings))
     problems.add(batch_problems(settings))
     return problems.messages
 
@@ -43,6 +45,7 @@ def layout_problems(settings: Settings, shape: ModelShape) -> Iterator[str]:
     """Yield those of `job_problems` that another layout of the trainer could solve."""
     yield from megatron_split_problems(settings, shape)
     yield from trainer_split_problems(settings, shape)
+    yield from fsdp_split_problems(settings)
     yield from batch_problems(settings)
     yield from _lora_problems(settings, shape)
     yield from _teacher_problems(settings, shape)

@@ -13,6 +13,8 @@ from rocm_rl.plan.model import Run
 from rocm_rl.rocm import shared_gpu
 from rocm_rl.trainer.compat import fla_0_6, fla_tuning
 
+GPU_KERNEL_PACKAGES = ("fla", "causal_conv1d")
+
 
 def join(run: Run, rank: int, store: dist.Store) -> torch.device:
     """Join the other ranks, and return this rank's device.
@@ -29,6 +31,10 @@ def join(run: Run, rank: int, store: dist.Store) -> torch.device:
         if run.shape.delta_net:
             fla_0_6.install()
             fla_tuning.install(for_miniature=run.miniature is not None)
+    elif run.settings.uses_fsdp:
+        # transformers would use these GPU-only kernels wherever they are installed.
+        for package in GPU_KERNEL_PACKAGES:
+            sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     if run.settings.layers.deterministic_mode:
         torch.use_deterministic_algorithms(True)
     if run.settings.layers.disable_jit_fuser:

@@ -43,7 +43,7 @@ def _sum_over_ranks(values: dict[str, float]) -> dict[str, float]:
     return totals
 
 
-def _add_rounding_noise(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+def add_rounding_noise(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     """Add noise of the size of one rounding error. Every rank draws the same noise."""
     generator = torch.Generator(output.device).manual_seed(0)
     noise = torch.randn(output.shape, generator=generator, device=output.device)
@@ -65,7 +65,7 @@ class MegatronInspector:
             self._rounding_hook.remove()
         embedding = getattr(self.actor.chunks[0], "embedding", None)  # only the first stage has one
         if enabled and embedding:
-            self._rounding_hook = embedding.register_forward_hook(_add_rounding_noise)
+            self._rounding_hook = embedding.register_forward_hook(add_rounding_noise)
 
     def enforce_routing(self, enforced: bool) -> None:
         self.trainer.routing.enforced = enforced

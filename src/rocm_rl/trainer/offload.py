@@ -84,7 +84,7 @@ class Offloader:
     def _save(self, contents: Tensor) -> Tensor | None:
         """Return a copy in pinned host memory, or append to the file and return None."""
         if not self._file:
-            host_copy = torch.empty(len(contents), dtype=torch.uint8, pin_memory=True)
+            host_copy = torch.empty(len(contents), dtype=torch.uint8, pin_memory=contents.is_cuda)
             return host_copy.copy_(contents)
         for chunk in contents.split(self._chunk_bytes):
             self._file.write(chunk.to("cpu", copy=True).numpy().data)

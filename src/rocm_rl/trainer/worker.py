@@ -57,15 +57,20 @@ class TrainerWorker:
         store = self._rendezvous_store or TCPStore(address, port)
         self.device = distributed.join(self.run, self.rank, store)
         # Import the backend now, while the engines start: `build` may have to wait for them.
-        importlib.import_module("rocm_rl.trainer.trainer")
+        backend = "fsdp.trainer" if self.run.settings.uses_fsdp else "trainer"
+        importlib.import_module(f"rocm_rl.trainer.{backend}")
 
     def build(self, weights: Path, teacher: Path | None) -> None:
         """Build the backend, with its models loaded from Hugging Face folders."""
-        from rocm_rl.trainer.trainer import MegatronTrainer
+        settings = self.run.settings
+        if settings.uses_fsdp:
+            from rocm_rl.trainer.fsdp.trainer import FsdpTrainer
 
-        self.trainer = MegatronTrainer(
-            self.run.settings, self.run.shape, weights, self.device, teacher
-        )
+            self.trainer = FsdpTrainer(settings, weights, self.device, teacher)
+        else:
+            from rocm_rl.trainer.trainer import MegatronTrainer
+
+            self.trainer = MegatronTrainer(settings, self.run.shape, weights, self.device, teacher)
         # A full collection over all that was imported would stall a step, on every rank.
         gc.freeze()
 

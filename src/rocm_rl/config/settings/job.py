@@ -11,6 +11,7 @@ from rocm_rl.config.settings.engine import EngineSettings
 from rocm_rl.config.settings.episodes import DEFAULT_TURNS, EpisodeSettings, PluginSettings
 from rocm_rl.config.settings.evaluation import EvaluationSettings
 from rocm_rl.config.settings.forecast import ForecastSettings
+from rocm_rl.config.settings.fsdp import FsdpSettings
 from rocm_rl.config.settings.inputs import DataSettings, ModelSettings
 from rocm_rl.config.settings.layers import LayerSettings
 from rocm_rl.config.settings.lora import LoraSettings
@@ -44,6 +45,7 @@ class Settings(FrozenModel):
     optimizer: OptimizerSettings
     parallel: ParallelSettings
     layers: LayerSettings
+    fsdp: FsdpSettings = FsdpSettings()
     resources: ResourceSettings
     loop: LoopSettings
     engine: EngineSettings
@@ -69,6 +71,10 @@ class Settings(FrozenModel):
     @property
     def has_trainer(self) -> bool:
         return not self.debugging.debug_rollout_only
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.fsdp.train_backend == "fsdp"
 
     @property
     def has_engines(self) -> bool:

@@ -146,7 +146,7 @@ def _last_stage_flags(job: Layout, stages: int) -> Flags:
 
 def _expert_splits(job: Layout, stage_gpus: int, tp: int) -> Iterator[Flags]:
     """Yield the ways to split the experts over the GPUs of one pipeline stage."""
-    if not job.shape.experts:
+    if not job.shape.experts or job.settings.uses_fsdp:
         yield {}
         return
     experts = job.shape.experts.n_routed_experts
@@ -173,10 +173,13 @@ def trainer_splits(job: Layout, gpus: Gpus) -> Iterator[Flags]:
     tp_sizes = [tp for tp in divisors(gpus.per_node) if all(n % tp == 0 for n in split_sizes)]
     pp_sizes = [pp for pp in divisors(gpus.count) if pp <= min(MAX_STAGES, shape.layers)]
 
+    cp_sizes = _cp_sizes(job)
+    if job.settings.uses_fsdp:  # it shards the weights, and splits no computation
+        tp_sizes = pp_sizes = cp_sizes = [1]
     for tp, pp, cp in product(
         _options(job, "tensor_model_parallel_size", tp_sizes),
         _options(job, "pipeline_model_parallel_size", pp_sizes),
-        _options(job, "context_parallel_size", _cp_sizes(job)),
+        _options(job, "context_parallel_size", cp_sizes),
     ):
         if gpus.count % (tp * pp * cp):
             continue

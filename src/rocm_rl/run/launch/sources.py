@@ -126,6 +126,7 @@ def _find_checkpoint(run: Run, run_dir: Path) -> Path | None:
 
 def _check_resumable(run: Run, checkpoint: Path) -> None:
     compatibility.require_same_model(checkpoint, run.shape)
+    compatibility.require_same_backend(checkpoint, run.settings.fsdp.train_backend)
     compatibility.require_same_adapters(checkpoint, run.settings.lora, run.shape)
     has_mtp = store.read_manifest(checkpoint).mtp
     if run.settings.algorithm.enable_mtp_training and not has_mtp:

@@ -24,6 +24,15 @@ def require_same_model(checkpoint: Path, shape: ModelShape) -> None:
             )
 
 
+def require_same_backend(checkpoint: Path, backend: str) -> None:
+    saved_backend = read_manifest(checkpoint).backend
+    if saved_backend != backend:
+        raise UsageError(
+            f"{checkpoint} resumes only with --train-backend {saved_backend}. To change the "
+            "backend, `rocm-rl export` it and give the result as --hf-checkpoint."
+        )
+
+
 def require_same_adapters(checkpoint: Path, lora: LoraSettings, shape: ModelShape) -> None:
     """Raise unless the checkpoint has the adapters that `lora` describes, or neither has any."""
     saved_lora = read_manifest(checkpoint).lora

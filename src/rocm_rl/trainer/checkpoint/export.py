@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -62,23 +62,38 @@ def draft_beside(out: Path) -> Iterator[Path]:
 
 
 def write_model(
-    checkpoint: Path, manifest: Manifest, source: Path, out: Path, dtype: torch.dtype | None = None
+    checkpoint: Path,
+    manifest: Manifest,
+    source: Path,
+    out: Path,
+    dtype: torch.dtype | None = None,
+    trust_remote_code: bool = False,
 ) -> Exported:
     """Write a whole model into the empty folder `out`. An adapter is merged into it.
 
     `source` supplies whatever was not trained. Without a `dtype` the model keeps the source's type,
     unless that would round away much of what it has learnt.
     """
-    source_weights = HfFolder(source)
     shape = shape_of(manifest.config)
-    source_dtype = source_weights[f"{shape.trunk}embed_tokens.weight"].dtype
-    if manifest.lora:
-        adapter = stored_adapter(checkpoint, shape, manifest.lora)
-        read_buckets = partial(_merged_buckets, adapter, manifest.lora.scale, source_weights)
-        trained_dtype = torch.float32
+    source_weights: Mapping[str, Tensor]
+    if manifest.backend == "fsdp":
+        from rocm_rl.trainer.fsdp.export import TrainedModel  # it imports transformers' models
+
+        model = TrainedModel(checkpoint, manifest, source, trust_remote_code)
+        source_weights = model.source_weights()
+        source_dtype = model.source_dtype
+        read_buckets = partial(model.buckets, FILE_BYTES)
+        trained_dtype = model.dtype
     else:
-        read_buckets = partial(_trained_buckets, checkpoint, manifest, source_weights)
-        trained_dtype = CheckpointReader(checkpoint).dtype(EMBEDDING_KEY)
+        source_weights = folder = HfFolder(source)
+        source_dtype = folder[f"{shape.trunk}embed_tokens.weight"].dtype
+        if manifest.lora:
+            adapter = stored_adapter(checkpoint, shape, manifest.lora)
+            read_buckets = partial(_merged_buckets, adapter, manifest.lora.scale, folder)
+            trained_dtype = torch.float32
+        else:
+            read_buckets = partial(_trained_buckets, checkpoint, manifest, folder)
+            trained_dtype = CheckpointReader(checkpoint).dtype(EMBEDDING_KEY)
 
     cast = _Cast(source_weights, source_dtype, target_dtype=dtype or source_dtype)
     rounding_loss = 0.0
@@ -109,7 +124,7 @@ def write_model(
 class _Cast:
     """Converts trained tensors to the type of an export."""
 
-    source_weights: HfFolder
+    source_weights: Mapping[str, Tensor]
     source_dtype: torch.dtype  # of most of the source's tensors
     target_dtype: torch.dtype
 

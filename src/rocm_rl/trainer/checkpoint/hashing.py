@@ -33,15 +33,19 @@ def hash_state(
             if rank == dist.get_rank():
                 own_tensors = tensors
         for key, tensor in own_tensors.items():
-            tensor_hashes[key] = _hash_tensor(key, tensor)
+            tensor_hashes[key] = hash_tensor(key, tensor)
+    return hash_by_layer(all_gather_dicts(tensor_hashes))
 
+
+def hash_by_layer(tensor_hashes: dict[str, str]) -> dict[str, str]:
+    """Join the hashes of each layer's tensors into one."""
     layer_digests: dict[str, Any] = defaultdict(hashlib.sha256)
-    for key, tensor_hash in sorted(all_gather_dicts(tensor_hashes).items()):
+    for key, tensor_hash in sorted(tensor_hashes.items()):
         layer_digests[_layer_name(key)].update(tensor_hash.encode())
     return {layer: digest.hexdigest() for layer, digest in sorted(layer_digests.items())}
 
 
-def _hash_tensor(key: str, tensor: Tensor) -> str:
+def hash_tensor(key: str, tensor: Tensor) -> str:
     """Hash the tensor's key, shape, type and bytes."""
     digest = hashlib.sha256(f"{key} {tuple(tensor.shape)} {tensor.dtype}".encode())
     host_copy = tensor.to("cpu", copy=True).contiguous()
@@ -52,7 +56,7 @@ def _hash_tensor(key: str, tensor: Tensor) -> str:
 def _layer_name(key: str) -> str:
     """Return the name under which a manifest lists the hash that covers this key."""
     name = "non_layer"
-    match = re.search(r"(?P<stack>decoder|mtp)\.layers\.(?P<index>\d+)", key)
+    match = re.search(r"(?P<stack>decoder|mtp|model)\.layers\.(?P<index>\d+)", key)
     if match:
         prefix = "mtp_" if match["stack"] == "mtp" else ""
         name = f"{prefix}layer_{int(match['index']):04d}"

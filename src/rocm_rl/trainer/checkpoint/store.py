@@ -25,7 +25,8 @@ from rocm_rl.trainer.checkpoint import pickles
 
 TRACKER = "latest_checkpointed_iteration.txt"
 MANIFEST = "manifest.json"
-VERSION = 3  # the newest format that this release reads
+FSDP_VERSION = 4
+VERSION = 4  # the newest format that this release reads
 READ_BYTES = 1 << 24
 VERIFY_THREADS = 16
 
@@ -34,6 +35,7 @@ class Manifest(BaseModel, frozen=True):
     """What a checkpoint holds, and what it depends on."""
 
     version: int = 1  # the oldest format that can hold it
+    backend: str = "megatron"  # the --train-backend that wrote it
     iteration: int
     prompts_used: int
     optimizer_steps: int

@@ -48,8 +48,12 @@ class Adam:
         settings: OptimizerSettings,
         disk_folder: Path | None = None,
         offsets: Mapping[Tensor, int] | None = None,
+        shards_are_masters: bool = False,
     ) -> None:
-        """Allocate the state. `offsets` says where a shard starts in its parameter, if not at 0."""
+        """Allocate the state. `offsets` says where a shard starts in its parameter, if not at 0.
+
+        FSDP's shards are in fp32, and are the master weights themselves.
+        """
         self.param_groups = param_groups
         self.settings = settings
         # The caller sets these three before each step.
@@ -62,7 +66,9 @@ class Adam:
         shards = [shard for group in param_groups for shard in group["params"]]
         self.state: dict[Tensor, dict[str, Tensor]] = {shard: {} for shard in shards}
         for name, type_name in settings.state_types.items():
-            tensors = self._allocate(shards, DTYPES[type_name], disk_folder)
+            tensors: Sequence[Tensor] = shards
+            if name != "param" or not shards_are_masters:
+                tensors = self._allocate(shards, DTYPES[type_name], disk_folder)
             for shard, tensor in zip(shards, tensors, strict=True):
                 self.state[shard][name] = tensor
         for shard, span in self._pieces(shards):

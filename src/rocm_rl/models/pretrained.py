@@ -1,0 +1,96 @@
+"""Build and load any of transformers' models, and find their parts without knowing the family.
+
+The *trunk* is all but the output head, and includes a vision tower. The *decoder* is its text part.
+"""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from rocm_rl.config.errors import UsageError
+from rocm_rl.models.miniature.latent_norms import with_configured_epsilon
+from rocm_rl.models.shape import Config
+
+
+def parse_config(folder: Path, config: Config, trust_remote_code: bool = False) -> Any:
+    """Return transformers' object for `config`. `folder` has the model's own code, if any."""
+    stored = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    return type(stored).from_dict(copy.deepcopy(config), name_or_path=str(folder))
+
+
+def auto_class(config: Any) -> Any:
+    """Return the class that builds a model with all of its towers."""
+    has_vision_tower = getattr(config, "vision_config", None) is not None
+    if has_vision_tower and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def new_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    """Return a model with random weights, none of which are quantised."""
+    config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
+    model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    return with_configured_epsilon(model.eval())
+
+
+def load_model(
+    folder: Path, config: Any, dtype: torch.dtype | str, trust_remote_code: bool = False
+) -> Any:
+    """Load a model into host memory. MXFP4 and FP8 weights are dequantised."""
+    config = copy.deepcopy(config)
+    if getattr(config, "quantization_config", None):
+        config.quantization_config["dequantize"] = True
+    model, report = auto_class(config).from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # they are reported below
+    )
+    # transformers would only warn, and give these tensors random values.
+    missing = sorted(report["missing_keys"])
+    if missing:
+        raise UsageError(f"{folder} lacks {missing[0]} ({len(missing)} missing in all).")
+    if report["mismatched_keys"]:
+        name, stored, expected = min(report["mismatched_keys"])
+        raise UsageError(
+            f"{folder} holds {name} with the shape {list(stored)}, and its config.json calls for "
+            f"{list(expected)}. Correct config.json."
+        )
+    return with_configured_epsilon(model.eval())
+
+
+def trunk_of(model: Any) -> Any:
+    if model.base_model is not model:
+        return model.base_model
+    parts = [part for part in model.children() if isinstance(part, transformers.PreTrainedModel)]
+    return parts[0]
+
+
+def layers_of(model: Any) -> nn.ModuleList:
+    """Return the decoder's layers, which are its largest list of modules."""
+    modules = model.get_decoder().modules()
+    lists = [module for module in modules if isinstance(module, nn.ModuleList)]
+    return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))
+
+
+def stored_state(model: Any) -> dict[str, Tensor]:
+    """Return the parameters and the persistent buffers. Tied ones are listed once."""
+    unique = dict(model.named_parameters()) | dict(model.named_buffers())
+    return {name: unique[name] for name in model.state_dict() if name in unique}
+
+
+def with_published_names(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Give tensors the names and the form in which a model from `new_model` is published.
+
+    As it loads a model, transformers renames some tensors, and stacks the experts.
+    """
+    return revert_weight_conversion(model, dict(tensors))

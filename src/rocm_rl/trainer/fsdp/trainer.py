@@ -1,0 +1,175 @@
+"""One rank of the FSDP backend: its models, scoring passes and optimizer steps."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+
+from rocm_rl.algorithms.choice import needs_reference
+from rocm_rl.config.settings import Settings
+from rocm_rl.models import pretrained
+from rocm_rl.models.rope_scaling import with_rope_flags
+from rocm_rl.models.shape import Config, read_config
+from rocm_rl.rollout.sample import Metrics
+from rocm_rl.trainer import kernels
+from rocm_rl.trainer.checkpoint.reader import CheckpointReader
+from rocm_rl.trainer.fsdp import weights
+from rocm_rl.trainer.fsdp.checkpoint import FsdpCheckpointer
+from rocm_rl.trainer.fsdp.inspector import FsdpInspector
+from rocm_rl.trainer.fsdp.model import ShardedModel
+from rocm_rl.trainer.fsdp.optimizer import FsdpOptimizer
+from rocm_rl.trainer.fsdp.trials import run_trials
+from rocm_rl.trainer.last_stage import ActorLoss, MicroBatchResult, score_tokens
+from rocm_rl.trainer.offload import Offloader
+from rocm_rl.trainer.protocol import Bucket, RoleName
+from rocm_rl.trainer.record import MicroBatches, Scores
+from rocm_rl.trainer.step_results import loss_metrics, require_finite_loss, split_by_sample
+from rocm_rl.trainer.weights.conversion import stored_buckets
+from rocm_rl.trainer.weights.hf_folder import HfFolder
+
+
+class FsdpTrainer:
+    """Implements `protocol.Trainer`, which documents the methods. Every method is collective."""
+
+    attention_backend = None  # no library chooses a kernel by itself
+    critic = None
+
+    def __init__(
+        self, settings: Settings, folder: Path, device: torch.device, teacher: Path | None = None
+    ) -> None:
+        self.settings = settings
+        self.folder = folder
+        self.device = device
+        self.notes: list[str] = []
+        kernels.enabled = settings.layers.fused_kernels
+        torch.manual_seed(settings.layers.seed)
+        replicas = settings.fsdp.dp_replicate_size
+        sizes = (replicas, dist.get_world_size() // replicas)
+        self.mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replicate", "shard"))
+
+        config = with_rope_flags(read_config(str(folder)), settings.model)
+        self.actor = self._build(folder, config, trained=True)
+        self.models: dict[RoleName, ShardedModel] = {"actor": self.actor}
+        if needs_reference(settings):
+            self.models["reference"] = self._build(folder, config, trained=False)
+        if teacher:
+            self.models["teacher"] = self._build(teacher, read_config(str(teacher)), trained=False)
+
+        total_steps = settings.num_rollouts * settings.steps_per_rollout
+        self.optimizer = FsdpOptimizer(self.actor, settings.optimizer, total_steps)
+        self.checkpointer = FsdpCheckpointer(self.optimizer)
+        self.inspector = FsdpInspector(self)
+        self._loss = ActorLoss(settings, self.actor.shape)
+        self._offloader = Offloader(device, settings)
+        self._stored_in_fp32 = weights.fp32_names(folder)
+        self._earlier_sums: list[dict[str, Tensor]] = []  # of the micro-batches in `accumulate`
+
+    def _build(self, folder: Path, config: Config, trained: bool) -> ShardedModel:
+        model = ShardedModel(self.settings, folder, config, self.mesh, trained)
+        weights.load_weights(model, folder)
+        layers = self.settings.layers
+        may_compile = layers.fused_kernels and not layers.disable_jit_fuser
+        self.notes += run_trials(model, compiles=may_compile and self.device.type == "cuda")
+        return model
+
+    @property
+    def micro_batches_run(self) -> int:
+        return sum(model.passes_run for model in self.models.values())
+
+    @torch.no_grad()
+    def score(
+        self, batches: MicroBatches, role: RoleName = "actor", before_step: bool = False
+    ) -> Scores:
+        model = self.models[role]
+        last_stage = partial(score_tokens, self.settings, model, rotary=None)
+        return split_by_sample(torch.cat(model.run(batches, last_stage), dim=1), batches)
+
+    # Training
+
+    def backward(self, batches: MicroBatches) -> list[MicroBatchResult]:
+        """Run forward passes under the loss, and backward passes unless gradients are disabled."""
+        return self.actor.run(batches, partial(self._loss, self.actor, rotary=None))
+
+    def accumulate(self, batches: MicroBatches) -> Scores:
+        trained_batches = [batch for batch in batches if not batch[0].forward_only]
+        results = self.backward(trained_batches)
+        require_finite_loss(results, self.optimizer.steps, self.device)
+        with torch.no_grad():
+            results += self.backward(batches[len(trained_batches) :])
+        self._earlier_sums += [result.sums for result in results]
+        return split_by_sample(torch.cat([result.scores for result in results], dim=1), batches)
+
+    def step(self, batches: MicroBatches, accumulated_scale: float = 1.0) -> tuple[Metrics, Scores]:
+        if self._earlier_sums and accumulated_scale != 1:
+            self.optimizer.scale_gradients(accumulated_scale)
+            for sums in self._earlier_sums:
+                sums.update({name: value * accumulated_scale for name, value in sums.items()})
+        scores = self.accumulate(batches)
+        micro_batch_sums = self._earlier_sums
+        self._earlier_sums = []
+
+        metrics: Metrics = {"step": self.optimizer.steps}
+        metrics["grad_norm"], metrics["lr-pg_0"] = self.optimizer.step()
+        metrics |= loss_metrics(self.settings, micro_batch_sums, group=None)
+        metrics = {f"train/{name}": value for name, value in metrics.items()}
+        if self.device.type == "cuda":
+            metrics["perf/trainer_peak_bytes"] = torch.cuda.max_memory_allocated()
+        return metrics, scores
+
+    # Weight updates
+
+    def _sent_dtype(self, name: str) -> torch.dtype:
+        return torch.float32 if name in self._stored_in_fp32 else self.actor.dtype
+
+    def _sizes(self, include_untrained: bool) -> dict[str, int]:
+        """Return the bytes of each tensor that a weight update sends."""
+        return {
+            name: tensor.numel() * self._sent_dtype(name).itemsize
+            for name, tensor in pretrained.stored_state(self.actor.hf).items()
+            if tensor.requires_grad or include_untrained
+        }
+
+    def weight_buckets(
+        self, include_untrained: bool = False, checkpoint: Path | None = None
+    ) -> Iterator[Bucket]:
+        state = pretrained.stored_state(self.actor.hf)
+        reader = CheckpointReader(checkpoint) if checkpoint else None
+
+        def read(name: str) -> Tensor:
+            if reader and name in self.optimizer.parameters:
+                return reader.gather([name])[name].to(self._sent_dtype(name))
+            return weights.gather(state[name], self.device, self._sent_dtype(name))
+
+        bucket_bytes = self.settings.resources.update_weight_buffer_size
+        sizes = self._sizes(include_untrained)
+        yield from weights.published_buckets(self.actor.hf, sizes, read, bucket_bytes)
+        if include_untrained:  # transformers' models have no MTP layer
+            stored = HfFolder(self.folder)
+            yield from stored_buckets(
+                stored, weights.mtp_names(stored, self.actor.shape), bucket_bytes
+            )
+
+    def weight_bytes(self) -> int:
+        return sum(self._sizes(include_untrained=False).values())
+
+    # Offloading
+
+    def _offload(self, model: ShardedModel) -> None:
+        self._offloader.offload(weights.local_shard(weight) for weight in model.parameters())
+
+    def offload_optimizer(self) -> None:
+        if not self.settings.optimizer.state_on_host:
+            self._offloader.offload(self.optimizer.all_moments())
+        for model in self.models.values():
+            if model is not self.actor:
+                self._offload(model)
+
+    def offload_weights(self) -> None:
+        self._offload(self.actor)
+
+    def reload(self) -> None:
+        self._offloader.restore()

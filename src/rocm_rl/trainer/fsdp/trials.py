@@ -1,0 +1,196 @@
+"""Find out what a model allows, by comparing each of our fast paths with the model's own.
+
+    trial        compared with                  fallback
+    attention    the model's own attention      that attention, on padded rows
+    packing      separate sequences             padded rows
+    head         the model's logits             the model's own head, on a few rows at a time
+    compilation  the same layers, uncompiled    those
+
+Every rank runs the same tokens, and takes rank 0's results.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rocm_rl.config.errors import RunError
+from rocm_rl.plan.trainer_memory import longest_sample
+from rocm_rl.trainer.fsdp import attention
+from rocm_rl.trainer.fsdp.head import OwnHead
+from rocm_rl.trainer.fsdp.model import ShardedModel
+from rocm_rl.trainer.microbatch import MicroBatch
+from rocm_rl.trainer.record import TrainingRecord
+
+LENGTHS = (37, 50, 23)
+# The allowed distance from the model's own results, as a share of their size.
+HIDDEN_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+HEAD_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.01}
+LOGIT_SIZE = 20.0  # the head is tried on logits this large, since soft-capping leaves small ones
+COMPILED_TOKENS = 8192  # torch chooses its kernels for the first size that it sees
+WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
+
+
+def _records(model: ShardedModel, lengths: tuple[int, ...]) -> list[TrainingRecord]:
+    """Return records of ordinary tokens. Special ones are usually the first or the last ids."""
+    rng = np.random.default_rng(0)
+    vocab = model.shape.vocab
+    records = []
+    for length in lengths:
+        tokens = rng.integers(vocab // 8, vocab // 2, length + 1, dtype=np.int32)
+        records.append(TrainingRecord(tokens, np.ones(length, np.int8), {}, routed_experts=None))
+    return records
+
+
+def _hidden_states(model: ShardedModel, batches: list[list[TrainingRecord]]) -> Tensor:
+    """Return the records' final hidden states. With gradients, their backward passes run too."""
+
+    def keep_hidden(batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return hidden.float().mean(), hidden.detach().flatten(0, 1)
+
+    return torch.cat(model.run(batches, keep_hidden))
+
+
+def _mismatch(hidden: Tensor, expected: Tensor) -> str | None:
+    """Compare the median token, because rounding alone sends a few tokens to other experts."""
+    errors = (hidden - expected).float().norm(dim=1) / expected.float().norm(dim=1)
+    error = float(errors.median())
+    if error <= HIDDEN_TOLERANCES[hidden.dtype]:
+        return None
+    return f"the hidden states change by {error:.2%}"
+
+
+def _failure(model: ShardedModel, trial: Callable[[], str | None]) -> str | None:
+    """Return why a trial has failed, or None if it has passed."""
+    try:
+        reason = trial()
+    except torch.OutOfMemoryError:  # it says nothing about the model
+        raise
+    except Exception as error:  # the model's code may raise anything
+        first_line = str(error).partition("\n")[0]
+        reason = f"{type(error).__name__}: {first_line}"
+        model.recover()
+    model.zero_grad()
+    message = [reason]
+    dist.broadcast_object_list(message, src=0, device=torch.device("cpu"))
+    return message[0]
+
+
+@torch.no_grad()
+def _try_attention(model: ShardedModel, expected: Tensor) -> str | None:
+    model.use_attention(attention.NAME)
+    hidden = _hidden_states(model, [[record] for record in _records(model, LENGTHS)])
+    windows_seen = model.sequences.windows_seen
+    if not windows_seen:
+        return "the model does not call transformers' attention interface"
+    # A window is usually longer than these sequences, so it would not show in the results.
+    for key in WINDOW_KEYS:
+        window = getattr(model.config.get_text_config(), key, None)
+        matters = window and window < longest_sample(model.settings, model.shape)
+        if matters and window not in windows_seen:
+            return f"the model applies its {key} through a mask"
+    return _mismatch(hidden, expected)
+
+
+@torch.enable_grad()
+def _try_packing(model: ShardedModel, expected: Tensor) -> str | None:
+    """Check that nothing depends on an earlier sequence. A gradient shows that in any precision."""
+    embeddings = []
+
+    def keep_embedding(module: Any, inputs: Any, output: Tensor) -> Tensor:
+        output.requires_grad_().retain_grad()
+        embeddings.append(output)
+        return output.clone()  # the model may change it in place
+
+    def later_sequences(batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return hidden[LENGTHS[0] :, :, 0].sum(), hidden.detach().flatten(0, 1)
+
+    model.packs = True
+    with model.hook_embedding(keep_embedding):
+        [hidden] = model.run([_records(model, LENGTHS)], later_sequences)
+    gradient = embeddings[0].grad
+    if gradient is None or gradient[0, : LENGTHS[0]].any():
+        return "a layer carries its state from one sequence into the next"
+    return _mismatch(hidden, expected)
+
+
+def _choose_head(model: ShardedModel, batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, Any]:
+    """Return the head to use, as a last stage's result. It is None if neither is correct."""
+    chunked_head = model.head
+    own_head = OwnHead(model.hf, model.chunk_logits, model.output_class)
+    targets = batch.input_ids[0]
+
+    def is_correct(head: Any, rows: Tensor, logits: Tensor) -> bool:
+        expected = logits.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
+        log_probs, _ = head.log_probs(rows, targets, 1.0)
+        return bool((log_probs - expected).norm() <= HEAD_TOLERANCES[model.dtype] * expected.norm())
+
+    rows = hidden[:, 0]
+    logits = model.hf(input_ids=batch.input_ids, use_cache=False).logits[0]
+    no_loss = rows.new_zeros(())
+    if not is_correct(own_head, rows, logits):
+        return no_loss, chunked_head if is_correct(chunked_head, rows, logits) else None
+    large_rows = rows * (LOGIT_SIZE / logits.float().std()).item()
+    is_linear = is_correct(chunked_head, large_rows, own_head.logits(large_rows))
+    return no_loss, chunked_head if is_linear else own_head
+
+
+def _try_compilation(model: ShardedModel) -> str | None:
+    settings = model.settings
+    longest = min(longest_sample(settings, model.shape), model.shape.max_positions - 1)
+    tokens = min(COMPILED_TOKENS, settings.batching.max_tokens_per_gpu or longest)
+    length = min(tokens // 2, longest)
+    batches = [_records(model, (length,) * (tokens // length))]
+    with torch.no_grad():
+        expected = _hidden_states(model, batches)
+    model.wrap_layers(compiled=True)
+    with torch.set_grad_enabled(any(weight.requires_grad for weight in model.parameters())):
+        return _mismatch(_hidden_states(model, batches), expected)
+
+
+def _choose_attention_and_packing(model: ShardedModel) -> list[str]:
+    named = model.settings.fsdp.attn_implementation
+    if named in ("sdpa", "eager"):  # on a packed row they would need a mask of its length squared
+        model.use_attention(named)
+        return []
+    # transformers' SDPA leaves out soft-capping, so only its eager attention is the reference.
+    own_attention = model.hf.get_decoder().config._attn_implementation
+    model.use_attention("eager")
+    with torch.no_grad():
+        expected = _hidden_states(model, [[record] for record in _records(model, LENGTHS)])
+
+    reason = _failure(model, partial(_try_attention, model, expected))
+    if reason:
+        model.use_attention(own_attention)
+        return [f"runs its own {own_attention} attention on padded rows. With ours, {reason}"]
+    if model.settings.batching.qkv_format == "thd":
+        reason = _failure(model, partial(_try_packing, model, expected))
+        model.packs = not reason
+    return [f"runs on padded rows. When they are packed, {reason}"] if reason else []
+
+
+def run_trials(model: ShardedModel, compiles: bool) -> list[str]:
+    """Set the model up to run as fast as is correct. Return a note for each fallback."""
+    name = type(model.hf).__name__
+    with torch.no_grad():
+        [head] = model.run([_records(model, LENGTHS[:1])], partial(_choose_head, model))
+    if head is None:
+        raise RunError(
+            f"FSDP cannot train {name}: its logits do not follow from its trunk's hidden states."
+        )
+    model.head = head
+
+    fallbacks = _choose_attention_and_packing(model)
+    if isinstance(head, OwnHead):
+        fallbacks.append("runs its own head, since our chunked one gives other log-probs")
+    # Python loops over experts, or over the chunks of a recurrence, would compile for every batch.
+    if compiles and model.packs and not model.shape.experts:
+        reason = _failure(model, partial(_try_compilation, model))
+        if reason:
+            model.wrap_layers(compiled=False)
+            fallbacks.append(f"runs uncompiled. With torch.compile, {reason}")
+    return [f"{name} {fallback}." for fallback in fallbacks]
