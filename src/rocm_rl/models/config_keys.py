@@ -11,10 +11,11 @@ SYNONYMS = {
     "num_hidden_layers": ("num_layers", "n_layers", "n_layer"),
     "hidden_size": ("d_model", "n_embd"),
     "num_attention_heads": ("n_heads", "n_head"),
-    "intermediate_size": ("ffn_hidden_size", "moe_intermediate_size"),
+    "intermediate_size": ("ffn_hidden_size", "ffn_dim", "n_inner", "moe_intermediate_size"),
+    "max_position_embeddings": ("n_positions", "max_seq_len"),
     "rms_norm_eps": ("layernorm_epsilon", "layer_norm_epsilon", "layer_norm_eps", "norm_eps"),
     "n_routed_experts": ("num_experts", "num_local_experts"),
-    "num_experts_per_tok": ("experts_per_token", "moe_topk"),
+    "num_experts_per_tok": ("experts_per_token", "num_experts_per_token", "moe_topk"),
 }
 
 
@@ -50,10 +51,14 @@ def with_common_keys(config: dict[str, Any], family: str) -> dict[str, Any]:
                 text[key] = text[synonym]
 
     if family not in FAMILIES:
-        # Such a model is only planned and served, and no known fault depends on these values.
+        # For such a model, only the plan's estimates depend on these values.
         text.setdefault("rms_norm_eps", 1e-5)
         text.setdefault("max_position_embeddings", 1 << 17)
         text.setdefault("intermediate_size", 4 * text["hidden_size"])
+        if isinstance(text["intermediate_size"], list):  # one for each layer
+            text["intermediate_size"] = max(text["intermediate_size"])
+        if "layers_block_type" in text:
+            text.setdefault("num_hidden_layers", len(text["layers_block_type"]))
     if "n_routed_experts" in text:
         text = _expert_defaults(text) | text
     # Llama 4 has a key of its own for the width of a dense MLP.

@@ -14,14 +14,21 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from rocm_rl.config.errors import UsageError
+from rocm_rl.models.families import TRANSFORMERS_EQUIVALENTS
+from rocm_rl.models.known_types import is_in_transformers
 from rocm_rl.models.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.models.shape import Config
 
 
 def parse_config(folder: Path, config: Config, trust_remote_code: bool = False) -> Any:
     """Return transformers' object for `config`. `folder` has the model's own code, if any."""
+    model_type = TRANSFORMERS_EQUIVALENTS.get(config["model_type"], config["model_type"])
+    fields = {key: value for key, value in copy.deepcopy(config).items() if key != "model_type"}
+    if model_type in transformers.CONFIG_MAPPING and is_in_transformers(model_type):
+        fields.pop("auto_map", None)  # transformers' own class needs no trust
+        return transformers.AutoConfig.for_model(model_type, **fields)
     stored = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    return type(stored).from_dict(copy.deepcopy(config), name_or_path=str(folder))
+    return type(stored).from_dict(fields, name_or_path=str(folder))
 
 
 def auto_class(config: Any) -> Any:

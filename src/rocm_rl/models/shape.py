@@ -10,8 +10,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from rocm_rl.config.errors import UsageError
-from rocm_rl.models.config_keys import with_common_keys
+from rocm_rl.models.config_keys import SYNONYMS, with_common_keys
 from rocm_rl.models.families import FAMILIES
+from rocm_rl.models.known_types import class_name_of, with_defaults
 from rocm_rl.models.parts import FamilySpec
 from rocm_rl.models.unsupported import unsupported_settings
 from rocm_rl.models.weight_files import HEAD, has_separate_head
@@ -162,7 +163,19 @@ def shape_of(config: Config) -> ModelShape:
 @lru_cache(maxsize=32)
 def _shape_of_json(text: str) -> ModelShape:
     """Parse a config only once. The layout search asks for its shape thousands of times."""
-    return _parse_shape(json.loads(text))
+    config = json.loads(text)
+    try:
+        return _parse_shape(config)
+    except KeyError:
+        model_type = config["model_type"]
+        if model_type.removesuffix("_text") in FAMILIES or not class_name_of(model_type):
+            raise
+    # Some publishers leave out the sizes that are transformers' defaults.
+    complete = with_defaults(config)
+    stated = text_config(complete)
+    if not {"num_attention_heads", *SYNONYMS["num_attention_heads"]} & stated.keys():
+        stated["num_attention_heads"] = 1  # a recurrent model may have none
+    return _parse_shape(complete)
 
 
 def _parse_shape(config: Config) -> ModelShape:

@@ -8,7 +8,10 @@ from pathlib import Path
 from rocm_rl.config.hub import cache_dir
 from rocm_rl.models.blocks import ModelBlocks
 from rocm_rl.models.blocks.base import MiniatureSplits
-from rocm_rl.models.shape import Config, ModelShape, shape_of, text_config
+from rocm_rl.models.families import FAMILIES
+from rocm_rl.models.known_types import class_name_of, with_defaults
+from rocm_rl.models.miniature.any_model import shrink_text_config
+from rocm_rl.models.shape import Config, ModelShape, is_hub_id, shape_of, text_config
 
 # Raise this when the task or the warm-up changes, so that cached miniatures are made again.
 RECIPE = 3
@@ -30,6 +33,11 @@ VISION_TOKENS = {
     "vision_end_token_id": "<|vision_end|>",
 }
 SPECIAL_TOKENS = [PAD, END, USER, ASSISTANT, *VISION_TOKENS.values()]
+TOKEN_IDS = {
+    "bos_token_id": None,
+    "pad_token_id": SPECIAL_TOKENS.index(PAD),
+    "eos_token_id": SPECIAL_TOKENS.index(END),
+}
 
 # These describe the real model's layers, code or weights.
 DROPPED_KEYS = (
@@ -75,6 +83,37 @@ def _vision_sizes(heads: int, text_hidden: int) -> Config:
     }
 
 
+def has_known_blocks(config: Config) -> bool:
+    """Say whether this is a model of one of our families, or has a vision tower like Qwen3.5's."""
+    has_qwen_tower = "deepstack_visual_indexes" in (config.get("vision_config") or {})
+    return shape_of(config).family in FAMILIES or has_qwen_tower
+
+
+def _shrink_any_model(config: Config, splits: MiniatureSplits) -> Config:
+    text = text_config(with_defaults(config))
+    miniature = shrink_text_config(text, shape_of(text), splits, VOCAB, MAX_POSITIONS)
+    for key in ("quantization_config", "torch_dtype", "dtype"):
+        miniature.pop(key, None)
+    class_name = class_name_of(miniature["model_type"])
+    if class_name:
+        miniature["architectures"] = [class_name]
+        miniature.pop("auto_map", None)
+    # Some of these models insist on a first token.
+    return miniature | TOKEN_IDS | {"bos_token_id": SPECIAL_TOKENS.index(PAD)}
+
+
+def with_code_of(model: str, miniature: Config) -> Config:
+    """Let the miniature of a model that brings its own classes find them in that folder or repo."""
+    if not miniature.get("auto_map"):
+        return miniature
+    source = model if is_hub_id(model) else Path(model).absolute()
+    classes = {}
+    for auto_class, reference in miniature["auto_map"].items():
+        if auto_class in ("AutoConfig", "AutoModel", "AutoModelForCausalLM"):
+            classes[auto_class] = reference if "--" in reference else f"{source}--{reference}"
+    return miniature | {"auto_map": classes}
+
+
 def shrink_config(
     config: Config, ways: int = 1, stages: int = 1, expert_ways: int = 1, engine_ways: int = 1
 ) -> Config:
@@ -85,6 +124,8 @@ def shrink_config(
     """
     shape = shape_of(config)
     splits = MiniatureSplits(tp=ways, ep=expert_ways, engine_tp=engine_ways)
+    if not has_known_blocks(config):
+        return _shrink_any_model(config, splits)
     miniature = copy.deepcopy(config)
     text = text_config(miniature)
 
@@ -97,9 +138,7 @@ def shrink_config(
     for section in (miniature, text):
         for key in DROPPED_KEYS:
             section.pop(key, None)
-        section["bos_token_id"] = None
-        section["pad_token_id"] = SPECIAL_TOKENS.index(PAD)
-        section["eos_token_id"] = SPECIAL_TOKENS.index(END)
+        section.update(TOKEN_IDS)
     miniature.setdefault("architectures", [shape.traits.architecture])
 
     if miniature.get("vision_config"):

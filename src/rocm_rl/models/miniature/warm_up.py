@@ -6,6 +6,7 @@ that it will test.
 
 import json
 import random
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from rocm_rl.models import pretrained
+from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.miniature.episodes import CALL_KEY, episode_example
 from rocm_rl.models.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.models.miniature.mtp import PlainMtp, as_published
@@ -159,7 +162,37 @@ class _Miniature:
             save_file(unshared, path, {"format": "pt"})
 
 
-def _train(miniature: _Miniature, tokenizer: Any, config: Config) -> None:
+class _AnyMiniature:
+    """The same for a model that has no family here. Only transformers knows its parts."""
+
+    def __init__(self, folder: Path, config: Config) -> None:
+        # A plan gives a miniature classes of its own only under --trust-remote-code.
+        parsed = pretrained.parse_config(folder, config, trust_remote_code=True)
+        self.model = pretrained.new_model(parsed, torch.float32, trust_remote_code=True)
+        self.model.get_decoder().config._attn_implementation = "eager"  # it has every feature
+        in_layers = set(pretrained.layers_of(self.model).parameters())
+        for name, weight in self.model.get_decoder().named_parameters():
+            is_final_norm = re.search(r"(norm(_f)?|ln_f)\.weight$", name) and "embed" not in name
+            if is_final_norm and weight not in in_layers:
+                weight.data += 2  # as above
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.model.parameters())
+
+    def loss(self, tokens: Tensor, labels: Tensor) -> Tensor:
+        logits = self.model(input_ids=tokens, use_cache=False).logits
+        return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
+
+    def save(self, folder: Path) -> None:
+        for parameter in self.parameters():
+            parameter.data = parameter.data.bfloat16().float()
+        weights = pretrained.with_published_names(self.model, pretrained.stored_state(self.model))
+        unshared = {name: tensor.detach().contiguous().clone() for name, tensor in weights.items()}
+        with with_default_mode(folder / SINGLE_FILE) as path:
+            save_file(unshared, path, {"format": "pt"})
+
+
+def _train(miniature: _Miniature | _AnyMiniature, tokenizer: Any, config: Config) -> None:
     make_batch, steps = _task(config)
 
     def lr_factor(step: int) -> float:
@@ -195,7 +228,8 @@ def make_miniature(folder: Path) -> None:
     write_tokenizer(folder, config.get(CALL_KEY))
 
     torch.manual_seed(config.get(SEED_KEY, 0))
-    miniature = _Miniature(config, shape)
+    has_family = shape.family in FAMILIES
+    miniature = _Miniature(config, shape) if has_family else _AnyMiniature(folder, config)
     tokenizer = load_tokenizer(folder)
     _train(miniature, tokenizer, config)
     miniature.save(folder)
