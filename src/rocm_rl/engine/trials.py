@@ -170,8 +170,8 @@ def _try_decode_attention(
     pool_shape = (pool_size, *keys.shape[1:])
 
     q = torch.randn_like(q)
-    key_pool = keys.new_empty(pool_shape).normal_()
-    value_pool = keys.new_empty(pool_shape).normal_()
+    key_pool = q.new_empty(pool_shape).normal_().to(keys.dtype)
+    value_pool = q.new_empty(pool_shape).normal_().to(keys.dtype)
     cu_seqlens = seq_len * torch.arange(batch_size + 1, dtype=torch.int32, device=q.device)
     cu_seqlens[1:-1:2] += seq_len // 8  # so that some sequences are split
     slots = torch.arange(total_tokens, device=q.device) % pool_size
@@ -186,7 +186,11 @@ def _try_decode_attention(
         partial(kernel, q, key_pool, value_pool, expected, cu_seqlens, slots)
         for kernel in sglang_kernels
     ]
-    sglang_runs[-1]()
+    if keys.dtype in decode.FP8_DTYPES:
+        # SGLang rounds the queries and the probabilities to FP8 too, and is no reference.
+        decode.plain_attend(q, key_pool, value_pool, expected, cu_seqlens, slots, scale)
+    else:
+        sglang_runs[-1]()
     our_run()
     results_agree = _is_close(output, expected, MAX_KERNEL_ERROR)
 

@@ -10,6 +10,7 @@ from rocm_rl.engine.compat import graphs, multi_step
 from rocm_rl.engine.compat.expert_copies import CachedBucket
 from rocm_rl.engine.kernels import decode, projections, rotary, sampling
 from rocm_rl.rocm.sglang_versions import TOKENS_VARIABLE
+from tests.trainer.amd_kernels import exact_fp8
 
 
 def _announced(kernel):
@@ -32,6 +33,7 @@ def _wiped_and_loaded_again(bucket, model, expert_map):
 
 load_into, CachedBucket.load_into = CachedBucket.load_into, _wiped_and_loaded_again
 sglang_cpu.allow_imports()
+exact_fp8.install()
 # An older SGLang registers models that transformers now has.
 importlib.import_module("transformers").AutoConfig.register = lambda *args, **kwargs: None
 sampling.draw, decode.attend, decode.is_supported = (

@@ -30,10 +30,10 @@ PROMPTS = [[20, 21, 22], [30, 31, 32, 33, 34]]
 
 
 @contextmanager
-def serving(version, log, family="qwen3", **more_env):
+def serving(version, log, family="qwen3", model=None, more_flags=None, **more_env):
     """Yield a client of the server, and the reference model."""
-    model = jobs.miniature(family)
     _, flags, env = small_server(target_host("cpu"))
+    flags |= more_flags or {}
     flags = ServerFlags(flags | {"attention_backend": ["triton"], "skip_tokenizer_init": []}).argv()
     env |= {
         "TRITON_INTERPRET": "1",
@@ -44,14 +44,17 @@ def serving(version, log, family="qwen3", **more_env):
     with launches.launch() as scratch, log.open("w") as file:
         server = ServerProcess(
             "tests.engine.amd_kernels.interpreted_server",
-            model,
+            model or jobs.miniature(family),
             flags,
             scratch,
             env | more_env,
             file,
         )
         server.wait_until_ready()
-        yield SglangClient(server), AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        reference = AutoModelForCausalLM.from_pretrained(
+            jobs.miniature(family), dtype=torch.float32
+        )
+        yield SglangClient(server), reference
 
 
 def generate(client, reference, lengths=(4, 7), **sampling):

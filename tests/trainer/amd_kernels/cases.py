@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import torch
 
-from rocm_rl.engine.kernels import decode, projections, rotary, sampling
+from rocm_rl.engine.kernels import decode, fp8_projections, projections, rotary, sampling
 from rocm_rl.models.fp8 import Fp8Format
 from rocm_rl.models.fp8_tensors import plain_quantize
 from rocm_rl.trainer.kernels import (
@@ -183,7 +183,7 @@ def sampling_case(device, dtype, width):
 
 def decode_case(device, dtype, sizes):
     """Queries are a slice of a wider tensor, slots are scattered, and unused ones hold NaN."""
-    num_kv_heads, group_size, size, cu_seqlens = sizes
+    num_kv_heads, group_size, size, cu_seqlens, *cache_types = sizes
     q = torch.randn(len(cu_seqlens) - 1, num_kv_heads * (group_size + 2), size, device=device).to(
         dtype
     )[:, : num_kv_heads * group_size]
@@ -192,6 +192,7 @@ def decode_case(device, dtype, sizes):
         torch.randperm(200, device=device),
     )
     pools[:, slots[140:]] = torch.nan
+    pools = pools.to(*cache_types)
 
     def output(attend):
         out = q.new_zeros(q.shape)
@@ -214,7 +215,16 @@ def _random_norm(size, device, dtype):
 def _in_fp32(value):
     if isinstance(value, projections.RmsNorm):
         return projections.RmsNorm(value.weight.float(), value.eps)
+    if isinstance(value, fp8_projections.BlockFp8):
+        return value.dequantized(torch.float32)
     return None if value is None else value.to(torch.float32, copy=True)
+
+
+def _products(module, calls):
+    expected = [
+        getattr(projections, f"plain_{name}")(*map(_in_fp32, args)) for name, args in calls.items()
+    ]
+    return [getattr(module, name)(*args) for name, args in calls.items()], expected
 
 
 def projections_case(device, dtype, sizes):
@@ -229,26 +239,47 @@ def projections_case(device, dtype, sizes):
         "norm_project_gated": (x, norm, weight),
         "add_projection": (residual, x, weight[outputs:]),
     }
-    expected = [
-        getattr(projections, f"plain_{name}")(*map(_in_fp32, args)) for name, args in calls.items()
-    ]
-    return [getattr(projections, name)(*args) for name, args in calls.items()], expected
+    return _products(projections, calls)
+
+
+def fp8_projections_case(device, dtype, sizes):
+    """Neighbouring blocks have very different scales."""
+    tokens, inputs, outputs, block, fp8_type = sizes
+    x = 3 * torch.randn(tokens, inputs, device=device).to(dtype)
+    values = (50 * torch.randn(2 * outputs, inputs, device=device)).clamp(-240, 240).to(fp8_type)
+    scales = torch.rand(2 * outputs // block, inputs // block, device=device) / 30 / inputs**0.5
+    weight = fp8_projections.BlockFp8(values, scales, block)
+    assert fp8_projections.is_supported(weight)
+    bias = torch.randn(2 * outputs, device=device).to(dtype) if block == 64 else None
+    residual = torch.randn(tokens, 2 * outputs, device=device).to(dtype)
+    norm = _random_norm(inputs, device, dtype)
+    calls = {
+        "norm_project": (x, norm, weight, bias),
+        "norm_project_gated": (x, norm, weight),
+        "add_projection": (residual, x, weight),
+    }
+    return _products(fp8_projections, calls)
 
 
 def rotary_case(device, dtype, sizes):
-    """The last row pads the batch."""
-    num_heads, num_kv_heads, size, has_norms = sizes
+    """The last row pads the batch. One value exceeds the range of FP8 in e4m3."""
+    num_heads, num_kv_heads, size, has_norms, *cache_types = sizes
     qkv = torch.randn(3, num_heads + 2 * num_kv_heads, size, device=device).to(dtype)
+    if cache_types:
+        qkv[0, -1, 0] = 600
     norms = tuple(_random_norm(size, device, dtype) for _ in "qk") if has_norms else None
     cos_sin = torch.randn(9, size, device=device)
     positions, slots = torch.tensor([[8, 2, 0], [4, 1, 0]], device=device)
-    pools = torch.randn(2, 5, num_kv_heads, size, device=device).to(dtype)
+    pools = torch.randn(2, 5, num_kv_heads, size, device=device).to(dtype).to(*cache_types)
 
-    def results(function):
+    def results(function, qkv, norms):
         written = tuple(pools.clone())
         return [function(qkv, norms, cos_sin, positions, written, slots), *written]
 
-    return results(rotary.rotate_and_store), results(rotary.plain_rotate_and_store)
+    fused = results(rotary.rotate_and_store, qkv, norms)
+    if cache_types:  # the kernel does not round to bf16 on the way to FP8
+        qkv, norms = _in_fp32(qkv), norms and tuple(map(_in_fp32, norms))
+    return fused, results(rotary.plain_rotate_and_store, qkv, norms)
 
 
 # The real models' sizes, and some that fill no block.
@@ -278,3 +309,15 @@ CASES = [
     *((projections_case, sizes) for sizes in [(1, 2048, 32, False), (20, 576, 40, True)]),
     *((rotary_case, sizes) for sizes in [(16, 8, 128, True), (9, 3, 64, False)]),
 ]
+
+
+def fp8_cases(e4m3):
+    """Return the cases of the engine's FP8 weights and cache. gfx942 has an e4m3 of its own."""
+    products = [(1, 1024, 128, 128), (12, 192, 64, 64), (20, 640, 128, 128), (70, 640, 128, 128)]
+    return [
+        *((fp8_projections_case, (*sizes, e4m3)) for sizes in products),
+        (decode_case, (2, 2, 128, (0, 1, 65, 140), e4m3)),
+        (decode_case, (3, 3, 64, (0, 140), torch.float8_e5m2)),
+        (rotary_case, (16, 8, 128, True, e4m3)),
+        (rotary_case, (9, 3, 64, False, torch.float8_e5m2)),
+    ]

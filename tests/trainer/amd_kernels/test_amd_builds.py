@@ -17,7 +17,7 @@ from triton.compiler import ASTSource
 from rocm_rl.engine import kernels as engine_kernels
 from rocm_rl.trainer import kernels as trainer_kernels
 from tests import jobs
-from tests.trainer.amd_kernels.cases import CASES
+from tests.trainer.amd_kernels.cases import CASES, fp8_cases
 
 IMAGE_TRITON = re.search(
     r"^triton==(\S+)", (jobs.ROOT / "scripts/lock-image.txt").read_text(), re.MULTILINE
@@ -29,13 +29,18 @@ TYPES = {
     torch.int64: "*i64",
     torch.int32: "*i32",
     torch.uint8: "*u8",
+    torch.float8_e4m3fn: "*fp8e4nv",
+    torch.float8_e4m3fnuz: "*fp8e4b8",
+    torch.float8_e5m2: "*fp8e5",
     int: "i32",
     float: "fp32",
 }
 
 
-@pytest.fixture(scope="module")
-def launches():
+E4M3 = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
+
+
+def launches_of(cases):
     seen = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
@@ -44,12 +49,17 @@ def launches():
             lambda kernel, *args, **more: seen.append((kernel, args, more)),
         )
         patch.setattr(torch.version, "hip", "7.2")
-        for case, size in CASES:
+        for case, size in cases:
             case("cpu", torch.bfloat16, size)
     return seen
 
 
-def build(kernel, args, arch, launch, small_tensors=True):
+@pytest.fixture(scope="module")
+def launches():
+    return launches_of(CASES)
+
+
+def build(kernel, args, arch, launch, small_tensors=True, registers="[sv]gpr"):
     """Compile one launch, and return its bytes of LDS and its number of spilled registers.
 
     Arguments get the attributes that Triton's launcher gives them. It marks a tensor below 2 GiB as
@@ -73,7 +83,7 @@ def build(kernel, args, arch, launch, small_tensors=True):
         ASTSource(kernel, signature, constants, attributes), GPUTarget("hip", arch, 64), options
     )
     return built.metadata.shared, sum(
-        map(int, re.findall(r"\.[sv]gpr_spill_count:\s*(\d+)", built.asm["amdgcn"]))
+        map(int, re.findall(rf"\.{registers}_spill_count:\s*(\d+)", built.asm["amdgcn"]))
     )
 
 
@@ -84,6 +94,16 @@ if triton.__version__ == IMAGE_TRITON:
     def test_each_fits_the_lds_and_spills_no_register(launches, arch, small_tensors):
         for kernel, args, launch in launches:
             lds, spilled = build(kernel, args, arch, launch, small_tensors)
+            assert lds <= LDS[arch], kernel
+            assert not spilled, kernel
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("small_tensors", [True, False])
+    @pytest.mark.parametrize("arch", LDS)
+    def test_each_fits_the_lds_with_fp8_weights_and_cache(arch, small_tensors):
+        """Some spill scalar registers, but those go to vector registers and not to memory."""
+        for kernel, args, launch in launches_of(fp8_cases(E4M3[arch])):
+            lds, spilled = build(kernel, args, arch, launch, small_tensors, registers="vgpr")
             assert lds <= LDS[arch], kernel
             assert not spilled, kernel
 else:
@@ -101,7 +121,7 @@ else:
 
 @pytest.mark.parametrize("kernels", [trainer_kernels, engine_kernels])
 def test_no_kernel_is_left_out(launches, kernels):
-    launched = {kernel for kernel, *_ in launches}
+    launched = {kernel for kernel, *_ in launches + launches_of(fp8_cases(E4M3["gfx950"]))}
     for module in pkgutil.iter_modules(kernels.__path__):
         for name, value in vars(import_module(f"{kernels.__name__}.{module.name}")).items():
             if isinstance(value, triton.JITFunction):

@@ -8,15 +8,22 @@ import pytest
 import torch
 
 from rocm_rl.trainer.kernels import flash, packed_attention
-from tests.trainer.amd_kernels.cases import CASES
+from tests.trainer.amd_kernels import exact_fp8
+from tests.trainer.amd_kernels.cases import CASES, fp8_cases
 
 GPU, INTERPRETED = torch.cuda.is_available(), os.environ.get("TRITON_INTERPRET") == "1"
 BOUNDS = {torch.float32: 1e-5, **({torch.bfloat16: 1e-2} if GPU else {})}
+IS_GFX942 = GPU and "gfx942" in getattr(torch.cuda.get_device_properties(0), "gcnArchName", "")
+E4M3 = torch.float8_e4m3fnuz if IS_GFX942 else torch.float8_e4m3fn
+FP8_CASES = fp8_cases(E4M3)
+if INTERPRETED:
+    exact_fp8.install()
+    FP8_CASES += [case for case in fp8_cases(torch.float8_e4m3fnuz)[1:] if case not in FP8_CASES]
 
 if GPU or INTERPRETED:
 
     @pytest.mark.parametrize("dtype", BOUNDS)
-    @pytest.mark.parametrize(("case", "size"), CASES)
+    @pytest.mark.parametrize(("case", "size"), CASES + FP8_CASES)
     def test_matches_its_plain_version(case, size, dtype, monkeypatch):
         # With so few programs, each one loops.
         monkeypatch.setattr("rocm_rl.trainer.kernels.qkv.BACKWARD_PROGRAMS", 2)

@@ -2,15 +2,18 @@
 
 SGLang launches some thirteen kernels for a layer, most of which are too small to fill a GPU. On few
 tokens this launches seven, with SGLang's own weights and whichever attention backend it has. It
-serves Llama, Qwen2, Qwen3 and MiMo on one GPU, without adapters or quantization.
+serves Llama, Qwen2, Qwen3 and MiMo on one GPU, without adapters. Its weights may be in block FP8,
+and its KV cache in FP8.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rocm_rl.engine.kernels import decode, projections, rotary
+from rocm_rl.engine.compat import fp8_linears
+from rocm_rl.engine.kernels import decode, fp8_projections, projections, rotary
 from rocm_rl.engine.kernels.projections import RmsNorm
 
 LAYER_CLASSES = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
@@ -27,6 +30,16 @@ def kv_pool() -> Any:
 
 def _norm_of(module: Any) -> RmsNorm:
     return RmsNorm(module.weight, module.variance_epsilon)
+
+
+def _weight_of(linear: Any) -> Any:
+    return fp8_linears.weight_of(linear) if fp8_linears.is_fp8(linear) else linear.weight
+
+
+def products_for(layer: Any) -> ModuleType:
+    """Return the module whose matrix products can read this layer's weights."""
+    has_fp8 = any(map(fp8_linears.is_fp8, layer.modules()))
+    return fp8_projections if has_fp8 else projections
 
 
 def _attend(attention: Any, qkv: Tensor, positions: Tensor, batch: Any) -> Tensor:
@@ -48,16 +61,17 @@ def _attend(attention: Any, qkv: Tensor, positions: Tensor, batch: Any) -> Tenso
 
 def _layer_on_few_tokens(layer: Any, hidden: Tensor, positions: Tensor, batch: Any) -> None:
     """Add a layer's outputs to `hidden`, with our matrix products."""
+    products = products_for(layer)
     attention = layer.self_attn
     input_norm = _norm_of(layer.input_layernorm)
     qkv_proj = attention.qkv_proj
-    qkv = projections.norm_project(hidden, input_norm, qkv_proj.weight, qkv_proj.bias)
+    qkv = products.norm_project(hidden, input_norm, _weight_of(qkv_proj), qkv_proj.bias)
     attended = _attend(attention, qkv, positions, batch)
-    projections.add_projection(hidden, attended, attention.o_proj.weight)
+    products.add_projection(hidden, attended, _weight_of(attention.o_proj))
 
     mlp_norm = _norm_of(layer.post_attention_layernorm)
-    activated = projections.norm_project_gated(hidden, mlp_norm, layer.mlp.gate_up_proj.weight)
-    projections.add_projection(hidden, activated, layer.mlp.down_proj.weight)
+    activated = products.norm_project_gated(hidden, mlp_norm, _weight_of(layer.mlp.gate_up_proj))
+    products.add_projection(hidden, activated, _weight_of(layer.mlp.down_proj))
 
 
 def step_on_few_tokens(model: Any, input_ids: Tensor, positions: Tensor, batch: Any) -> Tensor:
@@ -82,24 +96,31 @@ def step_on_many_tokens(model: Any, input_ids: Tensor, positions: Tensor, batch:
     return normed
 
 
-def _is_plain_linear(linear: Any) -> bool:
-    """Say whether this is an unquantized matrix. LoRA wraps it in another class."""
-    return (
-        type(linear).__name__ in LINEAR_CLASSES
-        and type(linear.quant_method).__name__ == "UnquantizedLinearMethod"
-        and linear.weight.is_contiguous()
-    )
+def _is_plain_linear(linear: Any, in_fp8: bool) -> bool:
+    """Say whether this is a matrix of the given kind. LoRA wraps it in another class."""
+    if type(linear).__name__ not in LINEAR_CLASSES:
+        return False
+    if in_fp8:
+        return fp8_linears.is_fp8(linear) and fp8_linears.is_supported(linear)
+    is_unquantized = type(linear.quant_method).__name__ == "UnquantizedLinearMethod"
+    return is_unquantized and linear.weight.is_contiguous()
 
 
-def _is_plain_layer(layer: Any) -> bool:
+def _has_unscaled_cache(attn: Any) -> bool:
+    """A checkpoint may have scales for an FP8 cache, which our kernel does not apply."""
+    return attn.k_scale is None or attn.k_scale_float == attn.v_scale_float == 1
+
+
+def _is_plain_layer(layer: Any, in_fp8: bool) -> bool:
     if type(layer).__name__ not in LAYER_CLASSES:
         return False
     attention = layer.self_attn
     without_bias = [attention.o_proj, layer.mlp.gate_up_proj, layer.mlp.down_proj]
     rope = attention.rotary_emb
     return (
-        all(_is_plain_linear(linear) for linear in [attention.qkv_proj, *without_bias])
+        all(_is_plain_linear(linear, in_fp8) for linear in [attention.qkv_proj, *without_bias])
         and all(linear.bias is None for linear in without_bias)
+        and _has_unscaled_cache(attention.attn)
         and type(rope).__name__ in ROTARY_CLASSES
         and rope.is_neox_style
         and rope.rotary_dim == attention.head_dim
@@ -110,7 +131,8 @@ def _is_plain_layer(layer: Any) -> bool:
 def is_supported(model: Any) -> bool:
     if torch.distributed.get_world_size() > 1 or model.layers_to_capture:
         return False
-    if not all(_is_plain_layer(layer) for layer in model.layers):
+    in_fp8 = products_for(model.layers[0]) is fp8_projections
+    if not all(_is_plain_layer(layer, in_fp8) for layer in model.layers):
         return False
     pool = kv_pool()
     if type(pool).__name__ != "MHATokenToKVPool" or pool.post_capture_active:
@@ -118,5 +140,7 @@ def is_supported(model: Any) -> bool:
     k_pool, v_pool = pool.get_kv_buffer(0)
     dtype = model.embed_tokens.weight.dtype
     # In fp16, a value times its norm's weight could overflow before the norm divides it.
-    has_same_dtype = pool.dtype == k_pool.dtype == dtype != torch.float16
-    return has_same_dtype and k_pool.dim() == 3 and k_pool.stride() == v_pool.stride()
+    if dtype == torch.float16:
+        return False
+    has_known_dtype = pool.dtype == k_pool.dtype and pool.dtype in (dtype, *decode.FP8_DTYPES)
+    return has_known_dtype and k_pool.dim() == 3 and k_pool.stride() == v_pool.stride()

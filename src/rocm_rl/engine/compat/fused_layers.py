@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from rocm_rl.cluster.compat import import_hooks
-from rocm_rl.engine.compat import dense_step, graphs
-from rocm_rl.engine.kernels import projections
+from rocm_rl.engine.compat import dense_step, fp8_linears, graphs
 
 # The modules of these models, and their classes.
 MODELS = {"llama": "LlamaModel", "qwen2": "Qwen2Model", "qwen3": "Qwen3Model"}
@@ -30,18 +29,22 @@ def _results_of(model: Any, num_tokens: int, step: Callable[[], Tensor]) -> list
         for layer_id in range(len(model.layers))
         for pool in dense_step.kv_pool().get_kv_buffer(layer_id)
     ]
-    saved = [values.clone() for values in slots]
     filling = torch.arange(slots[0].numel(), device=slots[0].device).cos().view(slots[0].shape)
+    # The slots are copied as bytes, since not every operator of torch takes FP8.
+    filling = filling.to(slots[0].dtype).view(torch.uint8)
+    slot_bytes = [values.view(torch.uint8) for values in slots]
+    saved = [values.clone() for values in slot_bytes]
     queries = []
     first_attention = model.layers[0].self_attn.attn
     hook = first_attention.register_forward_pre_hook(lambda _, args: queries.append(args[0]))
     try:
-        torch._foreach_copy_(slots, [filling] * len(slots))
-        output = step()
+        torch._foreach_copy_(slot_bytes, [filling] * len(slots))
+        with fp8_linears.activations_unrounded(model):
+            output = step()
         return [output, queries[0].flatten(1), slots[0].clone(), slots[1].clone()]
     finally:
         hook.remove()
-        torch._foreach_copy_(slots, saved)
+        torch._foreach_copy_(slot_bytes, saved)
 
 
 def _passes_trial(
@@ -66,10 +69,11 @@ def _passes_trial(
     )
 
 
-def _step_for(num_tokens: int) -> tuple[Callable[..., Tensor], int | None]:
+def _step_for(model: Any, num_tokens: int) -> tuple[Callable[..., Tensor], int | None]:
     """Return our step for this batch, and the tile of its kernels. Each pair has its own trial."""
-    if num_tokens <= projections.MAX_TOKENS:
-        return dense_step.step_on_few_tokens, projections.padded_tokens(num_tokens)
+    products = dense_step.products_for(model.layers[0])
+    if num_tokens <= products.MAX_TOKENS:
+        return dense_step.step_on_few_tokens, products.padded_tokens(num_tokens)
     return dense_step.step_on_many_tokens, None
 
 
@@ -95,7 +99,7 @@ def _patch_model(class_name: str, trial: Callable[..., bool], module: Any) -> No
             and graphs.is_preparing_graphs()
         )
         if is_plain_step:
-            our_step, tile = _step_for(len(input_ids))
+            our_step, tile = _step_for(model, len(input_ids))
             key = (id(model), tile)
             if key not in trial_results and not graphs.is_capturing_graph(input_ids):
                 trial_results[key] = dense_step.is_supported(model) and _passes_trial(

@@ -1,7 +1,8 @@
 """Decode attention over the KV pool, with one new token a sequence.
 
 `q` and `out` are [sequences, heads, head_dim], and the pools are [slots, KV heads, head_dim].
-Sequence i's tokens lie in the slots `kv_indices[kv_indptr[i]:kv_indptr[i + 1]]`.
+Sequence i's tokens lie in the slots `kv_indices[kv_indptr[i]:kv_indptr[i + 1]]`. The pools may be
+in FP8, without scales. Queries and probabilities then keep 16 bits, unlike in SGLang's kernel.
 
 One program for each sequence would keep the GPU waiting for the longest, and nearly idle in a
 rollout's tail. So the sequences are laid end to end, and cut into as many equal chunks as the GPU
@@ -27,6 +28,9 @@ TILE = 4096  # BLOCK_N * HEAD_DIM: the values of the keys that a program reads a
 NUM_WARPS = 1
 NUM_STAGES = 5
 PROGRAMS_PER_UNIT = 4
+# A program reads half the bytes of an FP8 pool, and must widen them. So more run at once.
+FP8_PROGRAMS_PER_UNIT = 8
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 MERGE_TILE = 8192  # the most values of the pieces' outputs that a program merges at once
 
 
@@ -56,7 +60,8 @@ def compute_units(device: torch.device) -> int:
 
 def _num_chunks(k_pool: Tensor) -> int:
     num_kv_heads = k_pool.shape[1]
-    return max(1, PROGRAMS_PER_UNIT * compute_units(k_pool.device) // num_kv_heads)
+    programs_per_unit = FP8_PROGRAMS_PER_UNIT if k_pool.dtype in FP8_DTYPES else PROGRAMS_PER_UNIT
+    return max(1, programs_per_unit * compute_units(k_pool.device) // num_kv_heads)
 
 
 def is_small_batch(q: Tensor, k_pool: Tensor) -> bool:
@@ -125,4 +130,6 @@ def is_supported(q: Tensor, k_pool: Tensor, v_pool: Tensor) -> bool:
         return False
     if k_pool.stride() != v_pool.stride() or k_pool.stride()[1:] != q.stride()[1:]:
         return False
-    return k_pool.shape[2] in HEAD_DIMS and q.dtype == k_pool.dtype == torch.bfloat16
+    if q.dtype != torch.bfloat16 or k_pool.dtype not in (q.dtype, *FP8_DTYPES):
+        return False
+    return k_pool.shape[2] in HEAD_DIMS

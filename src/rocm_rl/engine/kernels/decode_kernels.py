@@ -36,6 +36,9 @@ def _attend(
     offs_d = tl.arange(0, HEAD_DIM)[None, :]
     heads = kv_head * GROUP_SIZE + offs_h
     q = tl.load(q_ptr + heads * HEAD_DIM + offs_d, mask=offs_h < GROUP_SIZE, other=0)
+    if k_ptr.dtype.element_ty.is_fp8() and q.dtype == tl.bfloat16:
+        # FP8 widens to fp16 in one instruction, and to bf16 in several.
+        q = q.to(tl.float16)
 
     # The online softmax: the running maximum, the running sum, and the weighted values.
     m_i = tl.full((BLOCK_H,), -1e30, tl.float32)
@@ -46,8 +49,8 @@ def _attend(
         # Past the end the last token is read again, so that no load needs a mask.
         slots = tl.load(kv_indices + tl.minimum(offs_n, kv_end - 1)).to(tl.int64)
         kv_offsets = slots[:, None] * stride_kv + kv_head * HEAD_DIM + offs_d
-        k = tl.load(k_ptr + kv_offsets)
-        v = tl.load(v_ptr + kv_offsets)
+        k = tl.load(k_ptr + kv_offsets).to(q.dtype)
+        v = tl.load(v_ptr + kv_offsets).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
         scores = tl.where(offs_n[None, :] < kv_end, scores, -1e30)
         m_new = tl.maximum(m_i, tl.max(scores, 1))

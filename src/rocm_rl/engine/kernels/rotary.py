@@ -3,6 +3,7 @@
 `qkv` is [tokens, heads + 2 * KV heads, head_dim], and the pools are [slots, KV heads, head_dim].
 Row p of `cos_sin` has position p's cosines and then its sines. Value i of a head is rotated with
 value i + head_dim / 2. The rows that pad a batch have slot 0, which is never written.
+In an FP8 pool, a value beyond the type's range is stored as the nearest one, and not as NaN.
 """
 
 import torch
@@ -38,8 +39,9 @@ def plain_rotate_and_store(
         return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1).to(qkv.dtype)
 
     is_real = slots != 0
-    k_pool[slots[is_real]] = rotated(k)[is_real]
-    v_pool[slots[is_real]] = v[is_real]
+    largest = torch.finfo(k_pool.dtype).max
+    for pool, heads in ((k_pool, rotated(k)), (v_pool, v)):
+        pool[slots[is_real]] = heads[is_real].clamp(-largest, largest).to(pool.dtype)
     return rotated(q)
 
 
@@ -51,7 +53,16 @@ def _load_halves(ptrs, HEAD_DIM: tl.constexpr, BLOCK_H: tl.constexpr):
 
 
 @triton.jit
-def _rotate_heads(in_ptrs, out_ptrs, mask, norm_ptr, eps, cos, sin, HEAD_DIM: tl.constexpr):
+def _store(ptrs, values, mask, FP8_MAX: tl.constexpr):
+    if ptrs.dtype.element_ty.is_fp8():
+        values = tl.clamp(values.to(tl.float32), -FP8_MAX, FP8_MAX)
+    tl.store(ptrs, values, mask=mask)
+
+
+@triton.jit
+def _rotate_heads(
+    in_ptrs, out_ptrs, mask, norm_ptr, eps, cos, sin, HEAD_DIM: tl.constexpr, FP8_MAX: tl.constexpr
+):
     BLOCK_H: tl.constexpr = in_ptrs.shape[0]
     x1, x2 = _load_halves(in_ptrs, HEAD_DIM, BLOCK_H)
     if norm_ptr is not None:
@@ -60,8 +71,8 @@ def _rotate_heads(in_ptrs, out_ptrs, mask, norm_ptr, eps, cos, sin, HEAD_DIM: tl
         x1 *= inverse_rms * weight1
         x2 *= inverse_rms * weight2
     out_ptrs += tl.arange(0, HEAD_DIM // 2)[None, :]
-    tl.store(out_ptrs, x1 * cos - x2 * sin, mask=mask)
-    tl.store(out_ptrs + HEAD_DIM // 2, x2 * cos + x1 * sin, mask=mask)
+    _store(out_ptrs, x1 * cos - x2 * sin, mask, FP8_MAX)
+    _store(out_ptrs + HEAD_DIM // 2, x2 * cos + x1 * sin, mask, FP8_MAX)
 
 
 @triton.jit
@@ -82,6 +93,7 @@ def _rotate_and_store_kernel(
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_H: tl.constexpr,
+    FP8_MAX: tl.constexpr,
 ):
     """Handle a block of one token's query heads, or of its key and value heads.
 
@@ -99,7 +111,8 @@ def _rotate_and_store_kernel(
         heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
         q_ptrs = qkv_ptr + heads % NUM_HEADS * HEAD_DIM
         out_ptrs = q_ptr + (token * NUM_HEADS + heads) * HEAD_DIM
-        _rotate_heads(q_ptrs, out_ptrs, heads < NUM_HEADS, q_norm_ptr, q_eps, cos, sin, HEAD_DIM)
+        is_stored = heads < NUM_HEADS
+        _rotate_heads(q_ptrs, out_ptrs, is_stored, q_norm_ptr, q_eps, cos, sin, HEAD_DIM, FP8_MAX)
     else:
         heads = kv_block * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
         k_ptrs = qkv_ptr + (NUM_HEADS + heads % NUM_KV_HEADS) * HEAD_DIM
@@ -107,9 +120,9 @@ def _rotate_and_store_kernel(
         v = tl.load(k_ptrs + NUM_KV_HEADS * HEAD_DIM + offs_d)
         offsets = slot * stride_kv + heads * HEAD_DIM
         is_stored = (heads < NUM_KV_HEADS) & (slot != 0)
-        out_ptrs = k_pool_ptr + offsets
-        _rotate_heads(k_ptrs, out_ptrs, is_stored, k_norm_ptr, k_eps, cos, sin, HEAD_DIM)
-        tl.store(v_pool_ptr + offsets + offs_d, v, mask=is_stored)
+        slot_ptrs = k_pool_ptr + offsets
+        _rotate_heads(k_ptrs, slot_ptrs, is_stored, k_norm_ptr, k_eps, cos, sin, HEAD_DIM, FP8_MAX)
+        _store(v_pool_ptr + offsets + offs_d, v, is_stored, FP8_MAX)
 
 
 def rotate_and_store(
@@ -143,6 +156,7 @@ def rotate_and_store(
         NUM_KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
         BLOCK_H=BLOCK_H,
+        FP8_MAX=torch.finfo(k_pool.dtype).max if k_pool.element_size() == 1 else None,
         num_warps=2,
     )
     return q
