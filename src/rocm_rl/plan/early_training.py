@@ -71,6 +71,8 @@ def _why_not_exact(settings: Settings) -> str:
     flags = settings.algorithm
     if settings.steps_per_rollout > 1:
         return "a rollout has several optimizer steps"
+    if flags.has_critic:
+        return "PPO's critic trains only on a whole rollout"
     if flags.normalize_advantages:
         return "--normalize-advantages needs the mean and variance of the whole rollout"
     if flags.tis_batch_normalize:

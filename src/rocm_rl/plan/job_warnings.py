@@ -27,6 +27,7 @@ def job_warnings(given: Settings, run: Run, host: Host) -> list[str]:
     if given.has_trainer:
         warnings += _zero_advantage_warnings(given)
         warnings += _learning_rate_warnings(given)
+        warnings += _critic_warnings(given)
     warnings += _engine_warnings(run)
 
     injected_bug = run.settings.checks.plant_fault
@@ -89,6 +90,16 @@ def _learning_rate_warnings(settings: Settings) -> Iterator[str]:
         yield (
             f"--main-params-dtype fp16 is coarser than the steps of --lr {lr:g}. "
             "They are right on average, but noisy."
+        )
+
+
+def _critic_warnings(settings: Settings) -> Iterator[str]:
+    rollouts = settings.rollout.num_rollout
+    critic_only = settings.critic.num_critic_only_steps
+    if rollouts and critic_only >= rollouts:
+        yield (
+            f"--num-critic-only-steps {critic_only} covers all {rollouts} rollouts, "
+            "so the actor never trains."
         )
 
 

@@ -63,9 +63,14 @@ def _model_parameters(run: PlacedJob) -> int:
 
 
 def _trained_parameters(run: PlacedJob) -> int:
+    shape = run.shape
     if run.settings.lora.lora_rank:
-        return sum(adapter_parameters(run.shape, run.settings.lora))
-    return _model_parameters(run)
+        actors = critics = sum(adapter_parameters(shape, run.settings.lora))
+    else:
+        actors = _model_parameters(run)
+        output_layer = 0 if shape.tied else shape.vocab * shape.hidden
+        critics = text_parameters(shape) - output_layer
+    return actors + critics if run.settings.algorithm.has_critic else actors
 
 
 def checkpoint_bytes(run: PlacedJob) -> int:
@@ -120,7 +125,7 @@ def _offloaded_bytes(run: PlacedJob) -> int:
     settings = run.settings
     if not run.placement.offload_trainer:
         return 0
-    parts = ["optimizer", "reference", "teacher"]
+    parts = ["optimizer", "reference", "teacher", "critic"]
     if settings.lora.lora_rank or not settings.resources.rematerialize_param_from_master_weight:
         parts.append("weights")
     per_rank = sum(run.memory.trainer.get(part, 0) for part in parts)

@@ -44,6 +44,7 @@ def idle_gpu_notes(run: Run, host: Host) -> list[str]:
 def run_notes(given_flags: Flags, run: Run) -> list[str]:
     return [
         *_reference_notes(given_flags, run.settings),
+        *_critic_notes(run.settings),
         *_lora_notes(run),
         *_sample_length_notes(run),
         *_schedule_notes(run.settings),
@@ -63,6 +64,11 @@ def _reference_notes(given_flags: Flags, settings: Settings) -> Iterator[str]:
             yield "The reference model is the trainer's own, with its adapters off."
         else:
             yield "The reference model shares the trainer's GPUs and layout."
+
+
+def _critic_notes(settings: Settings) -> Iterator[str]:
+    if settings.algorithm.has_critic and settings.has_trainer:
+        yield "The critic shares the trainer's GPUs and layout, and its checkpoints."
 
 
 def _trainer_gib(settings: Settings, run: Run) -> float:

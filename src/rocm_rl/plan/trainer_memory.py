@@ -134,7 +134,14 @@ def _saved_by_layer(
 class _Stage:
     """One pipeline stage of one model: its layers, and how its parameters are split."""
 
-    def __init__(self, settings: Settings, shape: ModelShape, index: int, with_mtp: bool) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        shape: ModelShape,
+        index: int,
+        with_mtp: bool,
+        with_head: bool = True,
+    ) -> None:
         stages = pipeline_stages(settings, shape)
         self.parallel = settings.parallel
         self.stage_count = len(stages)
@@ -148,7 +155,7 @@ class _Stage:
         if self.is_first:
             self.parameters += table
         head_is_embedding = shape.tied and self.is_first
-        if self.is_last and not head_is_embedding:
+        if self.is_last and with_head and not head_is_embedding:
             self.parameters += table
 
     def experts_on_rank(self, expert_parameters: float) -> float:
@@ -191,7 +198,7 @@ class _StageMemory:
     def parts(self) -> dict[str, int]:
         settings = self.settings
         held = self.stage.parameters_on_rank()
-        trained, trained_in_stage = self._trained_parameters()
+        trained, trained_in_stage = self._trained_parameters(self.stage)
         if self.is_lora:
             held += trained
 
@@ -223,6 +230,14 @@ class _StageMemory:
             "workspace": workspace,
         }
 
+        if settings.algorithm.has_critic:
+            # The value head is too small to count, and a LoRA job's critic shares the frozen trunk.
+            trunk = _Stage(settings, self.shape, self.index, with_mtp=False, with_head=False)
+            on_rank, in_stage = self._trained_parameters(trunk)
+            parts["critic"] = on_rank * self.dtype_bytes
+            parts["gradients"] += on_rank * gradient_bytes
+            parts["optimizer"] += self._optimizer(in_stage)
+
         teacher = teacher_shape(settings, self.shape)
         if teacher:
             teacher_stage = _Stage(settings, teacher, self.index, with_mtp=False)
@@ -231,14 +246,12 @@ class _StageMemory:
             parts["margin"] = settings.resources.train_memory_margin_bytes
         return {name: round(size) for name, size in parts.items()}
 
-    def _trained_parameters(self) -> tuple[float, float]:
+    def _trained_parameters(self, stage: _Stage) -> tuple[float, float]:
         """Return the trained parameters on one rank, and on the stage's model-parallel ranks."""
         if not self.is_lora:
-            return self.stage.parameters_on_rank(), self.stage.parameters
+            return stage.parameters_on_rank(), stage.parameters
         parallel = self.settings.parallel
-        dense, experts = adapter_parameters(
-            self.shape, self.settings.lora, self.stage.layer_indices
-        )
+        dense, experts = adapter_parameters(self.shape, self.settings.lora, stage.layer_indices)
         # Tensor parallelism does not split an adapter: each rank holds a copy.
         on_rank = dense + experts / parallel.expert_model_parallel_size
         in_stage = dense * self.tp + experts * parallel.expert_tp_size

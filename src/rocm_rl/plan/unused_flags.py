@@ -11,6 +11,7 @@ from rocm_rl.algorithms.base import Algorithm
 from rocm_rl.algorithms.choice import algorithm_of
 from rocm_rl.algorithms.flag_reads import flags_read_by_function, flags_read_by_methods
 from rocm_rl.algorithms.grpo import has_built_in_advantages
+from rocm_rl.algorithms.ppo import apply_gae
 from rocm_rl.algorithms.terms import add_loss_terms, terms_applied_by
 from rocm_rl.config.flags import Flags, is_passthrough, option
 from rocm_rl.config.foreign import MODEL_SWITCHES, WITHOUT_EFFECT
@@ -89,6 +90,8 @@ def unread_flag_problems(settings: Settings) -> Iterator[str]:
         return
     algorithm = algorithm_of(flags)
     read = flags_read_by_methods(type(algorithm), "advantages", "token_weights", "loss")
+    if flags.has_critic:
+        read |= flags_read_by_function(apply_gae)
     changed = flags.changed_flags()
 
     post_process = settings.plugins.custom_reward_post_process_path

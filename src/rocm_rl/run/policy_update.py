@@ -12,6 +12,7 @@ from rocm_rl.algorithms.choice import (
     scores_first,
     skips_zero_advantage_samples,
 )
+from rocm_rl.algorithms.ppo import apply_gae
 from rocm_rl.algorithms.shaping import shape_advantages
 from rocm_rl.config.errors import RunError
 from rocm_rl.rollout.metrics import conversation_metrics, ess_ratio, rollout_metrics
@@ -75,20 +76,25 @@ class PolicyUpdate:
                 "the loss mask of every sample is 0."
             )
 
+        trains_actor = rollout_id >= self.settings.critic.num_critic_only_steps
         with self.recorder.progress(f"training {rollout_id}", 2 * len(batches)) as advance:
             self.roles.offload_engines_for_training()
             # Scoring uses the same micro-batches as the steps, so the first ratio is exactly 1.
             for batch in batches:
-                self.scorer.score(batch)
+                self.scorer.score(batch, actor_steps=trains_actor)
                 advance()
             if not self.skips_zero_advantages:
                 self._compute_advantages(rollout)
+            if not trains_actor:
+                self._train_critic_only(rollout_id, rollout, batches)
+                return
             if self.scores_first:
                 self._report_rollout(rollout_id, rollout)
 
             for batch in batches:
                 is_first = batch is batches[0]
                 is_last = batch is batches[-1]
+                critic_metrics = self._step_critic(batch)
                 metrics, scores = self._step(rollout_id, batch, accumulated.scale, is_last)
                 if not self.scores_first:  # the step's forward pass has given the log-probs
                     store_scores(batch, scores)
@@ -96,8 +102,33 @@ class PolicyUpdate:
                         self._report_rollout(rollout_id, rollout)
                 whole_batch = accumulated.samples + batch
                 metrics |= self._ratio_metrics(whole_batch, accumulated.scores + scores)
+                if critic_metrics:  # a step's lines must follow that of its rollout
+                    self.recorder.log(critic_metrics)
                 self._report_step(metrics, is_first)
                 advance()
+
+    def _train_critic_only(
+        self, rollout_id: int, rollout: Rollout, batches: list[list[Sample]]
+    ) -> None:
+        self._report_rollout(rollout_id, rollout)
+        metrics: Metrics = {}
+        for batch in batches:
+            metrics = self._step_critic(batch)
+            self.recorder.log(metrics)
+        self._note_progress(rollout_id, is_last_step=True)
+        summary = (
+            f"only the critic trained, with a value loss of {metrics['critic/value_loss']:.3g}"
+        )
+        self.recorder.screen.service(f"rollout {rollout_id}", summary)
+
+    def _step_critic(self, batch: list[Sample]) -> Metrics:
+        """Train the critic for one step, if the job has one."""
+        if not self.settings.algorithm.has_critic:
+            return {}
+        with self.timings.timed("critic"):
+            metrics = self.roles.trainers.step_critic(batch)
+        self.state.is_mid_rollout = True
+        return metrics
 
     def report_without_training(self, rollout_id: int, rollout: Rollout) -> Metrics:
         """Log and return a rollout's metrics, in a job that has no trainer."""
@@ -119,7 +150,10 @@ class PolicyUpdate:
                 sample.advantage = self.algorithm.token_returns(sample, float(sample.advantage))
         else:
             assign_advantages(rollout.groups, self.algorithm)
-        self._advantage_metrics = shape_advantages(samples, self.algorithm)
+        gae_metrics = {}
+        if self.settings.algorithm.has_critic and self.settings.has_trainer:
+            gae_metrics = apply_gae(samples, self.settings)
+        self._advantage_metrics = shape_advantages(samples, self.algorithm) | gae_metrics
 
     def _split_into_steps(
         self, samples: list[Sample], accumulated: Accumulated
@@ -165,12 +199,14 @@ class PolicyUpdate:
     ) -> tuple[Metrics, Scores]:
         with self.timings.timed("actor_train"):
             metrics, scores = self.roles.step(batch, accumulated_scale)
-        # The state changes at once, before any check can end the run.
-        self.state.is_mid_rollout = not is_last
-        if is_last:
-            self.state.trained_rollouts = rollout_id + 1
+        self._note_progress(rollout_id, is_last)  # at once, before any check can end the run
         self.timings.count_trained(batch)
         return metrics, scores
+
+    def _note_progress(self, rollout_id: int, is_last_step: bool) -> None:
+        self.state.is_mid_rollout = not is_last_step
+        if is_last_step:
+            self.state.trained_rollouts = rollout_id + 1
 
     def _ratio_metrics(self, batch: list[Sample], scores: Scores) -> Metrics:
         """Return the metrics that need whole samples, which context parallelism splits up."""

@@ -1,4 +1,4 @@
-"""Fill the samples' log-prob columns, with forward passes of the actor, reference and teacher."""
+"""Fill the samples' columns with forward passes of the actor, reference, teacher and critic."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -55,17 +55,26 @@ class BatchScorer:
         self.scores_actor = scores_first(settings)
         self.scores_reference = needs_reference(settings)
 
-    def score(self, batch: list[Sample]) -> None:
-        """Score the samples of one optimizer step."""
-        if self.scores_actor:
+    def score(self, batch: list[Sample], actor_steps: bool = True) -> None:
+        """Score the samples of one optimizer step, which may be only the critic's."""
+        if self.scores_actor or not actor_steps:
             with self.timings.timed("log_probs"):
-                store_scores(batch, self.trainers.score(batch, before_step=True))
+                store_scores(batch, self.trainers.score(batch, before_step=actor_steps))
         if self.scores_reference:
             with self.timings.timed("ref_log_probs"):
                 scores = self.trainers.score(batch, "reference")
             _store_log_probs(batch, "ref_log_probs", scores)
         if self.flags.use_opd:
             self._score_for_distillation(batch)
+        if self.flags.has_critic:
+            self._score_with_critic(batch)
+
+    def _score_with_critic(self, batch: list[Sample]) -> None:
+        with self.timings.timed("critic"):
+            values = self.trainers.values(batch)
+        for sample, sample_values in zip(batch, values, strict=True):
+            sample.critic_values = sample_values
+            sample.returns = sample_values  # GAE replaces these, except in the padding
 
     def _score_for_distillation(self, batch: list[Sample]) -> None:
         """Score student and teacher at temperature 1. A served teacher has scored already."""

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
@@ -84,25 +82,8 @@ class ForwardBackward:
         return results[: len(batches)]
 
 
-def split_by_sample(
-    scores: list[Tensor], batches: MicroBatches, cp_group: dist.ProcessGroup
-) -> list[np.ndarray]:
-    """Join the context-parallel ranks' scores, and return them on the first of those ranks.
-
-    Each micro-batch comes as [rows, response tokens], and each sample leaves in that form.
-    """
+def join_context_parallel(scores: list[Tensor], cp_group: dist.ProcessGroup) -> Tensor | None:
+    """Join the micro-batches' [rows, response tokens] on the first context-parallel rank."""
     joined = torch.cat(scores, dim=1)
     dist.all_reduce(joined, group=cp_group)
-    if cp_group.rank() != 0:
-        return []
-    lengths = [record.response_length for batch in batches for record in batch]
-    return [rows.numpy().copy() for rows in joined.cpu().split(lengths, dim=1)]
-
-
-def sum_over_replicas(micro_batch_sums: list[dict[str, Tensor]]) -> dict[str, float]:
-    """Add up the micro-batches' sums, over the data-parallel and context-parallel ranks."""
-    rows = [torch.stack(list(row.values())) for row in micro_batch_sums]
-    totals = torch.stack(rows).sum(0)
-    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    dist.all_reduce(totals, group=group)
-    return dict(zip(micro_batch_sums[0], totals.tolist(), strict=True))
+    return joined if cp_group.rank() == 0 else None

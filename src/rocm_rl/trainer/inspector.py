@@ -13,9 +13,11 @@ from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from rocm_rl.trainer.mapping import WeightRule
 from rocm_rl.trainer.microbatch import MicroBatch
 from rocm_rl.trainer.model.gpt import decoder_layers
 from rocm_rl.trainer.model.routing import sequence_parallel_slice
+from rocm_rl.trainer.model_role import TrainedRole
 from rocm_rl.trainer.protocol import Gradients, ModuleOutputs
 from rocm_rl.trainer.record import MicroBatches, TrainingRecord
 from rocm_rl.trainer.weights.conversion import hf_buckets
@@ -50,6 +52,46 @@ def add_rounding_noise(module: nn.Module, inputs: Any, output: Tensor) -> Tensor
     rounding_error = torch.finfo(output.dtype).eps / 4
     noisy = output.float() * (1 + rounding_error * noise)
     return noisy.to(output.dtype)
+
+
+def gather_gradients(
+    role: TrainedRole, rules: list[WeightRule], device: torch.device
+) -> Gradients | None:
+    """Return, on rank 0, the gradients that a backward pass has left. This is collective."""
+    norm = role.optimizer.grad_norm()
+    gradients = role.optimizer.gather_gradients(role.entries)
+    by_name = _under_hf_names(gradients, rules, device)
+    counts = _counts_in_norm(role, gradients)
+    if dist.get_rank() != 0:
+        return None
+    return Gradients(by_name=by_name, norm=norm, counts=counts)
+
+
+def _under_hf_names(
+    gradients: list[tuple[Entry, Tensor]], rules: list[WeightRule], device: torch.device
+) -> dict[str, np.ndarray]:
+    shards = []
+    for entry, gradient in gradients:
+        shards += shards_of(entry, gradient)
+    gatherer = Gatherer(shards, device)
+    # The other rules are those of buffers, which have no gradient.
+    rules = [rule for rule in rules if rule.keys[0] in gatherer.keys]
+    by_name = {}
+    for bucket in hf_buckets(gatherer, rules, GRADIENT_BUCKET_BYTES):
+        for name, gradient in bucket:
+            by_name[name] = gradient.cpu().numpy()
+    return by_name
+
+
+def _counts_in_norm(role: TrainedRole, gradients: list[tuple[Entry, Tensor]]) -> dict[str, float]:
+    """Return how many times the gradient norm counts each parameter. Once is correct."""
+    squared_norms: dict[str, float] = defaultdict(float)
+    for entry, gradient in gradients:
+        if is_main_replica(entry.replica_id):
+            squared_norms[entry.key] += float(gradient.square().sum())
+    actual = _sum_over_ranks(squared_norms)
+    counted = _sum_over_ranks(role.optimizer.counted_squared_norms(role.entries))
+    return {key: counted[key] / value for key, value in actual.items() if value}
 
 
 class MegatronInspector:
@@ -97,36 +139,7 @@ class MegatronInspector:
         if self.trainer.settings.layers.overlap_grad_reduce:
             self.trainer.backward(batches)  # Megatron overlaps only from the second pass on
         self.trainer.backward(batches)
-        norm = self.actor.optimizer.grad_norm()
-        gradients = self.actor.optimizer.gather_gradients(self.actor.entries)
-        by_name = self._under_hf_names(gradients)
-        counts = self._counts_in_norm(gradients)
-        if dist.get_rank() != 0:
-            return None
-        return Gradients(by_name=by_name, norm=norm, counts=counts)
-
-    def _under_hf_names(self, gradients: list[tuple[Entry, Tensor]]) -> dict[str, np.ndarray]:
-        shards = []
-        for entry, gradient in gradients:
-            shards += shards_of(entry, gradient)
-        gatherer = Gatherer(shards, self.trainer.device)
-        # The other rules are those of buffers, which have no gradient.
-        rules = [rule for rule in self.actor.rules if rule.keys[0] in gatherer.keys]
-        by_name = {}
-        for bucket in hf_buckets(gatherer, rules, GRADIENT_BUCKET_BYTES):
-            for name, gradient in bucket:
-                by_name[name] = gradient.cpu().numpy()
-        return by_name
-
-    def _counts_in_norm(self, gradients: list[tuple[Entry, Tensor]]) -> dict[str, float]:
-        """Return how many times the gradient norm counts each parameter. Once is correct."""
-        squared_norms: dict[str, float] = defaultdict(float)
-        for entry, gradient in gradients:
-            if is_main_replica(entry.replica_id):
-                squared_norms[entry.key] += float(gradient.square().sum())
-        actual = _sum_over_ranks(squared_norms)
-        counted = _sum_over_ranks(self.actor.optimizer.counted_squared_norms(self.actor.entries))
-        return {key: counted[key] / value for key, value in actual.items() if value}
+        return gather_gradients(self.actor, self.actor.rules, self.trainer.device)
 
     def outputs(self, record: TrainingRecord) -> ModuleOutputs:
         outputs: ModuleOutputs = {}

@@ -1,7 +1,8 @@
 """The models that a trainer holds: the actor, the reference model and the teacher.
 
 Each is a `ModelRole`, which can score tokens. One that trains is a `TrainedRole`, which also has
-a loss, an optimizer and a checkpointer. All roles share the ranks and the parallel layout.
+a loss and an optimizer, as does PPO's critic in `critic_role.py`. All roles share the ranks and the
+parallel layout.
 """
 
 from abc import ABC, abstractmethod
@@ -16,7 +17,6 @@ from torch import Tensor
 
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.shape import ModelShape
-from rocm_rl.trainer.checkpoint.checkpointer import MegatronCheckpointer
 from rocm_rl.trainer.data_parallel import DataParallel
 from rocm_rl.trainer.family import Family
 from rocm_rl.trainer.last_stage import LossFunction
@@ -27,10 +27,10 @@ from rocm_rl.trainer.offload import Offloader, offload_folder
 from rocm_rl.trainer.optimizer.sharded import ShardedOptimizer
 from rocm_rl.trainer.weights.conversion import load_weights, untrained_names
 from rocm_rl.trainer.weights.hf_folder import HfFolder
-from rocm_rl.trainer.weights.shards import Gatherer, all_shards, entries_of
+from rocm_rl.trainer.weights.shards import Entry, Gatherer, all_shards, entries_of
 
 
-def _build_chunks(settings: Settings, family: Family, trained: bool) -> list[LanguageModel]:
+def build_chunks(settings: Settings, family: Family, trained: bool) -> list[LanguageModel]:
     count = settings.parallel.virtual_stages
     if count == 1:
         return [build_model(settings, family, trained, None)]
@@ -62,7 +62,7 @@ class FrozenRole(ModelRole):
 
     def __init__(self, settings: Settings, shape: ModelShape, hf_weights: HfFolder) -> None:
         family = Family(shape, hf_weights)
-        self.chunks = _build_chunks(settings, family, trained=False)
+        self.chunks = build_chunks(settings, family, trained=False)
         load_weights(all_shards(entries_of(self.chunks)), family.rules(mtp=False), hf_weights)
 
     def frozen_parameters(self) -> list[Tensor]:
@@ -102,13 +102,7 @@ class TrainedRole(ModelRole):
         self.loss = loss
         self._reduces_gradients = True
 
-        family = Family(shape, hf_weights)
-        # `rules` converts what is trained. In a LoRA job the adapters' rules take its place below.
-        self.rules = family.rules(settings.algorithm.enable_mtp_training)
-        self.untrained_names = untrained_names(shape, self.rules, hf_weights)
-        self.chunks = _build_chunks(settings, family, trained=True)
-        load_weights(all_shards(entries_of(self.chunks)), self.rules, hf_weights)
-
+        self._load_model()
         self.adapters: Adapters | None = None
         if settings.lora.lora_rank:
             self.adapters = self._add_adapters()
@@ -116,16 +110,26 @@ class TrainedRole(ModelRole):
 
         self.ddp_chunks = [self._wrap_in_ddp(chunk) for chunk in self.chunks]
         # DDP has moved the parameters into its buffers, so only now will views of them stay valid.
-        self.entries = self.adapters.entries() if self.adapters else entries_of(self.chunks)
+        self.entries = self._trained_entries()
         self.shards = all_shards(self.entries)
         self.gatherer = Gatherer(self.shards, device)
         self.optimizer = ShardedOptimizer(
             self.ddp_chunks,
             settings.optimizer,
-            total_steps=settings.num_rollouts * settings.steps_per_rollout,
+            total_steps=settings.total_steps,
             disk_folder=offload_folder(settings),
         )
-        self.checkpointer = MegatronCheckpointer(settings, self.entries, self.optimizer, device)
+
+    def _load_model(self) -> None:
+        family = Family(self.shape, self.hf_weights)
+        # `rules` converts what is trained. In a LoRA job the adapters' rules then take its place.
+        self.rules = family.rules(self.settings.algorithm.enable_mtp_training)
+        self.untrained_names = untrained_names(self.shape, self.rules, self.hf_weights)
+        self.chunks = build_chunks(self.settings, family, trained=True)
+        load_weights(all_shards(entries_of(self.chunks)), self.rules, self.hf_weights)
+
+    def _trained_entries(self) -> list[Entry]:
+        return self.adapters.entries() if self.adapters else entries_of(self.chunks)
 
     def _add_adapters(self) -> Adapters:
         lora = self.settings.lora

@@ -7,17 +7,19 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import tensor_parallel
 from torch import Tensor
 
 from rocm_rl.algorithms.choice import needs_reference
-from rocm_rl.config.errors import StepRefused
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.shape import ModelShape, read_config, shape_of
 from rocm_rl.rollout.sample import Metrics
 from rocm_rl.trainer import kernels
+from rocm_rl.trainer.checkpoint.checkpointer import MegatronCheckpointer
 from rocm_rl.trainer.checkpoint.reader import CheckpointReader
-from rocm_rl.trainer.forward_backward import ForwardBackward
+from rocm_rl.trainer.critic import MegatronCritic
+from rocm_rl.trainer.critic_role import CriticRole
+from rocm_rl.trainer.forward_backward import ForwardBackward, join_context_parallel
 from rocm_rl.trainer.inspector import MegatronInspector
 from rocm_rl.trainer.last_stage import ActorLoss, MicroBatchResult, score_tokens
 from rocm_rl.trainer.microbatch import TokenLayout
@@ -30,10 +32,9 @@ from rocm_rl.trainer.model_role import FrozenRole, LoraBaseRole, ModelRole, Trai
 from rocm_rl.trainer.offload import Offloader
 from rocm_rl.trainer.protocol import Bucket, RoleName
 from rocm_rl.trainer.record import MicroBatches, Scores
+from rocm_rl.trainer.step_results import loss_metrics, require_finite_loss, split_by_sample
 from rocm_rl.trainer.weights.conversion import hf_buckets, stored_buckets
 from rocm_rl.trainer.weights.hf_folder import HfFolder
-
-SFT_METRICS = ("loss", "entropy_loss", "mtp_loss")
 
 
 @dataclass
@@ -64,6 +65,8 @@ class MegatronTrainer:
         tensor_parallel.model_parallel_cuda_manual_seed(settings.layers.seed, force_reset_rng=True)
 
         self.actor = TrainedRole(settings, shape, HfFolder(weights), actor_loss, device)
+        critic = CriticRole(self.actor, device) if settings.algorithm.has_critic else None
+        self._trained_roles = [self.actor, critic] if critic else [self.actor]
         self.roles: dict[RoleName, ModelRole] = {"actor": self.actor}
         if self.actor.adapters:
             self.roles["reference"] = LoraBaseRole(self.actor.chunks, self.actor.adapters)
@@ -84,9 +87,9 @@ class MegatronTrainer:
             shares_prompts=self._can_share_prompts(),
         )
         self.routing = RoutingReplay(self.actor.chunks, shape)
-        self.checkpointer = self.actor.checkpointer
+        self.checkpointer = MegatronCheckpointer(settings, self.actor, critic, device)
         self.inspector = MegatronInspector(self)
-        self.critic = None
+        self.critic = MegatronCritic(critic, self.layout) if critic else None
         self._passes = ForwardBackward(self.layout, self.routing)
         self._offloader = Offloader(device, settings)
         self._attention_log = AttentionLog()
@@ -118,7 +121,8 @@ class MegatronTrainer:
 
     @property
     def micro_batches_run(self) -> int:
-        return self._passes.micro_batches_run
+        by_critic = self.critic.passes.micro_batches_run if self.critic else 0
+        return self._passes.micro_batches_run + by_critic
 
     @property
     def attention_backend(self) -> str | None:
@@ -139,16 +143,8 @@ class MegatronTrainer:
         return self._split_by_sample(scores, batches)
 
     def _split_by_sample(self, scores: list[Tensor], batches: MicroBatches) -> Scores:
-        """Join the context-parallel ranks' scores, and return them on the first of those ranks."""
-        joined = torch.cat(scores, dim=1)
-        dist.all_reduce(joined, group=self.actor.last_chunk.pg_collection.cp)
-        if self.layout.cp_rank != 0:
-            return []
-        lengths = [record.response_length for batch in batches for record in batch]
-        return [
-            (log_probs.numpy().copy(), entropy.numpy().copy())
-            for log_probs, entropy in joined.cpu().split(lengths, dim=1)
-        ]
+        joined = join_context_parallel(scores, self.actor.last_chunk.pg_collection.cp)
+        return [] if joined is None else split_by_sample(joined, batches)
 
     # Training
 
@@ -179,7 +175,8 @@ class MegatronTrainer:
             return {}, []
 
         metrics |= {"grad_norm": grad_norm, "lr-pg_0": lr}
-        metrics |= self._loss_metrics(earlier.sums + [result.sums for result in results])
+        sums = earlier.sums + [result.sums for result in results]
+        metrics |= loss_metrics(self.settings, sums, self.actor.last_chunk.pg_collection.dp_cp)
         metrics = {f"train/{name}": value for name, value in metrics.items()}
         if self.device.type == "cuda":
             metrics["perf/trainer_peak_bytes"] = torch.cuda.max_memory_allocated()
@@ -198,7 +195,7 @@ class MegatronTrainer:
         forward_only_results = self._forward_only(batches[len(trained_batches) :])
         with self.routing.replaying_record():
             results = self.backward(trained_batches)
-        self._require_finite_loss(results)
+        require_finite_loss(results, self.actor.optimizer.steps, self.device)
         return results + forward_only_results
 
     def backward(self, batches: MicroBatches) -> list[MicroBatchResult]:
@@ -214,33 +211,6 @@ class MegatronTrainer:
             return []
         with self.actor.scoring() as chunks:
             return self._passes.run(chunks, batches, partial(self.actor.loss, chunks[-1]))
-
-    def _require_finite_loss(self, results: list[MicroBatchResult]) -> None:
-        loss = torch.zeros((), device=self.device)
-        for result in results:
-            loss = loss + result.sums["loss"]
-        dist.all_reduce(loss)
-        if not loss.isfinite():
-            raise StepRefused(
-                f"The loss is {loss.item()} at step {self.actor.optimizer.steps}. "
-                "The weights were not changed."
-            )
-
-    def _loss_metrics(self, micro_batch_sums: list[dict[str, Tensor]]) -> Metrics:
-        """Return the loss and its metrics, as weighted means over all tokens of the step."""
-        rows = [torch.stack(list(row.values())) for row in micro_batch_sums]
-        totals = torch.stack(rows).sum(0)
-        group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-        dist.all_reduce(totals, group=group)
-        sums = dict(zip(micro_batch_sums[0], totals.tolist(), strict=True))
-
-        total_weight = sums.pop("weight")  # 1, unless a user's algorithm has its own token weights
-        metrics: Metrics = {}
-        for name, value in sums.items():
-            metrics[name] = value if name in ("loss", "pg_loss") else value / total_weight
-        if self.settings.algorithm.is_supervised:
-            return {name: value for name, value in metrics.items() if name in SFT_METRICS}
-        return metrics
 
     def _largest_gradients(self) -> Metrics:
         """Return the largest gradient outside the MTP layer, and the largest inside it."""
@@ -273,7 +243,10 @@ class MegatronTrainer:
     # Offloading
 
     def offload_optimizer(self) -> None:
-        self.actor.offload_optimizer(self._offloader)
+        for trained in self._trained_roles:
+            trained.offload_optimizer(self._offloader)
+        if self.critic:  # no weight update needs it
+            self.critic.role.offload_weights(self._offloader)
         frozen: list[Tensor] = []
         for role in self.roles.values():
             frozen += role.frozen_parameters()
@@ -285,4 +258,5 @@ class MegatronTrainer:
     def reload(self) -> None:
         was_offloaded = self._offloader.restore()
         if was_offloaded:
-            self.actor.rebuild_weights()
+            for trained in self._trained_roles:
+                trained.rebuild_weights()

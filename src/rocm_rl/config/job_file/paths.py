@@ -26,6 +26,8 @@ PLACE_FLAGS = (
     "save",
     "save_hf",
     "load",
+    "critic_load",
+    "critic_save",
     "dump_details",
     "save_debug_rollout_data",
     "load_debug_rollout_data",

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from rocm_rl.config.settings.job import Settings
 
 # Each value NAME is the module algorithms/NAME.py, which sets ALGORITHM to its class.
-Estimator = Literal["grpo", "gspo", "cispo", "reinforce_plus_plus", "reinforce_plus_plus_baseline"]
+Estimator = Literal[
+    "grpo", "gspo", "cispo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "ppo"
+]
 Level = Literal["token", "sequence", "geometric"]
 
 
@@ -80,7 +82,9 @@ class AlgorithmSettings(Section):
     normalize_advantages: bool = flag(
         False, "whiten the advantages over all trained tokens of a rollout"
     )
-    gamma: Annotated[float, Field(gt=0, le=1)] = flag(1.0, "REINFORCE++: discount for each token")
+    gamma: Annotated[float, Field(gt=0, le=1)] = flag(
+        1.0, "REINFORCE++ and PPO: discount for each token"
+    )
     overlong_buffer_len: NonNegativeInt = flag(
         0,
         "penalise a response that comes within so many tokens of --rollout-max-response-len. "
@@ -185,9 +189,13 @@ class AlgorithmSettings(Section):
         return self.loss_type == "sft_loss"
 
     @property
+    def has_critic(self) -> bool:
+        return self.advantage_estimator == "ppo" and not self.is_supervised
+
+    @property
     def has_group_baseline(self) -> bool:
         """Say whether a group of equal rewards teaches nothing."""
-        if self.use_opd or self.is_supervised:
+        if self.use_opd or self.is_supervised or self.has_critic:
             return False
         if self.advantage_estimator == "reinforce_plus_plus":
             return False
@@ -232,8 +240,8 @@ class AlgorithmSettings(Section):
     def components(self, job: "Settings") -> Iterator[Component]:
         yield Component(
             reads=["gamma"],
-            is_on=self.advantage_estimator == "reinforce_plus_plus",
-            why_off="only reinforce_plus_plus discounts",
+            is_on=self.advantage_estimator in ("reinforce_plus_plus", "ppo"),
+            why_off="only reinforce_plus_plus and ppo discount",
         )
         yield Component(
             reads=["kl_loss_type"],

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from rocm_rl.config.settings.optimizer import OptimizerSettings
-from rocm_rl.config.settings.section import Section, flag, option
+from rocm_rl.config.settings.section import Component, Section, flag, option
 
 if TYPE_CHECKING:
     from rocm_rl.config.settings.job import Settings
@@ -48,3 +48,12 @@ class CriticSettings(Section):
         if not job.algorithm.has_critic:
             for name in self.changed_flags():
                 yield f"{option(name)} needs --advantage-estimator ppo."
+        elif job.uses_fsdp:
+            yield "FSDP has no critic. --advantage-estimator ppo needs --train-backend megatron."
+
+    def components(self, job: "Settings") -> Iterator[Component]:
+        yield Component(
+            reads=["critic_save"],
+            is_on=False,
+            why_off="the critic is saved in the actor's checkpoints",
+        )

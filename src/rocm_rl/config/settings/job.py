@@ -7,6 +7,7 @@ from rocm_rl.config.settings.algorithm import AlgorithmSettings
 from rocm_rl.config.settings.batching import BatchingSettings
 from rocm_rl.config.settings.checkpoints import CheckpointSettings
 from rocm_rl.config.settings.checks import CheckSettings, DebuggingSettings, ScaleSettings
+from rocm_rl.config.settings.critic import CriticSettings
 from rocm_rl.config.settings.engine import EngineSettings
 from rocm_rl.config.settings.episodes import DEFAULT_TURNS, EpisodeSettings, PluginSettings
 from rocm_rl.config.settings.evaluation import EvaluationSettings
@@ -40,6 +41,7 @@ class Settings(FrozenModel):
     reward: RewardSettings
     evaluation: EvaluationSettings
     algorithm: AlgorithmSettings
+    critic: CriticSettings = CriticSettings()
     lora: LoraSettings = LoraSettings()
     batching: BatchingSettings
     optimizer: OptimizerSettings
@@ -65,6 +67,15 @@ class Settings(FrozenModel):
         """Yield the job's optional parts, each with the flags that it reads."""
         for _, section in self:
             yield from section.components(self)
+
+    def of_critic(self) -> "Settings":
+        """Return the settings from which a trainer builds the critic, as it builds the actor."""
+        sections = {
+            "algorithm": self.algorithm.model_copy(update={"enable_mtp_training": False}),
+            "critic": self.critic.model_copy(update={"num_critic_only_steps": 0}),
+            "optimizer": self.critic.optimizer_from(self.optimizer),
+        }
+        return self.model_copy(update=sections)
 
     # What the job consists of
 
@@ -182,6 +193,12 @@ class Settings(FrozenModel):
     @property
     def steps_per_rollout(self) -> int:
         return math.ceil(self.rollout_samples / self.step_samples)
+
+    @property
+    def total_steps(self) -> int:
+        """Return the optimizer steps of the whole job, over which the learning rate decays."""
+        rollouts = max(0, self.num_rollouts - self.critic.num_critic_only_steps)
+        return rollouts * self.steps_per_rollout
 
     def context_limit(self, positions: int) -> int:
         """Return the limit on a sample's tokens, for a model with so many positions."""

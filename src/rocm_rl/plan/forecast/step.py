@@ -9,7 +9,7 @@ from rocm_rl.plan.forecast.rollout import rollout_time
 from rocm_rl.plan.forecast.training import TrainerTimes
 from rocm_rl.plan.forecast.transfers import offload_seconds, weight_update_seconds
 
-TRAINER_PHASES = ("log_probs", "reference", "teacher", "training")
+TRAINER_PHASES = ("log_probs", "reference", "teacher", "critic", "training")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,9 @@ def _trainer_parts(job: Job, hardware: Hardware) -> dict[str, float]:
         "teacher": settings.algorithm.teacher == "megatron",  # taken to be of the actor's size
     }
     parts = {phase: trainer.forward() for phase, is_run in forward_passes.items() if is_run}
+    if settings.algorithm.has_critic:
+        critic = TrainerTimes(job, hardware, with_head=False)
+        parts["critic"] = critic.forward() + critic.forward_backward() + critic.optimizer()
     parts["training"] = trainer.forward_backward() + trainer.optimizer()
     return parts
 

@@ -23,8 +23,10 @@ EXPERT_IMBALANCE = 0.1  # the busiest rank's extra tokens for each doubling of E
 class TrainerTimes:
     """The seconds of the trainer's work on one rollout."""
 
-    def __init__(self, job: Job, hardware: Hardware) -> None:
+    def __init__(self, job: Job, hardware: Hardware, with_head: bool = True) -> None:
+        """The critic's passes are those of the model without its output head."""
         self.job = job
+        self.with_head = with_head
         self.hardware = hardware
         self.settings = settings = job.settings
         self.is_lora = settings.lora.lora_rank > 0
@@ -160,6 +162,8 @@ class TrainerTimes:
         return collectives * self.hardware.efficiency.collective_stall
 
     def _head(self) -> float:
+        if not self.with_head:
+            return 0
         response_tokens = self.samples * self.job.lengths.mean / self.cp.size
         return self._compute(response_tokens * self.job.work.head)
 

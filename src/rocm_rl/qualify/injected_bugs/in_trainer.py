@@ -22,6 +22,7 @@ from rocm_rl.trainer.model.gpt import LanguageModel, build_model
 from rocm_rl.trainer.protocol import Bucket
 from rocm_rl.trainer.record import MicroBatches
 from rocm_rl.trainer.trainer import MegatronTrainer
+from rocm_rl.trainer.value_head import ValueHead
 from rocm_rl.trainer.weight_update import transforms
 
 LAYER = 1  # the layer that has the bug, where only one has it
@@ -49,6 +50,12 @@ def _ignored_temperature() -> Patch:
 
 def _undetached_mtp_input() -> Patch:
     return patched(last_stage, "mtp_input", lambda hidden: hidden)
+
+
+def _shifted_values() -> Patch:
+    """Read a token's value at its own position, and not at the one that predicts it."""
+    original = ValueHead.forward
+    return patched(ValueHead, "forward", lambda head, hidden: original(head, hidden).roll(-1, 0))
 
 
 def _double_counted_gradient() -> Patch:
@@ -175,6 +182,7 @@ TRAINER_BUGS: dict[str | None, Callable[[], Patch]] = {
     "trainer-epsilon": _wrong_norm_epsilon,
     "no-temperature": _ignored_temperature,
     "undetached-mtp": _undetached_mtp_input,
+    "shifted-values": _shifted_values,
     "double-counted-gradient": _double_counted_gradient,
     "stale-tensor": partial(_extra_transform, _drop_one_tensor),
     "missing-adapter": partial(_extra_transform, _misname_adapter),

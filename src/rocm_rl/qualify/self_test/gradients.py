@@ -77,7 +77,7 @@ def _bf16_bounds(expected: dict[str, Tensor], noise: dict[str, float]) -> dict[s
     return bounds
 
 
-def _check_counted_once(checks: CheckRecord, counts: dict[str, float]) -> None:
+def _check_counted_once(checks: CheckRecord, counts: dict[str, float], check_name: str) -> None:
     """Check that a weight on several ranks enters the norm once. Otherwise clipping is early."""
     errors = {name: abs(count - 1) for name, count in counts.items()}
     worst = max(errors, key=lambda name: errors[name])
@@ -88,8 +88,8 @@ def _check_counted_once(checks: CheckRecord, counts: dict[str, float]) -> None:
             f"The trainer's gradient norm counts {worst} {counts[worst]:.2g} times. "
             f"{len(miscounted)} are miscounted."
         )
-        checks.fail("gradient_counted_once", message, meaning)
-    checks.below("gradient_counted_once", errors[worst], COUNT_BOUND, f"the error in {meaning}")
+        checks.fail(check_name, message, meaning)
+    checks.below(check_name, errors[worst], COUNT_BOUND, f"the error in {meaning}")
 
 
 def judge(
@@ -99,16 +99,20 @@ def judge(
     samples: list[Sample],
     settings: Settings,
     adapter: ChangedAdapter | None = None,
+    reference: type[GradientReference] = GradientReference,
+    prefix: str = "",
 ) -> None:
-    """Check the trainer's gradients. Under LoRA, `folder` has `adapter` merged into the model."""
+    """Check the trainer's gradients. Under LoRA, `folder` has `adapter` merged into the model.
+
+    The critic has a `reference` of its own, and a `prefix` for the names of its checks.
+    """
 
     def reference_gradients(dtype: torch.dtype) -> tuple[dict[str, Tensor], float]:
-        all_gradients = GradientReference(folder, dtype, settings).gradients(samples)
-        if adapter:
-            return adapter.gradients(all_gradients)
-        trained = {name: all_gradients[name] for name in measured.by_name}
-        norms = [float(gradient.norm()) for gradient in trained.values()]
-        return trained, math.hypot(*norms)
+        all_gradients = reference(folder, dtype, settings).gradients(samples)
+        adapted, adapters_norm = adapter.gradients(all_gradients) if adapter else ({}, 0.0)
+        whole = {name: all_gradients[name] for name in measured.by_name if name not in adapted}
+        norms = [float(gradient.norm()) for gradient in whole.values()]
+        return adapted | whole, math.hypot(adapters_norm, *norms)
 
     expected, expected_norm = reference_gradients(torch.float32)
     min_norm = 1e-4 * expected_norm
@@ -120,11 +124,11 @@ def judge(
 
     worst = max(distances, key=lambda name: distances[name] / bounds[name])
     meaning = f"the distance of {worst}'s gradient from transformers'"
-    checks.below("gradient", distances[worst], bounds[worst], meaning)
+    checks.below(f"{prefix}gradient", distances[worst], bounds[worst], meaning)
 
-    _check_counted_once(checks, measured.counts)
+    _check_counted_once(checks, measured.counts, f"{prefix}gradient_counted_once")
 
     norm_error = abs(measured.norm / expected_norm - 1)
     norm_bound = NORM_BOUNDS[settings.model.dtype]
     meaning = "the gradient norm's distance from transformers'"
-    checks.below("gradient_norm_vs_referee", norm_error, norm_bound, meaning)
+    checks.below(f"{prefix}gradient_norm_vs_referee", norm_error, norm_bound, meaning)

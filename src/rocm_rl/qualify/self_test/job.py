@@ -2,7 +2,7 @@
 
 1. The engine and the trainer give sampled text the same log-probs as transformers does, and the
    engine really samples.
-2. Each parameter has the same gradient as in transformers.
+2. Each parameter has the same gradient as in transformers. PPO's critic is checked too.
 3. Step 1 holds again after a weight update that changes every trained weight.
 4. The job's own loop runs for two steps.
 """
@@ -29,7 +29,7 @@ OWN_LAYERS_HINT = (
     "\nTransformer Engine seems to be the cause. --transformer-impl local trains without it."
 )
 # An error with one of these words is a mismatch in the trainer, or a crashed rank.
-TRAINER_ERROR_WORDS = ("Check gradient", "The trainer is off", "process of trainer")
+TRAINER_ERROR_WORDS = ("Check gradient", "Check critic", "The trainer is off", "process of trainer")
 # The end of each check's name, and the same in words.
 MOMENTS = {"before_push": "before the weight update", "after_push": "after the weight update"}
 
@@ -58,7 +58,7 @@ def _compare_with_transformers(folder: RunFolder, services: Services) -> None:
     # These import torch, and Ray, which had to be prepared first.
     from rocm_rl.qualify.parity.analysis import analyse
     from rocm_rl.qualify.parity.observe import observe
-    from rocm_rl.qualify.self_test import gradients
+    from rocm_rl.qualify.self_test import critic, gradients
     from rocm_rl.qualify.self_test.changed_adapter import ChangedAdapter
     from rocm_rl.qualify.self_test.changed_weights import write_changed_weights
     from rocm_rl.trainer.worker import TrainerWorker
@@ -73,6 +73,16 @@ def _compare_with_transformers(folder: RunFolder, services: Services) -> None:
         samples = gradients.fixed_batch(weights, run.settings, trainers.dp_size)
         measured = trainers.gradients(samples)
         gradients.judge(checks, measured, weights, samples, run.settings, adapter)
+
+    def check_critic(
+        weights: Path, adapter: ChangedAdapter | None = None, adapter_folder: Path | None = None
+    ) -> None:
+        if not run.settings.algorithm.has_critic:
+            return
+        samples = critic.fixed_batch(weights, run.settings, trainers.dp_size)
+        measured = trainers.critic_gradients(samples, adapter_folder)
+        values = trainers.values(samples)
+        critic.judge(checks, values, measured, weights, samples, run.settings, adapter)
 
     parity = analyse(run, observe(services, version=0), original)
     check_log_probs(checks, parity, "before_push")
@@ -89,8 +99,10 @@ def _compare_with_transformers(folder: RunFolder, services: Services) -> None:
             adapter.write(original, adapter_folder, changed)
             trainers.run(TrainerWorker.load_weights, adapter_folder)
             check_gradients(changed, adapter)
+            check_critic(changed, adapter, adapter_folder)
         else:
             check_gradients(original)
+            check_critic(original)
             untrained = trainers.run(TrainerWorker.untrained_tensors)[0]
             write_changed_weights(original, changed, untrained)
             trainers.run(TrainerWorker.load_weights, changed)

@@ -101,6 +101,9 @@ class Roles:
             self.screen.service("checkpoint", f"resumed from {checkpoint}")
             if self.run.settings.checks.ci_check_model_hash:
                 self._check_model_hash(self.sources.manifest)
+        if self.sources.critic:
+            self.trainers.run(TrainerWorker.start_critic_from, self.sources.critic)
+            self.screen.service("critic", f"started from {self.sources.critic}")
         if self.engines.actors:
             self.weights.connect()
         if self.eval_engines:

@@ -30,6 +30,7 @@ RECORDED_SECTIONS = (
     "plugins",
     "reward",
     "algorithm",
+    "critic",
     "lora",
     "optimizer",
     "loop",
@@ -59,6 +60,8 @@ FLAGS_IGNORED_ON_RESUME = (
     "check_lora_weight_equal",
     "skip_actor_forward_only",
     "lora_adapter_path",
+    "critic_load",
+    "critic_save",
 )
 REWARD_FLAGS = ("rm_type", "rm_url", "custom_rm_path", "reward_key", "group_rm")
 

@@ -15,6 +15,7 @@ from rocm_rl.models.shape import read_config
 from rocm_rl.plan.model import Run
 from rocm_rl.plan.start_weights import check_weights, require_safetensors
 from rocm_rl.run.launch import earlier_checkpoints
+from rocm_rl.run.launch.critic_start import find_critic_start
 from rocm_rl.run.launch.save_hf import SaveHf, check_export_folder
 from rocm_rl.run.report.screen import Screen
 from rocm_rl.trainer.checkpoint import compatibility, side_files, store
@@ -32,6 +33,7 @@ class Sources:
     checkpoint: Path | None  # to resume from
     manifest: store.Manifest | None  # of that checkpoint
     teacher: Path | None = None  # if the teacher runs in the trainer
+    critic: Path | None = None  # the checkpoint of --critic-load
     save_hf: SaveHf | None = None
 
     @property
@@ -156,6 +158,7 @@ def check_checkpoints(run: Run, run_dir: Path) -> None:
         _check_resumable(run, checkpoint)
     elif run.settings.checks.ci_check_model_hash:
         raise UsageError(f"--ci-check-model-hash: {flags.load} holds no checkpoint.")
+    find_critic_start(run, run_dir, resumed=checkpoint)
     save = folder_of(flags.save, run_dir)
     if save and not earlier_checkpoints.must_move(run, run_dir):
         _check_save_folder(run, save)
@@ -237,6 +240,10 @@ def fetch_sources(run: Run, run_dir: Path, screen: Screen) -> Sources:
             manifest = store.verify(checkpoint)
     elif flags.load:
         screen.service("checkpoint", f"none in {folder_of(flags.load, run_dir)}: starting afresh")
+    critic = find_critic_start(run, run_dir, resumed=checkpoint)
+    if critic:
+        with screen.progress("verifying the critic's checkpoint"):
+            store.verify(critic)
 
     sources = Sources(
         run=run,
@@ -247,6 +254,7 @@ def fetch_sources(run: Run, run_dir: Path, screen: Screen) -> Sources:
         checkpoint=checkpoint,
         manifest=manifest,
         teacher=_fetch_teacher(run),
+        critic=critic,
     )
     check_weights(settings, run.shape, weights, sources.teacher, run.converted_copies)
     if settings.has_trainer:

@@ -1,10 +1,11 @@
-"""Save and load a trained model's weights, optimizer state and random state, under any layout."""
+"""Save and load the trained models' weights, optimizer state and random state, under any layout."""
 
 import re
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,10 @@ from rocm_rl.config.errors import RunError
 from rocm_rl.config.settings import MomentType, Settings
 from rocm_rl.models.weight_files import with_default_mode
 from rocm_rl.trainer.checkpoint import store
-from rocm_rl.trainer.checkpoint.hashing import OPTIMIZER_PREFIX, hash_state
+from rocm_rl.trainer.checkpoint.hashing import CRITIC_PREFIX, OPTIMIZER_PREFIX, hash_state
 from rocm_rl.trainer.compat.megatron_save import plan_save
 from rocm_rl.trainer.model.config import DTYPES
+from rocm_rl.trainer.model_role import TrainedRole
 from rocm_rl.trainer.optimizer.sharded import HostState, ShardedOptimizer, empty_host_state
 from rocm_rl.trainer.optimizer.state_format import STATE_NAMES, convert
 from rocm_rl.trainer.weights.shards import (
@@ -63,6 +65,16 @@ def _read_into(shards: list[ShardedTensor], reader: dcp.FileSystemReader) -> Non
     dcp.load(regions, storage_reader=reader, planner=planner, no_dist=True)
 
 
+def _as_critics(entries: list[Entry]) -> list[Entry]:
+    """Return the entries under the keys that the critic has in a checkpoint."""
+    return [replace(entry, key=CRITIC_PREFIX + entry.key) for entry in entries]
+
+
+def load_critic_weights(checkpoint: Path, entries: list[Entry]) -> None:
+    """Fill the critic's entries from a checkpoint."""
+    _read_into(all_shards(_as_critics(entries)), CachedMetadataFileSystemReader(checkpoint))
+
+
 def _cause_of(error: BaseException) -> str:
     """Return the operating system's error from within a long message, or else the last line."""
     message = str(error)
@@ -82,14 +94,17 @@ class MegatronCheckpointer:
     def __init__(
         self,
         settings: Settings,
-        entries: list[Entry],
-        optimizer: ShardedOptimizer,
+        actor: TrainedRole,
+        critic: TrainedRole | None,
         device: torch.device,
     ) -> None:
         self._settings = settings
-        self._entries = entries
-        self._weight_shards = all_shards(entries)
-        self._optimizer = optimizer
+        self._actor = actor
+        self._critic = critic
+        self._entries_of: dict[ShardedOptimizer, list[Entry]] = {actor.optimizer: actor.entries}
+        if critic:
+            self._entries_of[critic.optimizer] = _as_critics(critic.entries)
+        self._weight_shards = all_shards(chain(*self._entries_of.values()))
         self._device = device
         # A job without virtual stages has the same layout as its checkpoints of earlier releases.
         parallel = {
@@ -114,15 +129,21 @@ class MegatronCheckpointer:
     def hashes(self, moments: Moments | None = None) -> dict[str, str]:
         if moments is None:
             moments = self._moments
-        self._optimizer.wait_for_weights()
+        self._wait_for_weights()
         return self._hash(self._weight_shards + self._gather_optimizer_shards(moments))
+
+    def _wait_for_weights(self) -> None:
+        for optimizer in self._entries_of:
+            optimizer.wait_for_weights()
 
     def _hash(self, shards: list[ShardedTensor]) -> dict[str, str]:
         bucket_bytes = self._settings.resources.update_weight_buffer_size
         return hash_state(shards, self._device, bucket_bytes)
 
     def _gather_optimizer_shards(self, moments: Moments) -> list[ShardedTensor]:
-        host_state = self._optimizer.gather_to_host(self._entries, _state_dtypes(moments))
+        host_state: HostState = []
+        for optimizer, entries in self._entries_of.items():
+            host_state += optimizer.gather_to_host(entries, _state_dtypes(moments))
         return _optimizer_shards(host_state)
 
     # Saving
@@ -170,7 +191,7 @@ class MegatronCheckpointer:
 
     def _copy_state_to_host(self) -> list[ShardedTensor]:
         """Return host copies of the shards that this rank must write."""
-        self._optimizer.wait_for_weights()
+        self._wait_for_weights()
         shards = []
         for shard in self._weight_shards:
             if is_main_replica(shard.replica_id):
@@ -189,7 +210,8 @@ class MegatronCheckpointer:
             version=store.version_for(self._moments, lora),
             lora=lora,
             moments=self._moments,
-            optimizer_steps=self._optimizer.steps,
+            optimizer_steps=self._actor.optimizer.steps,
+            critic_steps=self._critic.optimizer.steps if self._critic else None,
             mtp=settings.algorithm.enable_mtp_training,
             layout=self._layout,
             hashes=self._hash(shards) if settings.checks.ci_save_model_hash else None,
@@ -237,10 +259,12 @@ class MegatronCheckpointer:
     def load(self, checkpoint: Path) -> None:
         manifest = store.read_manifest(checkpoint)
         reader = CachedMetadataFileSystemReader(checkpoint)
-        self._optimizer.wait_for_weights()
+        self._wait_for_weights()
         _read_into(self._weight_shards, reader)
         self._load_optimizer_state(reader, _state_dtypes(manifest.moments))
-        self._optimizer.steps = manifest.optimizer_steps
+        self._actor.optimizer.steps = manifest.optimizer_steps
+        if self._critic:
+            self._critic.optimizer.steps = manifest.critic_steps or 0
         # Under another layout, the saved random streams do not correspond to these ranks.
         if manifest.layout == self._layout:
             self._load_random_state(checkpoint)
@@ -249,7 +273,9 @@ class MegatronCheckpointer:
         self, reader: dcp.FileSystemReader, stored_dtypes: dict[str, torch.dtype]
     ) -> None:
         """Read the state of only those parameters that this rank has a part of, a few at a time."""
-        local_states = self._optimizer.local_states(self._entries)
+        local_states = []
+        for optimizer, entries in self._entries_of.items():
+            local_states += optimizer.local_states(entries)
         sized_states = ((state, state.entry.data.numel()) for state in local_states)
         for states in in_buckets(sized_states, LOAD_BUCKET_SIZE):
             host_state = [

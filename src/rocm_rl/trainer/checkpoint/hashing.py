@@ -13,6 +13,7 @@ from torch import Tensor
 from rocm_rl.trainer.weights.shards import Gatherer, all_gather_dicts, in_buckets
 
 OPTIMIZER_PREFIX = "optimizer.state."  # of the keys of the optimizer's state in a checkpoint
+CRITIC_PREFIX = "critic."  # comes before the key of each of the critic's parameters
 
 
 def hash_state(
@@ -60,6 +61,8 @@ def _layer_name(key: str) -> str:
     if match:
         prefix = "mtp_" if match["stack"] == "mtp" else ""
         name = f"{prefix}layer_{int(match['index']):04d}"
+    if CRITIC_PREFIX in key:
+        name = f"critic/{name}"
     if key.startswith(OPTIMIZER_PREFIX):
         return f"optimizer/{name}"
     return name

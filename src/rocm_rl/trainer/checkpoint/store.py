@@ -39,6 +39,7 @@ class Manifest(BaseModel, frozen=True):
     iteration: int
     prompts_used: int
     optimizer_steps: int
+    critic_steps: int | None = None  # set if it holds PPO's critic too
     config: dict[str, Any]  # the model's config.json
     source: str  # the Hugging Face folder that training began from
     source_name: str
