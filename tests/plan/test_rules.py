@@ -110,7 +110,7 @@ def test_a_refusal_lists_all_that_is_wrong():
         "nearest is --lora-rank",
         "has 2560",
         "cannot take turns",
-        "bf16 weights",
+        "FP8 training",
     ):
         assert sum(text in line for line in lines) == 1
 

@@ -105,7 +105,7 @@ def test_each_bucket_passes_through_the_transforms_in_order(monkeypatch):
     def record_contiguity(bucket):
         return [(name, tensor.is_contiguous()) for name, tensor in bucket]
 
-    usual = transforms.transforms_for(None)
+    usual = transforms.transforms_for(jobs.plan().runs[0])
     monkeypatch.setattr(transforms, "transforms_for", lambda run: [*usual, record_contiguity])
     buckets = [[("a", torch.ones(2, 3).T)], [("b", torch.ones(2))]]
     assert list(transforms.apply_transforms(buckets, None)) == [[("a", True)], [("b", True)]]

@@ -19,7 +19,7 @@ from rocm_rl.trainer.checkpoint import compatibility, store
 if TYPE_CHECKING:
     from rocm_rl.trainer.checkpoint.export import Exported
 
-TORCH_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+TORCH_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
 
 
 def add_changed_weights_option(parser: argparse.ArgumentParser) -> None:
@@ -99,7 +99,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--dtype",
         choices=TORCH_TYPES,
-        help="type of the weights "
+        help="type of the weights. fp8 quantises the layers' matrices in blocks "
         "(default: the starting model's, or fp32 if that would lose what was learnt)",
     )
     add_changed_weights_option(parser)
@@ -117,6 +117,8 @@ def main(argv: list[str]) -> int:
 
     manifest = store.read_manifest(checkpoint)
     as_adapter = bool(manifest.lora) and not options.merge
+    if as_adapter and options.dtype == "fp8":
+        raise UsageError("An adapter cannot be written in FP8. Add --merge for the whole model.")
     exported = _write(checkpoint, options, as_adapter)
     if exported.note:
         print(exported.note)

@@ -12,7 +12,7 @@ flags:
       head is trained and exported on its own, as transformers would load it. A Qwen3.5 that was
       saved through `AutoModelForCausalLM` trains, and is exported, as a text model.
     - >-
-      Refused are `.bin` weights (the error gives a command that converts them), quantised weights,
+      Refused are `.bin` weights (the error gives a command that converts them), quantised weights other than block-wise FP8,
       dynamic RoPE scaling, sliding windows, and a bias on the MLP or on the attention's output.
     - >-
       Latent attention's norms use the config's epsilon, as in SGLang and Megatron. transformers
@@ -288,7 +288,7 @@ flags:
   use_tis:
     - >-
       It is on by default under `--async`, `--fully-async`, `--partial-rollout`,
-      `--rollout-function-path`, `--load-debug-rollout-data` and a quantised
+      `--rollout-function-path`, `--load-debug-rollout-data`, FP8 rollouts and a quantised
       `--sglang-kv-cache-dtype`, unless you name another correction or have your own `loss`.
   custom_tis_function_path:
     - >-
@@ -530,8 +530,9 @@ flags:
   plant_fault:
     - >-
       The checks catch `skip-push`, `undetached-mtp`, `swapped-mtp-halves`, `missing-adapter` and
-      `re-encoded-turns`. The self-test names `greedy-eagle`, `experts-scaled-twice`, `stale-router`
-      and `double-counted-gradient`. `rocm-rl parity` names `engine-rope`, `trainer-epsilon`,
+      `re-encoded-turns`. The self-test names `greedy-eagle`, `experts-scaled-twice`, `stale-router`,
+      `double-counted-gradient` and, on gfx942 or a CPU, `fp8-cast-by-value`.
+      `rocm-rl parity` names `engine-rope`, `trainer-epsilon`,
       `stale-tensor`, `no-temperature`, `swapped-gate-up`, `perturbed-router` and `engine-greedy`.
   save_samples:
     - >-
@@ -590,7 +591,7 @@ commands:
       inference, or an SGLang other than 0.5.17 and 1.0.1.
     - >-
       SGLang flags under which the engine would sample from another policy are refused, such as
-      `--sglang-quantization`, `--sglang-json-model-override-args` and
+      `--sglang-quantization awq`, `--sglang-json-model-override-args` and
       `--sglang-preferred-sampling-params`. `--sglang-config` may describe only the trained model,
       with the same number of GPUs for every engine. In `--resource`, `reference` and `actor_fwd`
       share the trainer's GPUs and parallelism.

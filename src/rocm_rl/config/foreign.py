@@ -41,6 +41,7 @@ WITHOUT_EFFECT = {
     "update_weight_transfer_mode": TRANSPORT,
     "update_weight_disk_dir": TRANSPORT,
     "update_weight_local_checkpoint_dir": TRANSPORT,
+    "check_weight_update_allow_quant_error": "an FP8 update is checked byte for byte",
     "check_weight_update_selector": EVERY_TENSOR,
     "check_weight_update_skip_list": EVERY_TENSOR,
     "no_masked_softmax_fusion": ALWAYS_OFF,

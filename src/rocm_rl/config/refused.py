@@ -16,8 +16,8 @@ REFUSED = [
         "--advantage-estimator reinforce_plus_plus_baseline, with --normalize-advantages.",
     ),
     RefusedFlags(
-        ["fp8_*", "check_weight_update_allow_quant_error"],
-        "FP8 training and rollouts are not supported. Use the model's bf16 weights.",
+        ["fp8_*"],
+        "FP8 training is not supported. For FP8 rollouts alone, use --sglang-quantization fp8.",
     ),
     RefusedFlags(
         ["multimodal_keys"],

@@ -5,8 +5,9 @@ import tempfile
 from pathlib import Path
 
 from rocm_rl.config.settings import ModelSettings
+from rocm_rl.models.fp8 import Fp8Format
 from rocm_rl.models.rope_scaling import with_rope_flags
-from rocm_rl.models.shape import config_for_sglang, read_config, read_json_object
+from rocm_rl.models.shape import Config, config_for_sglang, read_config, read_json_object
 from rocm_rl.models.weight_files import INDEX, SINGLE_FILE, weight_files
 
 
@@ -18,16 +19,26 @@ def link_files(source: Path, target: Path, left_out: set[str]) -> None:
             link.symlink_to(entry)
 
 
+def _folder_with_config(model: Path, config: Config, scratch: Path) -> Path:
+    scratch.mkdir(mode=0o700, exist_ok=True)  # it exists only on the driver's node
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    link_files(model, folder, left_out=set())
+    return folder
+
+
 def folder_with_rope_flags(model: Path, flags: ModelSettings, scratch: Path) -> Path:
     """Return `model`, or a folder of links to it whose config has the flags' RoPE scaling."""
     if flags.rotary_scaling_factor is None:
         return model
     config = with_rope_flags(read_json_object(model / "config.json"), flags)
-    scratch.mkdir(mode=0o700, exist_ok=True)  # it exists only on the driver's node
-    scaled = Path(tempfile.mkdtemp(dir=scratch))
-    (scaled / "config.json").write_text(json.dumps(config, indent=1))
-    link_files(model, scaled, left_out=set())
-    return scaled
+    return _folder_with_config(model, config, scratch)
+
+
+def folder_with_fp8_config(model: Path, fp8: Fp8Format, scratch: Path) -> Path:
+    """Return a folder of links whose config says FP8. `compat/fp8_loading.py` makes that true."""
+    config = fp8.added_to(read_json_object(model / "config.json"))
+    return _folder_with_config(model, config, scratch)
 
 
 def folder_for_sglang(model: Path, scratch: Path) -> Path:

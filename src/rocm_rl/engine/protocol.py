@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 
-from rocm_rl.engine.model_folder import folder_with_rope_flags
+from rocm_rl.engine.model_folder import folder_with_fp8_config, folder_with_rope_flags
 from rocm_rl.plan.model import Run
 from rocm_rl.rollout.completion import Completion, Request
 
@@ -93,6 +93,8 @@ def start_engine(
     """Start the kind of engine that the plan names. This runs in the engine's actor."""
     on_every_node = followers.shared_folder if followers else scratch
     model = folder_with_rope_flags(model, run.settings.model, on_every_node)
+    if run.engine.fp8:
+        model = folder_with_fp8_config(model, run.engine.fp8, on_every_node)
     engine: Engine
     if run.engine.kind == "sglang":
         from rocm_rl.engine.sglang import SglangEngine

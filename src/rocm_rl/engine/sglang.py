@@ -1,7 +1,9 @@
 """The rollout engine on an SGLang server. `protocol.Engine` says what each method does."""
 
+import base64
 import contextlib
 import math
+import pickle
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +19,7 @@ from rocm_rl.engine.client import SglangClient
 from rocm_rl.engine.protocol import MemoryTag
 from rocm_rl.engine.server import ServerProcess
 from rocm_rl.plan.model import Run
-from rocm_rl.rocm.sglang_versions import has_update_sessions
+from rocm_rl.rocm.sglang_versions import BEGIN_FP8_UPDATE, END_FP8_UPDATE, has_update_sessions
 from rocm_rl.rollout.completion import Completion, Request
 
 if TYPE_CHECKING:
@@ -190,7 +192,22 @@ class SglangEngine:
             self._flush_prefix_cache()
 
     def begin_update(self) -> None:
-        self.client.request("/begin_weight_update", {})
+        if self._has_update_sessions:
+            self.client.request("/begin_weight_update", {})
+        elif self.run.engine.fp8:
+            self._call_weight_loader(BEGIN_FP8_UPDATE)
+
+    def _finish_loading(self) -> None:
+        if self._has_update_sessions:
+            self.client.request("/end_weight_update", {})
+        elif self.run.engine.fp8:
+            self._call_weight_loader(END_FP8_UPDATE)
+
+    def _call_weight_loader(self, function: str) -> None:
+        """Have each rank call the function on its model, and on its draft model."""
+        no_tensors = base64.b64encode(pickle.dumps([])).decode()
+        ranks = len(self.run.placement.engines[0])
+        self.load_tensors([no_tensors] * ranks, load_format=function)
 
     def join_group(self, request: dict[str, Any]) -> None:
         self.client.request("/init_weights_update_group", request)
@@ -220,8 +237,8 @@ class SglangEngine:
         self.adapter.load(self.client, tensors, ranks)
 
     def end_update(self, version: int) -> int:
-        if self._has_update_sessions and not self.adapter:
-            self.client.request("/end_weight_update", {})
+        if not self.adapter:
+            self._finish_loading()
         if not self._is_frozen:  # frozen requests still need their keys and values
             self._flush_prefix_cache()
         self.version = version

@@ -10,11 +10,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from rocm_rl.config.errors import UsageError
+from rocm_rl.config.settings.engine import FP8_BLOCK_SIZES
 from rocm_rl.models.shape import Config
 
 CONFIG_KEY = "quantization_config"
 SCALE_SUFFIX = "_scale_inv"  # after a weight's name. Despite the name, the scale multiplies
-BLOCK_SIZES = (128, 64)
 POWER_OF_TWO_SCALES = "ue8m0"
 # The linear layers that SGLang runs in FP8, by the last part of their names.
 QUANTIZED_MODULES = (
@@ -37,7 +37,7 @@ def _is_kept(module: str, kept_modules: tuple[str, ...]) -> bool:
 class Fp8Format(BaseModel, frozen=True):
     """How a model's weights are quantised."""
 
-    block: int = BLOCK_SIZES[0]
+    block: int = FP8_BLOCK_SIZES[0]
     power_of_two_scales: bool = False
     kept_modules: tuple[str, ...] = ()  # those that a checkpoint's config leaves unquantised
 
@@ -69,7 +69,7 @@ def stored_format(config: Config) -> Fp8Format | None:
         return None
 
     block_size = quantization.get("weight_block_size")
-    has_known_blocks = block_size in [[block, block] for block in BLOCK_SIZES]
+    has_known_blocks = block_size in [[block, block] for block in FP8_BLOCK_SIZES]
     is_dynamic = quantization.get("activation_scheme", "dynamic") == "dynamic"
     if quantization["quant_method"] != "fp8" or not has_known_blocks or not is_dynamic:
         raise UsageError(

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rocm_rl.models.fp8 import BLOCK_SIZES, SCALE_SUFFIX, Fp8Format
+from rocm_rl.config.settings.engine import FP8_BLOCK_SIZES
+from rocm_rl.models.fp8 import SCALE_SUFFIX, Fp8Format
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -47,7 +48,7 @@ def plain_quantize(weight: Tensor, fp8: Fp8Format) -> tuple[Tensor, Tensor]:
 
 
 def _block_size(weight: Tensor, scales: Tensor) -> int:
-    for block in BLOCK_SIZES:
+    for block in FP8_BLOCK_SIZES:
         if scales.shape[-2:] == tuple(math.ceil(size / block) for size in weight.shape[-2:]):
             return block
     raise ValueError(f"{list(scales.shape)} scales do not fit a {list(weight.shape)} FP8 weight")
@@ -84,3 +85,18 @@ def quantized(
             weight, scales = quantize(matrix, fp8)
             yield matrix_name, weight
             yield matrix_name + SCALE_SUFFIX, scales
+
+
+def dequantized(tensors: NamedTensors, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    """Yield a checkpoint's tensors with FP8 undone. A weight and its scales may come far apart."""
+    waiting: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if tensor.dtype != FP8 and not name.endswith(SCALE_SUFFIX):
+            yield name, tensor
+            continue
+        waiting[name] = tensor
+        weight_name = name.removesuffix(SCALE_SUFFIX)
+        scale_name = weight_name + SCALE_SUFFIX
+        if weight_name in waiting and scale_name in waiting:
+            weight = waiting.pop(weight_name).to(device)
+            yield weight_name, dequantize(weight, waiting.pop(scale_name).to(device))

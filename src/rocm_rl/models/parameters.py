@@ -120,6 +120,13 @@ def stored_bytes(config: Config, dtype_bytes: int = 2) -> float:
     return quantized * FOUR_BIT_BYTES + (parameters - quantized) * dtype_bytes
 
 
+def fp8_bytes(config: Config, dtype_bytes: int) -> float:
+    """Return the size of the weights with the layers in FP8. Scales add less than 0.1%."""
+    blocks = blocks_of(shape_of(config))
+    in_layers = sum(layer.parameters for layer in blocks.layers + blocks.mtp_layers)
+    return in_layers + (stored_parameters(config) - in_layers) * dtype_bytes
+
+
 def format_parameters(count: int) -> str:
     """Format a parameter count, as in `4.02B`."""
     if count >= 1e12:

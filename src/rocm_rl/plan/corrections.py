@@ -5,6 +5,7 @@ from rocm_rl.algorithms.grpo import has_built_in_loss
 from rocm_rl.config.flags import Flags, to_settings
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
+from rocm_rl.config.settings.engine import has_fp8_rollouts
 
 UNQUANTISED_CACHES = ("", "auto", "bf16", "bfloat16")
 
@@ -48,6 +49,8 @@ def with_default_corrections(flags: Flags) -> tuple[Flags, list[str]]:
 
     stale_flag = _flag_that_allows_stale_samples(settings)
     if not stale_flag:
+        if has_fp8_rollouts(settings):
+            return _with_tis(flags, settings, "The engine samples from FP8 weights")
         if _has_quantised_cache(settings):
             return _with_tis(flags, settings, "The engine samples from a quantised KV cache")
         return flags, []

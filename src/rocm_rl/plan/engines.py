@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.server_flags import FP32_NAMES, ServerFlags
 from rocm_rl.config.settings import Settings
+from rocm_rl.config.settings.engine import has_fp8_rollouts
 from rocm_rl.models.blocks import ModelBlocks
 from rocm_rl.plan import processes
+from rocm_rl.plan.fp8_rollouts import fp8_server_flags, require_fp8_support, rollout_format
 from rocm_rl.plan.layout import Layout, LayoutEvaluation
 from rocm_rl.plan.memory import STATE_SLOTS
 from rocm_rl.plan.model import EnginePlan, Placement
 from rocm_rl.plan.trainer_memory import longest_sample
 from rocm_rl.rocm import shared_gpu
 from rocm_rl.rocm.sglang_versions import (
+    FP8_VARIABLE,
     HOOKED_RELEASES,
     PATCHED_SERVER_MODULE,
     PATCHES_VARIABLE,
@@ -62,12 +65,17 @@ def plan_engines(
     flags = processes.as_words(_default_flags(layout, evaluation))
     flags |= settings.engine.passthrough
     flags |= processes.as_words(planned_sizes)
+    fp8 = rollout_format(settings, layout.config)
+    if fp8:
+        require_fp8_support(layout.host, version)
+        flags = fp8_server_flags(flags, fp8, version)
     return EnginePlan(
         kind="sglang",
         version=version,
         module=_server_module(settings, version, placement, is_patched=bool(patches)),
         args=ServerFlags(rename_flags_for_version(flags, version)).argv(),
         env=env,
+        fp8=fp8,
     )
 
 
@@ -170,6 +178,8 @@ def _common_env(layout: Layout, inherited: Mapping[str, str], patches: list[str]
 
     if patches:
         env[PATCHES_VARIABLE] = ",".join(patches)
+    if has_fp8_rollouts(settings):
+        env[FP8_VARIABLE] = "1"
     if settings.engine.fast_engine:
         env[TOKENS_VARIABLE] = str(longest_sample(settings, layout.shape))
     # The log-probs must be those at the sampling temperature.

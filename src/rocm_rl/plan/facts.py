@@ -48,11 +48,12 @@ def _engine_facts(shape: ModelShape, server: ServerFlags, env: Mapping[str, str]
 def server_facts(shape: ModelShape, server: ServerFlags, env: Mapping[str, str]) -> Facts:
     """Return the facts of an SGLang server."""
     top_k = shape.experts.num_experts_per_tok if shape.experts else None
+    is_fp8 = shape.fp8 or server.text("quantization") == "fp8"
     return {
         "engine": "sglang",
         **_prefixed("sglang", server),
         **_prefixed("engine", _engine_facts(shape, server, env)),
-        **_prefixed("model", dict(shape) | shape.rope | {"top_k": top_k}),
+        **_prefixed("model", dict(shape) | shape.rope | {"top_k": top_k, "fp8": is_fp8}),
     }
 
 

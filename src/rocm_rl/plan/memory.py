@@ -7,7 +7,7 @@ from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.blocks import blocks_of
 from rocm_rl.models.lora.targets import adapter_parameters
-from rocm_rl.models.parameters import stored_bytes
+from rocm_rl.models.parameters import fp8_bytes, stored_bytes
 from rocm_rl.models.shape import Config, ModelShape, shape_of
 from rocm_rl.plan.draft_lengths import adaptive_lengths
 from rocm_rl.plan.model import Memory, Placement
@@ -75,10 +75,10 @@ def _engine_costs(
     kv_bytes = 1 if server.text("kv_cache_dtype").startswith("fp8") else dtype_bytes
     state_bytes = sum(block.recurrent_state_bytes() for block in attention)
     state_slots = 1 if "disable_radix_cache" in server else STATE_SLOTS
-    weight_bytes = 1 if "fp8" in server.text("quantization") else dtype_bytes
+    size_of_weights = fp8_bytes if "fp8" in server.text("quantization") else stored_bytes
     prefill_width = 4 * shape.hidden + 3 * blocks.mlp.prefill_width / tp
     return EngineCosts(
-        weights=stored_bytes(config, weight_bytes) / tp / stages + adapter_bytes,
+        weights=size_of_weights(config, dtype_bytes) / tp / stages + adapter_bytes,
         prefill=server.prefill_chunk * prefill_width * dtype_bytes,
         kv_cache=kv_width * kv_bytes * tokens / stages,
         state=state_bytes / tp * state_slots / stages,

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from rocm_rl.config import secrets
 from rocm_rl.config.settings import Settings
+from rocm_rl.models.fp8 import Fp8Format
 from rocm_rl.models.shape import ModelShape
 from rocm_rl.rocm.catalogue import ApplicableFault
 from rocm_rl.rocm.host import Host, Platform
@@ -121,6 +122,7 @@ class EnginePlan(BaseModel, frozen=True):
     module: str  # run with `python -m`
     args: list[str]  # all but the model's folder, the port and the key, which exist only at launch
     env: list[dict[str, str]]  # for each engine
+    fp8: Fp8Format | None = None  # set if the trainer's weights are quantised for the engines
 
     @property
     def drafts(self) -> bool:

@@ -13,6 +13,7 @@ from rocm_rl.config.flags import Flags
 from rocm_rl.config.foreign import MODEL_VALUES
 from rocm_rl.config.hub import HUB
 from rocm_rl.config.settings import LoraSettings, Settings
+from rocm_rl.config.settings.engine import has_fp8_rollouts
 from rocm_rl.models.lora.targets import patterns
 from rocm_rl.models.miniature.episodes import for_episodes
 from rocm_rl.models.miniature.shrink import VOCAB, miniature_folder, shrink_config, teacher_of
@@ -102,9 +103,11 @@ def _miniature_config(settings: Settings, config: Config) -> Config:
     engine_tp = settings.resources.rollout_num_gpus_per_engine
     if settings.evaluation.own_gpus:
         engine_tp = lcm(engine_tp, settings.evaluation.eval_num_gpus_per_engine)
+    # With twice the heads, each engine rank has whole blocks of FP8 wherever the real model's has.
+    engine_ways = 2 * engine_tp if has_fp8_rollouts(settings) else engine_tp
     miniature = shrink_config(
         config,
-        lcm(parallel.tensor_model_parallel_size, engine_tp),
+        lcm(parallel.tensor_model_parallel_size, engine_ways),
         parallel.pipeline_model_parallel_size * parallel.virtual_stages,
         parallel.expert_model_parallel_size,
         engine_tp,

@@ -15,6 +15,7 @@ from rocm_rl.plan import blockers, converted, defaults
 from rocm_rl.plan.attention_kernels import check_named_attention
 from rocm_rl.plan.corrections import with_default_corrections
 from rocm_rl.plan.facts import training_facts
+from rocm_rl.plan.fp8_rollouts import with_fp8_flags
 from rocm_rl.plan.fsdp import with_fsdp_flags
 from rocm_rl.plan.layout import MEMORY_FRACTION, Layout
 from rocm_rl.plan.model_flags import model_flag_problems
@@ -112,6 +113,7 @@ def resolve_job(
     flags = with_fsdp_flags(flags)
     flags |= default_saving(flags, is_full_scale)
     flags, dispatcher_notes = defaults.with_usable_dispatcher(flags, target)
+    flags, fp8_notes = with_fp8_flags(flags, config)
     flags, correction_notes = with_default_corrections(flags)
     workload = Workload(
         flags=flags,
@@ -165,7 +167,11 @@ def resolve_job(
         workarounds=workarounds,
         faults=workarounds.faults + tp_faults,
         converted_copies=copies,
-        notes=dispatcher_notes + correction_notes + converted.notes_on_copies(copies) + role_notes,
+        notes=dispatcher_notes
+        + fp8_notes
+        + correction_notes
+        + converted.notes_on_copies(copies)
+        + role_notes,
         draft=draft,
         layout_choice=layout_choice,
     )

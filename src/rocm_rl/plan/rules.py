@@ -13,6 +13,7 @@ from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.lora.targets import adapted_projections
 from rocm_rl.models.shape import ModelShape
 from rocm_rl.plan.early_training import early_training_problems
+from rocm_rl.plan.fp8_rollouts import fp8_problems
 from rocm_rl.plan.fsdp import fsdp_split_problems
 from rocm_rl.plan.named_files import teacher_shape
 from rocm_rl.plan.parallel_rules import (
@@ -32,6 +33,7 @@ def job_problems(settings: Settings, shape: ModelShape) -> list[str]:
     problems.add(_scoring_problems(settings))
     problems.add(early_training_problems(settings))
     problems.add(_model_problems(settings, shape))
+    problems.add(fp8_problems(settings, shape))
     problems.add(_lora_problems(settings, shape))
     problems.add(_teacher_problems(settings, shape))
     problems.add(megatron_split_problems(settings, shape))
@@ -58,10 +60,10 @@ def family_problems(shape: ModelShape) -> Iterator[str]:
         yield f"Cannot train model_type {shape.family}. Known: {', '.join(FAMILIES)}."
 
     unsupported = [key for key in shape.unsupported if not key.startswith("quantization_config")]
-    if len(unsupported) < len(shape.unsupported):
+    if len(unsupported) < len(shape.unsupported) and not shape.fp8:
         yield (
-            "The model has a quantization_config, and quantised weights cannot be trained or "
-            "updated. Use its bf16 release."
+            "The model has a quantization_config, and of quantised weights only FP8 can be read. "
+            "Use its bf16 release."
         )
     if is_known and unsupported:
         problem = f"The trainer cannot run a model with {', '.join(unsupported)}."

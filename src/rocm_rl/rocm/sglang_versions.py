@@ -16,10 +16,14 @@ RENAMED_FLAGS = {
 # The releases whose internals engine/compat/ was written against.
 HOOKED_RELEASES = ("0.5.17", "1.0.1")
 
-# A plan starts SGLang through this module when it must be patched. It reads the next two variables.
+# A plan starts SGLang through this module when it must be patched. It reads the next variables.
 PATCHED_SERVER_MODULE = "rocm_rl.engine.compat.launch"
 PATCHES_VARIABLE = "ROCM_RL_SGLANG_PATCHES"
 IMPORT_VARIABLE = "ROCM_RL_SGLANG_IMPORT"  # a module that each server process imports first
+FP8_VARIABLE = "ROCM_RL_FP8_UPDATES"  # set if the server takes weight updates in FP8
+# Without update sessions, an FP8 update begins and ends with these custom weight loaders.
+BEGIN_FP8_UPDATE = "rocm_rl.engine.compat.fp8_updates.begin_update"
+END_FP8_UPDATE = "rocm_rl.engine.compat.fp8_updates.end_update"
 
 TOKENS_VARIABLE = "ROCM_RL_SAMPLE_TOKENS"  # tells --fast-engine the length of the longest sample
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
+from rocm_rl.config.settings.engine import has_fp8_rollouts
 from rocm_rl.config.settings.section import Section, flag
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ InjectedBug = Literal[
     "double-counted-gradient",
     "re-encoded-turns",
     "missing-adapter",
+    "fp8-cast-by-value",
 ]
 
 
@@ -76,6 +78,8 @@ class CheckSettings(Section):
     def find_problems(self, job: "Settings") -> Iterator[str]:
         if (self.ci_metric_checker_key is None) != (self.ci_metric_checker_threshold is None):
             yield "--ci-metric-checker-key and --ci-metric-checker-threshold go together."
+        if self.plant_fault == "fp8-cast-by-value" and not has_fp8_rollouts(job):
+            yield "--plant-fault fp8-cast-by-value needs FP8 rollouts."
         if self.plant_fault == "re-encoded-turns" and not job.multi_turn:
             yield (
                 "--plant-fault re-encoded-turns needs a job with episodes, "

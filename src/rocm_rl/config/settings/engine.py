@@ -22,7 +22,10 @@ SGLANG_ALIASES = {
     "pipeline_parallel_size": "pp_size",
 }
 
-QUANTISED = "FP8 and other quantised rollouts are not supported. Drop the flag."
+QUANTISED = (
+    "Rollouts can be quantised only by --sglang-quantization fp8, or by an FP8 --hf-checkpoint."
+)
+FP8_BLOCK_SIZES = (128, 64)
 OTHER_MODEL = (
     "It would change the engine's model and not the trainer's. "
     "Change config.json in the folder of --hf-checkpoint instead."
@@ -61,6 +64,8 @@ def _equals_one(text: str) -> bool:
 
 def _why_off_policy(name: str, value: str) -> str | None:
     """Return why an SGLang flag is refused. `name` may be a prefix, which SGLang accepts too."""
+    if name == "quantization" and value == "fp8":
+        return None
     if "load_format".startswith(name) and value in QUANTISED_FORMATS:
         return QUANTISED
     is_threshold = any(threshold.startswith(name) for threshold in ACCEPT_THRESHOLDS)
@@ -95,6 +100,11 @@ class EngineSettings(Section):
         None,
         "Miles' YAML file of engine groups. All engines must be alike, and serve the trained model",
     )
+    rollout_fp8_block_size: PositiveInt | None = flag(
+        None,
+        "side of a block of FP8 weights, 128 or 64 "
+        "(default: the checkpoint's, or the larger one that divides the model's sizes)",
+    )
     # Every other --sglang-NAME flag, as NAME: values.
     passthrough: dict[str, list[str]] = Field(default={})
 
@@ -102,6 +112,10 @@ class EngineSettings(Section):
     def is_deterministic(self) -> bool:
         names = ("enable_deterministic_inference", "rl_on_policy_target")
         return any(name in self.passthrough for name in names)
+
+    @property
+    def fp8_block(self) -> int:
+        return self.rollout_fp8_block_size or FP8_BLOCK_SIZES[0]
 
     def why_not_balanced(self, job: "Settings") -> str:
         """Return why the job ignores --balance-engines, or nothing if it does not."""
@@ -118,12 +132,25 @@ class EngineSettings(Section):
     def components(self, job: "Settings") -> Iterator[Component]:
         why_off = self.why_not_balanced(job)
         yield Component(reads=["balance_engines"], is_on=not why_off, why_off=why_off)
+        yield Component(
+            reads=["rollout_fp8_block_size"],
+            is_on=has_fp8_rollouts(job),
+            why_off="no weight update is quantised to FP8",
+        )
 
     def find_problems(self, job: "Settings") -> Iterator[str]:
         if not (job.has_trainer and job.has_engines):
             return
+        if self.fp8_block not in FP8_BLOCK_SIZES:
+            yield f"--rollout-fp8-block-size is 128 or 64, not {self.fp8_block}."
         for spelling, values in self.passthrough.items():
             name = SGLANG_ALIASES.get(spelling, spelling)
             reason = _why_off_policy(name, " ".join(values))
             if reason:
                 yield f"{option('sglang_' + name)}: {reason}"
+
+
+def has_fp8_rollouts(job: "Settings") -> bool:
+    """Say whether the trainer's weights are quantised to FP8 for the engines."""
+    is_fp8 = job.engine.passthrough.get("quantization") == ["fp8"]
+    return is_fp8 and job.engine.engine == "sglang" and job.has_trainer and job.has_engines

@@ -130,8 +130,9 @@ def main() -> None:
         cpu_lora.install()
 
     allow_imports()
-    from rocm_rl.engine.compat import cpu_delta_net
+    from rocm_rl.engine.compat import cpu_delta_net, cpu_fp8
 
+    cpu_fp8.install()
     cpu_delta_net.register()
 
     model_path = sys.argv[sys.argv.index("--model-path") + 1]

@@ -17,7 +17,7 @@ from typing import Any
 from rocm_rl.cluster.compat import import_hooks
 from rocm_rl.engine.compat import api_key, queued_aborts, text_names
 from rocm_rl.rocm import sglang_patches, shared_gpu
-from rocm_rl.rocm.sglang_versions import IMPORT_VARIABLE, PATCHES_VARIABLE
+from rocm_rl.rocm.sglang_versions import FP8_VARIABLE, IMPORT_VARIABLE, PATCHES_VARIABLE
 
 
 def module_of(file: str) -> str:
@@ -65,6 +65,11 @@ def install() -> None:
 
     patch_names = os.environ.get(PATCHES_VARIABLE, "").split(",")
     _install_source_patches([name for name in patch_names if name])
+
+    if os.environ.get(FP8_VARIABLE):
+        from rocm_rl.engine.compat import fp8_updates  # it imports torch
+
+        fp8_updates.install()
 
     if shared_gpu.is_shared():
         shared_gpu.set_unique_host_id()

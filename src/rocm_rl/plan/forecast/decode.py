@@ -123,6 +123,7 @@ def _step_times(
     dtype_bytes = BYTES[job.settings.model.dtype]
     is_fp8 = shape.fp8 or "fp8" in server.text("quantization")
     read_parameter = (1 if is_fp8 else dtype_bytes) / tp.size / hardware.memory_rate
+    read_head = work.head * dtype_bytes / tp.size / hardware.memory_rate  # it is never in FP8
     multiply_add = 2 / tp.size / (hardware.rates.flops * efficiency.engine_flops)
     kv_rate = hardware.rates.memory * efficiency.kv_bandwidth
 
@@ -140,7 +141,7 @@ def _step_times(
         per_token_of_longest=work.attention_layers * efficiency.attention_latency,
         prefill_pass=efficiency.prefill_pass,
         per_prefilled_token=(active + prefill_attention) * multiply_add + collectives_per_token,
-        dense_weights=(work.dense + work.head + drafts) * read_parameter,
+        dense_weights=(work.dense + drafts) * read_parameter + read_head,
         expert_weights=work.experts * read_parameter,
         expert_share=1 - (1 - work.expert_share) ** tokens,
         matmuls_per_request=(tokens * (active + work.head) + drafts) * multiply_add,

@@ -2,6 +2,7 @@
 
 import math
 
+from rocm_rl.config.settings.engine import has_fp8_rollouts
 from rocm_rl.plan.forecast.hardware import Group, Hardware
 from rocm_rl.plan.forecast.job import Job
 from rocm_rl.plan.forecast.training import DISK_RATE
@@ -9,7 +10,16 @@ from rocm_rl.plan.trainer_memory import BYTES
 
 BUCKET_COPIES = 4  # gathered, converted, packed and received
 ADAPTER_UPDATE_SECONDS = 0.28  # an adapter goes through a folder. Measured at rank 32 of a 9B model
+QUANTIZE_SECONDS = 5e-5  # to launch the FP8 kernel for one matrix. Assumed
+MATRICES_PER_LAYER = 7
+MATRICES_PER_EXPERT = 3
 OFFLOADED_PARTS = ("weights", "optimizer", "reference", "teacher")  # gradients are dropped
+
+
+def _count_fp8_matrices(job: Job) -> int:
+    experts = job.shape.experts.n_routed_experts if job.shape.experts else 0
+    in_experts = MATRICES_PER_EXPERT * experts * job.work.expert_layers
+    return MATRICES_PER_LAYER * job.shape.layers + in_experts
 
 
 def weight_update_seconds(job: Job, hardware: Hardware) -> float:
@@ -32,10 +42,14 @@ def weight_update_seconds(job: Job, hardware: Hardware) -> float:
         ranks = max(ranks, parallel.expert_ranks)
     seconds += hardware.all_gather(model_bytes, Group.strided(ranks, 1, job.trainer_gpus_per_node))
 
+    sent_bytes = model_bytes
+    if has_fp8_rollouts(settings):
+        seconds += QUANTIZE_SECONDS * _count_fp8_matrices(job)
+        sent_bytes -= (job.work.dense + job.work.experts) * (BYTES[settings.model.dtype] - 1)
     if placement.transfer == "broadcast":
         receivers = sum(map(len, placement.engines))
         rate = hardware.network_rate if placement.nodes > 1 else hardware.link_rate(1 + receivers)
-        seconds += model_bytes / rate
+        seconds += sent_bytes / rate
     return seconds
 
 

@@ -13,8 +13,10 @@ from itertools import product
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.server_flags import ServerFlags
+from rocm_rl.config.settings.engine import has_fp8_rollouts
 from rocm_rl.models.blocks import blocks_of
 from rocm_rl.models.parameters import text_parameters
+from rocm_rl.plan.fp8_rollouts import partial_blocks, with_width
 from rocm_rl.plan.layout import Layout
 from rocm_rl.plan.parallel_rules import divisors
 from rocm_rl.plan.placement import nodes_per_engine, place
@@ -236,6 +238,11 @@ def _engine_widths(job: Layout, available: Gpus) -> list[int]:
     widths = []
     for width in _powers_of_two(_widest_engine(job, available)):
         if width % narrowest:
+            continue
+        splits_blocks = partial_blocks(
+            shape, with_width(server, width), job.settings.engine.fp8_block
+        )
+        if splits_blocks and has_fp8_rollouts(job.settings):
             continue
         # SGLang splits the KV heads among the ranks, or gives each head to several of them.
         splits_kv_heads = shape.kv_heads % width == 0 or width % shape.kv_heads == 0

@@ -52,6 +52,13 @@ def _cache_router_weight(glm: Any) -> None:
     glm.Glm4MoeLiteGate.forward = forward
 
 
+def _leave_fp8_layers_converted() -> None:
+    """Load an update into e4m3fnuz as SGLang 0.5.17 does. Only gfx942 and a CPU have that type."""
+    from rocm_rl.engine.compat import fp8_updates
+
+    fp8_updates.reopen = lambda layer: None
+
+
 def inject(fault: str | None) -> None:
     if fault == "greedy-eagle":
         import_hooks.edit_source(EAGLE_MODULE, _undo_verify_patch)
@@ -60,6 +67,8 @@ def inject(fault: str | None) -> None:
         import_hooks.after_import(GLM_MODULE, _scale_experts_twice)
     elif fault == "stale-router":
         import_hooks.after_import(GLM_MODULE, _cache_router_weight)
+    elif fault == "fp8-cast-by-value":
+        _leave_fp8_layers_converted()
 
 
 inject(os.environ.get(FAULT_VARIABLE))

@@ -13,7 +13,7 @@ from rocm_rl.rollout.agents.context import Context
 from rocm_rl.rollout.sample import Sample
 from rocm_rl.rollout.sampler import Sampler
 
-SGLANG_BUGS = ("greedy-eagle", "experts-scaled-twice", "stale-router")
+SGLANG_BUGS = ("greedy-eagle", "experts-scaled-twice", "stale-router", "fp8-cast-by-value")
 FAULT_VARIABLE = "ROCM_RL_SGLANG_FAULT"
 
 # On a trainer rank, this keeps the patch in place for the life of the process.

@@ -23,7 +23,7 @@ from rocm_rl.qualify.parity.comparison import (
     token_errors,
 )
 from rocm_rl.qualify.parity.observe import Observed
-from rocm_rl.qualify.parity.reference import ReferenceModel
+from rocm_rl.qualify.parity.reference import ReferenceModel, TokenScores
 
 SAMPLES_PER_HYPOTHESIS = 4
 
@@ -261,6 +261,17 @@ def _bf16_results(
     return Bf16Results(scores, reference.outputs(observed.traced))
 
 
+def _fp8_scores(run: Run, observed: Observed, weights: Path, device: str) -> list[TokenScores]:
+    """Score the samples with the rounding that the job's FP8 engines cannot avoid."""
+    if not run.engine.fp8:
+        return []
+    dtype = torch.bfloat16 if run.settings.model.dtype == "bf16" else torch.float32
+    reference = ReferenceModel(weights, dtype, device)
+    reference.round_like_fp8(run.engine.fp8)
+    temperature = run.settings.rollout.rollout_temperature
+    return [reference.scores(sample.tokens, temperature) for sample in observed.samples]
+
+
 def analyse(
     run: Run, observed: Observed, weights: Path, device: str = "cpu", earlier: Path | None = None
 ) -> dict[str, Any]:
@@ -275,10 +286,11 @@ def analyse(
     bf16 = None
     if run.settings.model.dtype == "bf16":
         bf16 = _bf16_results(observed, weights, device, temperature)
+    fp8_scores = _fp8_scores(run, observed, weights, device)
     before_update = ReferenceModel(earlier, torch.float32, device) if earlier else None
     reference = ReferenceModel(weights, torch.float32, device)
 
-    comparison = Comparison(observed, reference, temperature, bf16)
+    comparison = Comparison(observed, reference, temperature, bf16, fp8_scores)
     hypotheses = list(_hypotheses(run.shape, reference, before_update))
     findings = _findings(comparison, run, hypotheses)
 

@@ -9,6 +9,7 @@ from rocm_rl.qualify.parity.reference import ReferenceModel, TokenScores
 
 FP32_NOISE = 2e-4  # times 1 + the mean size of the log-probs
 BF16_MARGIN = 3  # times the reference model's own distance from fp32 when it runs in bf16
+FP8_MARGIN = 3  # the same, when it also has FP8's rounding
 NAN_ERROR = 99  # what a NaN counts as
 # The three code paths that give log-probs, and the side that each belongs to.
 SIDE_OF_PATH = {"decode": "engine", "prefill": "engine", "trainer": "trainer"}
@@ -46,11 +47,14 @@ class Comparison:
         reference: ReferenceModel,
         temperature: float,
         bf16: Bf16Results | None,
+        fp8_scores: list[TokenScores] | None = None,
     ) -> None:
+        """`fp8_scores` are the reference model's with FP8's rounding, if the engine has that."""
         self.observed = observed
         self.reference = reference
         self.temperature = temperature
         self.bf16 = bf16
+        self.fp8_scores = fp8_scores
         self.scores = self.reference_scores()
         self.gaps = {path: self.gap(path, self.scores) for path in SIDE_OF_PATH}
         self.bounds = {path: self._rounding_bound(path) for path in SIDE_OF_PATH}
@@ -81,6 +85,9 @@ class Comparison:
         expected = self.expected(path, self.scores)
         mean_size = float(abs(np.concatenate(expected)).mean())
         fp32_noise = FP32_NOISE * (1 + mean_size)
+        if self.fp8_scores and SIDE_OF_PATH[path] == "engine":
+            fp8_gap = mean_gap(self.expected(path, self.fp8_scores), expected)
+            return 10 * fp32_noise + FP8_MARGIN * fp8_gap
         if not self.bf16:
             return fp32_noise
         bf16_gap = mean_gap(self.expected(path, self.bf16.scores), expected)

@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 
 from rocm_rl.engine.transformers_engine import load_plain_model
+from rocm_rl.models.fp8 import Fp8Format
+from rocm_rl.models.fp8_tensors import dequantize, plain_quantize
 
 HEAD_CHUNK = 512  # tokens whose logits are held at once
+FP8_ERROR = 0.027  # the root mean square of e4m3's relative rounding error
 # The points of a layer whose outputs are compared. Each is the first of these modules that the
 # layer has, since GLM-4 normalises a block's output once more.
 TRACED_POINTS = {
@@ -111,6 +114,17 @@ class ReferenceModel:
         self.model.load_state_dict(tensors, strict=False)
         yield
         self.model.load_state_dict(originals, strict=False)
+
+    def round_like_fp8(self, fp8: Fp8Format) -> None:
+        """Give the model, for good, errors of the size that an FP8 engine makes.
+
+        The engine also rounds each matrix's input. As much noise on the weights stands in for that.
+        """
+        generator = torch.Generator(self.model.device).manual_seed(0)
+        for name, weight in self.model.named_parameters():
+            if fp8.quantizes(name):
+                noise = torch.randn(weight.shape, generator=generator, device=weight.device)
+                weight.copy_(dequantize(*plain_quantize(weight, fp8)) * (1 + FP8_ERROR * noise))
 
     @contextmanager
     def rope_base(self, right: float, wrong: float) -> Iterator[None]:

@@ -33,8 +33,18 @@
       layers: true
       engine: sglang
       model.experts: true
+      model.fp8: false
       env.SGLANG_USE_AITER: {not: "0"}
       sglang.moe_runner_backend: [false, auto, aiter]
+    # We shuffle FP8 experts after each update, so a job that asks for AITER's kernel, or needs it
+    # for an all-to-all, keeps it. The others get Triton's, which has been tested.
+    - platform: rocm
+      layers: true
+      engine: sglang
+      model.experts: true
+      env.SGLANG_USE_AITER: {not: "0"}
+      sglang.moe_runner_backend: [false, auto]
+      sglang.moe_a2a_backend: [false, none]
   action: applied
   advised_when: [{framework: other}]
   overrides: true

@@ -111,6 +111,50 @@
     rollouts become garbage.
   fix: Apply the source's patch, or set SGLANG_USE_AITER=0.
   when: [{platform: rocm, layers: true, model.fp8: true, env.SGLANG_USE_AITER: "1"}]
+  ours: each weight update is loaded unshuffled, and shuffled once at its end
+
+- id: fp8-update-cast-by-value
+  kind: weight-sync
+  source: https://github.com/sgl-project/sglang/blob/v0.5.17/python/sglang/srt/layers/quantization/fp8.py
+  confirmed: false
+  cause: >-
+    On gfx942, SGLang converts FP8 weights to e4m3fnuz only as it first loads them. 0.5.17 casts a
+    weight update by value, so about 2% of the weights become NaN. 1.0.1 fails an assertion at the
+    update's end. In both, the experts have lost their weight loaders.
+  fix: >-
+    Use bf16 rollouts on gfx942. For a dense model on 0.5.17, the sender can instead set byte 0x80
+    to 0, view the bytes as e4m3fnuz, and double the scales.
+  when: [{arch: gfx942, layers: true, engine: sglang, model.fp8: true}]
+  ours: each weight update is loaded as e4m3fn, and converted once at its end
+  signature: e4m3fn weights were cast by value
+
+- id: fp8-experts-shuffled-for-triton
+  kind: numerics
+  source: https://github.com/sgl-project/sglang/blob/v0.5.17/python/sglang/srt/layers/quantization/fp8.py
+  confirmed: false
+  cause: >-
+    With AITER on, SGLang 0.5.17 shuffles FP8 experts even for Triton's MoE kernel, which reads them
+    as if they were not shuffled.
+  fix: Set SGLANG_USE_AITER=0, or drop --moe-runner-backend triton.
+  when:
+    - platform: rocm
+      framework: other
+      stack.sglang: "<1.0.1"
+      model.fp8: true
+      model.experts: true
+      env.SGLANG_USE_AITER: "1"
+      sglang.moe_runner_backend: triton
+
+- id: fp8-latent-scale-stale-in-graphs
+  kind: weight-sync
+  source: https://github.com/sgl-project/sglang/blob/v0.5.17/python/sglang/srt/models/deepseek_common/deepseek_weight_loader.py
+  confirmed: false
+  cause: >-
+    On ROCm, each weight update puts the scale of latent attention's absorbed FP8 weights in a new
+    tensor. The captured graphs go on reading the old one.
+  fix: Leave kv_b_proj in bf16, by naming it under modules_to_not_convert.
+  when: [{platform: rocm, layers: true, model.fp8: true, model.latent: true, engine.graphs: true}]
+  ours: the absorbed weights are kept in bf16, and need no scale
 
 - id: weight-checker-false-mismatch-aiter
   kind: weight-sync
@@ -126,6 +170,7 @@
       env.SGLANG_USE_AITER: "1"
       flag.check_weight_update_equal: true
     - {platform: rocm, model.fp8: true, env.SGLANG_USE_AITER: "1", flag.ci_test: true}
+  ours: checksums are taken of the bytes, whatever their order
 
 - id: p2p-weight-update-skips-shuffle
   kind: weight-sync

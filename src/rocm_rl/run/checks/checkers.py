@@ -15,6 +15,7 @@ from rocm_rl.run.checks.gap_watch import GapWatch
 from rocm_rl.run.checks.record import CheckRecord
 
 REHEARSAL_GAP_BOUNDS = {"fp32": 1e-3, "bf16": 0.02}  # a real model's gap only causes warnings
+REHEARSAL_FP8_GAP_BOUND = 0.05
 MATH_RULES = ("math", "dapo", "deepscaler")
 
 IDENTICAL_SAMPLES = (
@@ -52,6 +53,7 @@ class Checkers:
         self._flags = run.settings.checks
         self._shape = run.shape
         self._is_rehearsal = run.scale == "rehearsal"
+        self._has_fp8_rollouts = bool(run.engine.fp8)
         self._replays_routing = run.settings.algorithm.use_rollout_routing_replay
 
         # What the run has shown so far.
@@ -120,10 +122,11 @@ class Checkers:
         dtype = self._settings.model.dtype
         # The flag excuses the rounding of 16-bit kernels, so it does not apply to fp32.
         is_disabled = self._flags.ci_disable_logprobs_checker and dtype != "fp32"
+        bound = REHEARSAL_FP8_GAP_BOUND if self._has_fp8_rollouts else REHEARSAL_GAP_BOUNDS[dtype]
         self.record.below(
             name,
             gap,
-            bound=REHEARSAL_GAP_BOUNDS[dtype] if self._is_rehearsal else None,
+            bound=bound if self._is_rehearsal else None,
             meaning="the mean absolute log-prob gap between trainer and engine",
             enforced=not is_disabled,
         )

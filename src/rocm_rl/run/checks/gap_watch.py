@@ -10,6 +10,8 @@ from rocm_rl.plan.model import Run
 FP32_LIMIT = 1e-3
 DENSE_LIMIT = 0.03
 MOE_LIMIT = 0.08  # rounding also changes some tokens' experts
+# FP8 weights and activations move log-probs about four times as far as bf16 does.
+FP8_FACTOR = 4
 
 ROUNDING_MARGIN = 2  # a healthy gap stays within so many times the model's own rounding error
 STALE_ALLOWANCE = 0.03  # for what training has changed since an older sample was generated
@@ -26,6 +28,9 @@ STALE_ADVICE = (
 
 def _usual_limit(run: Run) -> tuple[float, str]:
     """Return the largest normal gap, and the kind of model for which it is normal."""
+    if run.engine.fp8:
+        bf16_limit = MOE_LIMIT if run.shape.experts else DENSE_LIMIT
+        return FP8_FACTOR * bf16_limit, "a model with FP8 rollouts"
     if run.settings.model.dtype == "fp32":
         return FP32_LIMIT, "a model in fp32"
     if run.shape.experts:
@@ -39,6 +44,7 @@ class GapWatch:
     def __init__(self, run: Run) -> None:
         self._limit, self._model_kind = _usual_limit(run)
         self._can_measure_rounding = run.settings.model.dtype != "fp32"
+        self._rounding_margin = ROUNDING_MARGIN * (FP8_FACTOR if run.engine.fp8 else 1)
         self._gaps: dict[bool, list[float]] = defaultdict(list)  # by whether they are stale
         self._reported: set[tuple[str, bool]] = set()
 
@@ -69,7 +75,7 @@ class GapWatch:
 
     def _allow_for_rounding(self, rounding_gap: float) -> None:
         self._can_measure_rounding = False
-        self._limit = max(self._limit, ROUNDING_MARGIN * rounding_gap)
+        self._limit = max(self._limit, self._rounding_margin * rounding_gap)
         self._model_kind = f"this model, whose own rounding error is {rounding_gap:.2g},"
 
     def _warn_once(self, topic: str, stale: bool, problem: str) -> list[str]:

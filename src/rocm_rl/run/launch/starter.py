@@ -52,8 +52,10 @@ class RoleStarter:
         base_seed = settings.rollout.rollout_seed
         base_seed += 1000 * self.sources.first_rollout
         base_seed += 100 * self.engine_restarts
-        # No update replaces a LoRA job's base model, so its engines load the trainer's.
-        model = self.sources.weights if settings.lora.lora_rank else self.sources.model
+        # No update replaces a LoRA job's base model, so its engines load the trainer's. FP8 engines
+        # do too, so that the first update can be compared with what they have loaded.
+        loads_trainers_weights = settings.lora.lora_rank or self.run.engine.fp8
+        model = self.sources.weights if loads_trainers_weights else self.sources.model
 
         starts = []
         for index in indices:

@@ -100,6 +100,9 @@ class WeightUpdater:
 
         # An offloaded engine has lost all its tensors, also those that are not trained.
         include_untrained = self.handover.engines_are_offloaded
+        # An update must send all FP8 layers, and so also those of a draft that is not trained.
+        if self.run.engine.fp8 and self.run.engine.drafts:
+            include_untrained = True
         self.handover.make_room_for_engine_weights()
 
         if self._is_lora:
@@ -149,7 +152,7 @@ class WeightUpdater:
     def _send_weights(
         self, version: int, include_untrained: bool, checkpoint: Path | None = None
     ) -> list[int]:
-        if has_update_sessions(self.run.engine.version):
+        if has_update_sessions(self.run.engine.version) or self.run.engine.fp8:
             self.engines.run(Engine.begin_update)
         self.send_buckets(include_untrained, checkpoint)
         return self.engines.run(Engine.end_update, version)

@@ -5,6 +5,8 @@ They are compared with its own instead: after the weights are scrambled, an upda
 rank the checksums that it had before.
 """
 
+from itertools import chain
+
 import numpy as np
 
 from rocm_rl.engine.pool import EnginePool
@@ -16,6 +18,11 @@ Checksums = list[dict[str, str]]  # of one engine: for each rank, by tensor name
 
 FIRST_UPDATE = "the first weight update, against the stored weights,"
 TRAINED_UPDATE = "what every engine rank holds after the first update with trained weights"
+NAN_MARK = " NaN "  # in the checksum of an e4m3fnuz tensor, before the share of its values that are
+CAST_BY_VALUE = (
+    "The weight update left {share} of {name} NaN. Its e4m3fn weights were cast by value to "
+    "gfx942's e4m3fnuz, which ends at 240. Their bytes must be kept, and their scales doubled."
+)
 PROBE_TOKENS = list(range(100, 132))  # any tokens will do
 # If an engine ignores the adapter, both probes give exactly the same log-probs.
 MIN_ADAPTER_EFFECT = 1e-3
@@ -89,7 +96,9 @@ class WeightVerifier:
         # All engines must hold the same weights, so the first one's checksums stand for all.
         expected = self._recorded_checksums[0]
         before_scrambling = find_mismatches(expected, self._recorded_checksums)
-        after_update = find_mismatches(expected, self.engines.run(Engine.checksums))
+        checksums = self.engines.run(Engine.checksums)
+        self._refuse_fp8_nans(checksums, check_name, meaning)
+        after_update = find_mismatches(expected, checksums)
         self.mismatches = before_scrambling | after_update
 
         if not self.mismatches:
@@ -99,6 +108,15 @@ class WeightVerifier:
             tensor, place = next(iter(self.mismatches.items()))
             state = f"different in {count} tensors, of which the first is {tensor} on {place}"
             self.record.equal(check_name, state, "equal", meaning)
+
+    def _refuse_fp8_nans(self, engines: list[Checksums], check_name: str, meaning: str) -> None:
+        """Fail at once, since an engine with such weights would die of its first request."""
+        for rank_checksums in chain.from_iterable(engines):
+            for name, checksum in rank_checksums.items():
+                _, has_nans, share = checksum.partition(NAN_MARK)
+                if has_nans:
+                    message = CAST_BY_VALUE.format(share=share, name=name)
+                    self.record.fail(check_name, message, meaning)
 
     def check_draft_updated(self) -> None:
         """Check that the first update after training has changed every engine's EAGLE draft."""

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rocm_rl.config.errors import RunError
 from rocm_rl.config.settings import LoraSettings
+from rocm_rl.models.fp8_tensors import FP8
 from rocm_rl.models.lora.files import write_adapter
 from rocm_rl.models.lora.merge import merge_adapter
 from rocm_rl.models.lora.peft import adapter_config
@@ -22,6 +23,7 @@ from rocm_rl.models.lora.stacked import stacked
 from rocm_rl.models.shape import ModelShape, shape_of
 from rocm_rl.models.weight_files import has_separate_head
 from rocm_rl.trainer.checkpoint import side_files
+from rocm_rl.trainer.checkpoint.fp8_export import Fp8Export
 from rocm_rl.trainer.checkpoint.reader import CheckpointReader
 from rocm_rl.trainer.checkpoint.store import Manifest
 from rocm_rl.trainer.family import Family
@@ -95,9 +97,12 @@ def write_model(
             read_buckets = partial(_trained_buckets, checkpoint, manifest, folder)
             trained_dtype = CheckpointReader(checkpoint).dtype(EMBEDDING_KEY)
 
+    fp8_export = Fp8Export(manifest.config) if dtype == FP8 else None
+    if fp8_export:
+        dtype = source_dtype  # of the tensors that are not quantised
     cast = _Cast(source_weights, source_dtype, target_dtype=dtype or source_dtype)
     rounding_loss = 0.0
-    if cast.target_dtype not in (trained_dtype, torch.float32):
+    if not fp8_export and cast.target_dtype not in (trained_dtype, torch.float32):
         rounding_loss = cast.rounding_loss(read_buckets())
     note = ""
     if rounding_loss > MAX_ROUNDING_LOSS:
@@ -112,11 +117,16 @@ def write_model(
             )
             cast = _Cast(source_weights, source_dtype, target_dtype=torch.float32)
 
-    files = (cast.apply(bucket) for bucket in read_buckets())
+    files: Iterable[dict[str, Tensor]] = (cast.apply(bucket) for bucket in read_buckets())
+    if fp8_export:
+        files = fp8_export.quantize(files)
+        note = "FP8 rounds away small changes. Evaluate this export, and keep the checkpoint."
     num_tensors = write_folder(out, files, side_files.tokenizer_folder(manifest, source))
     is_tied = shape.tied and not has_separate_head(out)
     side_files.update_config(out, is_tied, _dtype_name(cast.target_dtype))
     side_files.add_trained_settings(out, manifest)
+    if fp8_export:
+        fp8_export.update_config(out)
     return Exported(num_tensors, note)
 
 
@@ -129,8 +139,8 @@ class _Cast:
     target_dtype: torch.dtype
 
     def dtype_of(self, name: str) -> torch.dtype:
-        stored_dtype = self.source_weights[name].dtype
-        if stored_dtype == self.source_dtype:
+        stored_dtype = self.source_weights.as_stored(name).dtype
+        if stored_dtype in (self.source_dtype, FP8):
             return self.target_dtype
         # Some 16-bit models are published with a few fp32 tensors. Those stay in fp32.
         return torch.promote_types(stored_dtype, self.target_dtype)

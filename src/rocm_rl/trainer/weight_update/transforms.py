@@ -1,10 +1,11 @@
 """The changes that a bucket goes through between the trainer and the transport.
 
 A bucket arrives under Hugging Face's names, because only the training backend knows how its own
-names map to those. To add a step, such as quantisation, add a function to `transforms_for`.
+names map to those. To add a step, add a function to `transforms_for`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from rocm_rl.plan.model import Run
 from rocm_rl.trainer.protocol import Bucket
@@ -19,7 +20,12 @@ def make_contiguous(bucket: Bucket) -> Bucket:
 
 def transforms_for(run: Run) -> list[BucketTransform]:
     """Return the job's transforms, in the order in which they are applied on every rank."""
-    return [make_contiguous]
+    fp8 = run.engine.fp8
+    if not fp8 or run.settings.lora.lora_rank:  # an adapter is not quantised
+        return [make_contiguous]
+    from rocm_rl.trainer.weight_update.fp8 import quantize_bucket  # it imports torch
+
+    return [partial(quantize_bucket, fp8=fp8, dtype=run.settings.model.dtype), make_contiguous]
 
 
 def apply_transforms(buckets: Iterable[Bucket], run: Run) -> Iterator[Bucket]:

@@ -1,0 +1,63 @@
+"""Make SGLang 0.5.17 or 1.0.1 quantise the trainer's starting weights as it loads them.
+
+SGLang's own --quantization fp8 has no blocks, and leaves parameters that no update can load into.
+So the engine gets the config of an FP8 checkpoint, whatever its folder holds. A weight that is FP8
+already is dequantised first, as in the trainer. The engine then starts with the very bytes that
+the first update must bring.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocm_rl.cluster.compat import import_hooks
+from rocm_rl.models.fp8 import Fp8Format, stored_format
+from rocm_rl.models.fp8_tensors import FP8, NamedTensors, dequantized, quantized
+
+LOADER_MODULE = "sglang.srt.model_loader.loader"
+
+
+def _as_trainer_would_send(
+    tensors: NamedTensors, fp8: Fp8Format, dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in dequantized(tensors, device):
+        if not fp8.quantizes(name):
+            yield name, tensor
+            continue
+        for part_name, part in quantized([(name, tensor.to(device, dtype))], fp8):
+            yield part_name, part.cpu()  # a model's loader may hold on to many tensors
+
+
+def _accept_fp8_as_bytes(model: Any) -> None:
+    """Updates carry FP8 weights as uint8, which every transport can move."""
+    original = model.load_weights
+
+    def load_weights(tensors: NamedTensors, *args: Any, **kwargs: Any) -> Any:
+        typed = (
+            (name, tensor.view(FP8) if tensor.dtype == torch.uint8 else tensor)
+            for name, tensor in tensors
+        )
+        return original(typed, *args, **kwargs)
+
+    model.load_weights = load_weights
+
+
+def _quantize_while_loading(loader: Any) -> None:
+    original = loader.DefaultModelLoader._get_all_weights
+
+    def get_all_weights(self: Any, model_config: Any, model: Any) -> NamedTensors:
+        tensors: NamedTensors = original(self, model_config, model)
+        fp8 = stored_format(model_config.hf_config.to_dict())
+        if not fp8:  # a separate draft model
+            return tensors
+        _accept_fp8_as_bytes(model)
+        device = next(model.parameters()).device
+        return _as_trainer_would_send(tensors, fp8, model_config.dtype, device)
+
+    loader.DefaultModelLoader._get_all_weights = get_all_weights
+
+
+def install() -> None:
+    import_hooks.after_import(LOADER_MODULE, _quantize_while_loading)
