@@ -280,7 +280,8 @@ flags:
   kl_coef:
     - >-
       It applies after a group's rewards are normalised. REINFORCE++ applies it to each token and
-      whitens it with the rewards, unless they are all equal.
+      whitens it with the rewards, unless they are all equal. PPO subtracts it from each token's
+      reward, before GAE.
   kl_loss_type:
     - >-
       `k1` and `k2` give the gradient of KL(policy, reference), and `k3` and `low_var_kl` that of
@@ -324,6 +325,33 @@ flags:
       It needs a served teacher and single turns. `--opd-reward-weight-mode student_p` takes the
       reverse KL and `teacher_p` the forward KL, with all other tokens counted as one. `none` takes
       half the mean squared difference of the K log-probs. The loss is logged as `train/opd_loss`.
+  lambd:
+    - >-
+      GAE runs over an episode's trained tokens, so a tool's output adds no decay. An episode of
+      several samples is one trajectory, in the order in which they end. Its raw reward is on the
+      last trained token, and the value after that token is 0, even if it was truncated. A token
+      that a grammar rejected is a trajectory by itself, with its episode's reward.
+    - >-
+      `--normalize-advantages` whitens the advantages after the critic's targets are formed.
+      `rollout/explained_variance` compares the values with those targets, before the critic trains
+      on them. It is left out if all targets are equal.
+  value_clip:
+    - >-
+      The value loss is the larger squared error of the value and of its clipped form, averaged as
+      the policy loss is. verl halves it. `metrics.jsonl` has a `critic/` line for each step.
+  critic_lr:
+    - >-
+      The critic takes the other optimizer flags from the actor. With `--lora-rank` it trains its own
+      adapters and its head, on the actor's frozen weights. It replays no routing.
+  num_critic_only_steps:
+    - >-
+      It counts rollouts from the job's beginning, also after a resume. The actor's learning-rate
+      schedule begins after them.
+  critic_load:
+    - >-
+      Only the critic's weights are taken. A job that resumes from `--load` continues its own critic,
+      and a checkpoint without one cannot resume under PPO. The flag has no effect if it names the
+      folder of `--load` or `--critic-save`.
   target_modules:
     - >-
       Names are separated by commas or spaces, and `*` is a wildcard. The embedding, the output
@@ -399,7 +427,7 @@ flags:
   train_during_rollout:
     - >-
       It is refused where a group's gradient depends on the other groups: with several optimizer
-      steps in a rollout, `--normalize-advantages`, `--tis-batch-normalize`,
+      steps in a rollout, PPO's critic, `--normalize-advantages`, `--tis-batch-normalize`,
       `--custom-reward-post-process-path`, or an algorithm with its own `advantages` or
       `token_weights`. It is also refused with dropout, in a deterministic job, in the other loops,
       with `--rollout-function-path` or a served teacher, and if a role is offloaded.
@@ -531,7 +559,7 @@ flags:
     - >-
       The checks catch `skip-push`, `undetached-mtp`, `swapped-mtp-halves`, `missing-adapter` and
       `re-encoded-turns`. The self-test names `greedy-eagle`, `experts-scaled-twice`, `stale-router`,
-      `double-counted-gradient` and, on gfx942 or a CPU, `fp8-cast-by-value`.
+      `double-counted-gradient`, `shifted-values` and, on gfx942 or a CPU, `fp8-cast-by-value`.
       `rocm-rl parity` names `engine-rope`, `trainer-epsilon`,
       `stale-tensor`, `no-temperature`, `swapped-gate-up`, `perturbed-router` and `engine-greedy`.
   save_samples:

@@ -8,6 +8,7 @@ WATCHDOG = "a crash is seen at once, and a hang after --phase-timeout"
 TRANSPORT = "the engines get the same weights, by IPC on shared GPUs and else by broadcast"
 EVERY_TENSOR = "a weight update is checked on every tensor of the model and its draft"
 ROUTING = "requests always go to the engine with the fewest in flight"
+CRITIC_PLACEMENT = "the critic shares the actor's GPUs"
 ALWAYS_OFF = "it is always off"
 
 # Each flag with the reason why it has no effect. None touches numerics, memory or placement.
@@ -52,6 +53,8 @@ WITHOUT_EFFECT = {
     "disable_rollout_trim_samples": "no sample is ever trimmed",
     "disable_compute_advantages_and_returns": "supervised training has none",
     "lora_base_cpu_backup": "an engine that leaves the GPU always keeps the model on the host",
+    "critic_num_nodes": CRITIC_PLACEMENT,
+    "critic_num_gpus_per_node": CRITIC_PLACEMENT,
     "loss_mask_type": "the assistant's tokens are found from the chat template",
     "keep_fp32_master": "FSDP's master weights are always in fp32",
 }

@@ -30,6 +30,7 @@ InjectedBug = Literal[
     "double-counted-gradient",
     "re-encoded-turns",
     "missing-adapter",
+    "shifted-values",
     "fp8-cast-by-value",
 ]
 
@@ -80,6 +81,8 @@ class CheckSettings(Section):
             yield "--ci-metric-checker-key and --ci-metric-checker-threshold go together."
         if self.plant_fault == "fp8-cast-by-value" and not has_fp8_rollouts(job):
             yield "--plant-fault fp8-cast-by-value needs FP8 rollouts."
+        if self.plant_fault == "shifted-values" and not job.algorithm.has_critic:
+            yield "--plant-fault shifted-values needs --advantage-estimator ppo."
         if self.plant_fault == "re-encoded-turns" and not job.multi_turn:
             yield (
                 "--plant-fault re-encoded-turns needs a job with episodes, "
