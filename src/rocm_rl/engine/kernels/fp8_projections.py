@@ -12,10 +12,10 @@ import torch
 import triton
 from torch import Tensor
 
+from rocm_rl.config.settings.engine import FP8_BLOCK_SIZES
 from rocm_rl.engine.kernels import launching
 from rocm_rl.engine.kernels.fp8_projection_kernels import split_inputs_kernel, split_outputs_kernel
 from rocm_rl.engine.kernels.projections import RmsNorm
-from rocm_rl.models.fp8 import BLOCK_SIZES
 from rocm_rl.models.fp8_tensors import dequantize
 
 DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -78,7 +78,7 @@ def is_supported(weight: BlockFp8) -> bool:
     if not (weight.values.is_contiguous() and weight.scales.is_contiguous()):
         return False
     covered_shape = tuple(blocks * weight.block_size for blocks in weight.scales.shape)
-    return weight.block_size in BLOCK_SIZES and weight.values.shape == covered_shape
+    return weight.block_size in FP8_BLOCK_SIZES and weight.values.shape == covered_shape
 
 
 def padded_tokens(num_tokens: int) -> int:
