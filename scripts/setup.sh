@@ -58,7 +58,7 @@ install_cpu_lock() {
     step "installing torch, Ray, Megatron-Core and SGLang" "$VENV/bin/python" src/rocm_rl/cli/cpu_stack.py
     step "installing rocm-rl" pip_install --no-deps --no-build-isolation --editable .
     echo "setup: compiling bytecode"
-    "$VENV/bin/python" -m compileall -q -j0 -x '/(tests?|multimodal_gen|rllib)/' "$VENV/lib" "$VENV/cpu-engine" \
+    "$VENV/bin/python" -m compileall -q -j0 -x '/(tests?|multimodal_gen|rllib)/' "$VENV/lib" "$VENV/cpu-engine" src \
         >/dev/null 2>&1 || true # packages ship templates that are not valid Python
 }
 
