@@ -129,6 +129,21 @@ class EnginePlan(BaseModel, frozen=True):
         """Say whether the engines use speculative decoding."""
         return "--speculative-algorithm" in self.args
 
+    @property
+    def fp8_cache(self) -> str | None:
+        """The value of --kv-cache-dtype, if that is a kind of FP8."""
+        if "--kv-cache-dtype" not in self.args:
+            return None
+        cache_type = self.args[self.args.index("--kv-cache-dtype") + 1]
+        return cache_type if cache_type.startswith("fp8") else None
+
+    @property
+    def fp8_error(self) -> int:
+        """The engines' rounding error in FP8, as a multiple of e4m3's. It is 0 without FP8."""
+        if self.fp8_cache == "fp8_e5m2":
+            return 2
+        return 1 if self.fp8 or self.fp8_cache else 0
+
 
 class Memory(BaseModel, frozen=True):
     """The bytes on the fullest GPU of each role, by what they hold."""

@@ -22,7 +22,7 @@ GPU_ONLY_PREFIXES = (
     "moe_a2a",
     "deepep",
     "ep_size",
-    "kv_cache",
+    "kv_cache",  # but see `CPU_CACHE_TYPES`
     "attention_backend",
     "lora_backend",
     "moe_runner",
@@ -32,6 +32,7 @@ GPU_ONLY_PREFIXES = (
     "dp_size",
     "enable_deterministic",
 )
+CPU_CACHE_TYPES = (["fp8_e4m3"], ["fp8_e5m2"])
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,12 @@ def fit_platform(flags: Flags, host: Host) -> Flags:
         flags["moe_token_dispatcher_type"] = "alltoall"
         flags["moe_enable_deepep"] = False
     if not host.gpu:
+        cache_type = flags.get("sglang_kv_cache_dtype")
         gpu_only = tuple(PASSTHROUGH + prefix for prefix in GPU_ONLY_PREFIXES)
         flags = {name: value for name, value in flags.items() if not name.startswith(gpu_only)}
         flags["dtype"] = "fp32"
+        if cache_type in CPU_CACHE_TYPES:
+            flags["sglang_kv_cache_dtype"] = cache_type
     return flags
 
 

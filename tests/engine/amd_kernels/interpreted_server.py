@@ -3,12 +3,13 @@
 import importlib
 import itertools
 import os
+from dataclasses import replace
 
 from rocm_rl.engine import fast_server, trials
 from rocm_rl.engine.compat import cpu as sglang_cpu
-from rocm_rl.engine.compat import graphs, multi_step
+from rocm_rl.engine.compat import fp8_linears, graphs, multi_step
 from rocm_rl.engine.compat.expert_copies import CachedBucket
-from rocm_rl.engine.kernels import decode, projections, rotary, sampling
+from rocm_rl.engine.kernels import decode, fp8_projections, projections, rotary, sampling
 from rocm_rl.rocm.sglang_versions import TOKENS_VARIABLE
 from tests.trainer.amd_kernels import exact_fp8
 
@@ -45,6 +46,7 @@ sampling.draw, decode.attend, decode.is_supported = (
 projections.norm_project = _announced(projections.plain_norm_project)
 projections.norm_project_gated = projections.plain_norm_project_gated
 projections.add_projection = projections.plain_add_projection
+fp8_projections.add_projection = _announced(fp8_projections.add_projection)
 rotary.rotate_and_store = _announced(rotary.rotate_and_store)
 decode.compute_units = lambda device: 1
 graphs.is_preparing_graphs = lambda: True
@@ -62,6 +64,9 @@ if os.environ.get("WRONG_KERNELS"):
     rotary.rotate_and_store = lambda qkv, norms, cos_sin, positions, **more: rotate(
         qkv, norms, cos_sin, positions + 1, **more
     )
+if os.environ.get("SHUFFLED_FP8"):  # as if SGLang had shuffled them without a sign
+    weight_of = fp8_linears.weight_of
+    fp8_linears.weight_of = lambda linear: replace(weight_of(linear), values=linear.weight.flip(0))
 fast_server.install_in_http_process()
 fast_server.install_in_worker()  # on a CPU, workers are forked
 sglang_cpu.main()

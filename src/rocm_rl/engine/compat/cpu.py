@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from rocm_rl.cluster.compat import import_hooks
-from rocm_rl.engine.compat import launch
+from rocm_rl.engine.compat import cpu_fp8_cache, launch
 from rocm_rl.models.shape import read_config
 from rocm_rl.rocm.detect import cpu_engine_packages
 
@@ -60,7 +60,11 @@ def _use_absorbed_mla() -> None:
 
 
 def _skip_pinning_routed_experts() -> None:
-    """Stop SGLang 1.0.1 from registering its record of routed experts with the CUDA driver."""
+    """Stop SGLang from pinning its record of routed experts, which takes the CUDA driver."""
+    import torch
+
+    zeros = torch.zeros  # 0.5.17 asks this for pinned memory
+    torch.zeros = lambda *args, pin_memory=False, **kwargs: zeros(*args, **kwargs)
     with contextlib.suppress(ImportError):
         from sglang.srt.mem_cache.pool_host import common
 
@@ -124,6 +128,8 @@ def main() -> None:
     after_import("sglang.srt.utils.weight_checker", _skip_cuda_sync_in_checksums)
     after_import("sglang.srt.layers.rotary_embedding.factory", _allow_unscaled_rope_in_mla)
     after_import("sglang.srt.models.qwen2_moe", _use_torch_shared_expert_gate)
+    if "--kv-cache-dtype" in sys.argv:
+        cpu_fp8_cache.install()
     if "--enable-lora" in sys.argv:
         from rocm_rl.engine.compat import cpu_lora
 

@@ -263,11 +263,14 @@ def _bf16_results(
 
 def _fp8_scores(run: Run, observed: Observed, weights: Path, device: str) -> list[TokenScores]:
     """Score the samples with the rounding that the job's FP8 engines cannot avoid."""
-    if not run.engine.fp8:
+    if not run.engine.fp8_error:
         return []
     dtype = torch.bfloat16 if run.settings.model.dtype == "bf16" else torch.float32
     reference = ReferenceModel(weights, dtype, device)
-    reference.round_like_fp8(run.engine.fp8)
+    if run.engine.fp8:
+        reference.round_like_fp8(run.engine.fp8)
+    if run.engine.fp8_cache:
+        reference.round_like_fp8_cache(run.engine.fp8_cache)
     temperature = run.settings.rollout.rollout_temperature
     return [reference.scores(sample.tokens, temperature) for sample in observed.samples]
 

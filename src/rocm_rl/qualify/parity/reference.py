@@ -19,6 +19,8 @@ from rocm_rl.models.fp8_tensors import dequantize, plain_quantize
 
 HEAD_CHUNK = 512  # tokens whose logits are held at once
 FP8_ERROR = 0.027  # the root mean square of e4m3's relative rounding error
+# The projections whose outputs an FP8 KV cache rounds. SGLang's kernels round the queries too.
+CACHED_PROJECTIONS = (".q_proj", ".k_proj", ".v_proj", ".q_b_proj", ".kv_a_proj_with_mqa")
 # The points of a layer whose outputs are compared. Each is the first of these modules that the
 # layer has, since GLM-4 normalises a block's output once more.
 TRACED_POINTS = {
@@ -125,6 +127,18 @@ class ReferenceModel:
             if fp8.quantizes(name):
                 noise = torch.randn(weight.shape, generator=generator, device=weight.device)
                 weight.copy_(dequantize(*plain_quantize(weight, fp8)) * (1 + FP8_ERROR * noise))
+
+    def round_like_fp8_cache(self, cache_type: str) -> None:
+        """Give the model, for good, errors of the size that this --kv-cache-dtype makes."""
+        dtype = torch.float8_e5m2 if cache_type == "fp8_e5m2" else torch.float8_e4m3fn
+        largest = torch.finfo(dtype).max
+
+        def rounded(module: Any, inputs: Any, output: Tensor) -> Tensor:
+            return output.clamp(-largest, largest).to(dtype).to(output.dtype)
+
+        for name, module in self.trunk.named_modules():
+            if name.endswith(CACHED_PROJECTIONS):
+                module.register_forward_hook(rounded)
 
     @contextmanager
     def rope_base(self, right: float, wrong: float) -> Iterator[None]:

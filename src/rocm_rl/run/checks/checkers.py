@@ -53,7 +53,7 @@ class Checkers:
         self._flags = run.settings.checks
         self._shape = run.shape
         self._is_rehearsal = run.scale == "rehearsal"
-        self._has_fp8_rollouts = bool(run.engine.fp8)
+        self._fp8_error = run.engine.fp8_error
         self._replays_routing = run.settings.algorithm.use_rollout_routing_replay
 
         # What the run has shown so far.
@@ -122,7 +122,7 @@ class Checkers:
         dtype = self._settings.model.dtype
         # The flag excuses the rounding of 16-bit kernels, so it does not apply to fp32.
         is_disabled = self._flags.ci_disable_logprobs_checker and dtype != "fp32"
-        bound = REHEARSAL_FP8_GAP_BOUND if self._has_fp8_rollouts else REHEARSAL_GAP_BOUNDS[dtype]
+        bound = REHEARSAL_FP8_GAP_BOUND * self._fp8_error or REHEARSAL_GAP_BOUNDS[dtype]
         self.record.below(
             name,
             gap,

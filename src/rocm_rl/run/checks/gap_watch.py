@@ -10,7 +10,7 @@ from rocm_rl.plan.model import Run
 FP32_LIMIT = 1e-3
 DENSE_LIMIT = 0.03
 MOE_LIMIT = 0.08  # rounding also changes some tokens' experts
-# FP8 weights and activations move log-probs about four times as far as bf16 does.
+# FP8 in e4m3, for weights or the KV cache, moves log-probs about four times as far as bf16 does.
 FP8_FACTOR = 4
 
 ROUNDING_MARGIN = 2  # a healthy gap stays within so many times the model's own rounding error
@@ -28,9 +28,9 @@ STALE_ADVICE = (
 
 def _usual_limit(run: Run) -> tuple[float, str]:
     """Return the largest normal gap, and the kind of model for which it is normal."""
-    if run.engine.fp8:
+    if run.engine.fp8_error:
         bf16_limit = MOE_LIMIT if run.shape.experts else DENSE_LIMIT
-        return FP8_FACTOR * bf16_limit, "a model with FP8 rollouts"
+        return FP8_FACTOR * run.engine.fp8_error * bf16_limit, "a model with FP8 rollouts"
     if run.settings.model.dtype == "fp32":
         return FP32_LIMIT, "a model in fp32"
     if run.shape.experts:
@@ -44,7 +44,7 @@ class GapWatch:
     def __init__(self, run: Run) -> None:
         self._limit, self._model_kind = _usual_limit(run)
         self._can_measure_rounding = run.settings.model.dtype != "fp32"
-        self._rounding_margin = ROUNDING_MARGIN * (FP8_FACTOR if run.engine.fp8 else 1)
+        self._rounding_margin = ROUNDING_MARGIN * (FP8_FACTOR * run.engine.fp8_error or 1)
         self._gaps: dict[bool, list[float]] = defaultdict(list)  # by whether they are stale
         self._reported: set[tuple[str, bool]] = set()
 

@@ -1,0 +1,26 @@
+"""Our decode kernels serve FP8 weights and an FP8 KV cache, in SGLang's graphs."""
+
+import pytest
+
+from tests import jobs
+from tests.gpu.running import run
+
+# Graphs of 1 and 64 requests take each kernel of `fp8_projections.py`.
+JOB = (
+    f"--hf-checkpoint {jobs.QWEN3} --colocate --self-test --num-rollout 1 "
+    "--sglang-cuda-graph-bs 1 64 --sglang-max-running-requests 64"
+)
+FORMATS = {
+    "both": "--sglang-quantization fp8 --sglang-kv-cache-dtype fp8_e4m3",
+    "e5m2": "--sglang-kv-cache-dtype fp8_e5m2",
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_kernels_pass_their_trials_and_the_self_test(name):
+    job = run("train", f"fp8-decode-{name}", f"{JOB} {FORMATS[name]}")
+    assert job.checks["self_test/decode_after_push"]["status"] == "passed"
+    log = (job.folder / "logs/engine-0.log").read_text()
+    assert "The fused decode step" not in log
+    assert "stays off: it raised" not in log
+    assert "stays off: its results differ" not in log
