@@ -468,8 +468,8 @@ flags:
       sampler, so a seed gives other samples without it.
     - >-
       Its sampler serves requests without top-k, top-p or a seed. Its decode attention needs
-      `--sglang-attention-backend triton`, bf16, and at least three sequences x KV heads for each
-      compute unit. Its shorter bookkeeping needs SGLang 0.5.17, without a draft, routing replay or
+      `--sglang-attention-backend triton`, bf16, and a KV cache in bf16 or in FP8 without scales.
+      Its shorter bookkeeping needs SGLang 0.5.17, without a draft, routing replay or
       `--sglang-enable-metrics`. It also returns log-probs and tokens as two plain lists, keeps the
       IPC buffer of weight updates mapped, and loads experts by repeating the first load's copies.
     - >-
