@@ -116,6 +116,7 @@ def test_aiters_experts_are_kept_only_if_asked_for():
         ("--fp8-format e4m3", None, "FP8 training is not supported"),
         (f"{FP8} --rollout-fp8-block-size 32", None, "is 128 or 64"),
         (FP8 + " --no-fast-engine", {"sglang": "0.5.12"}, "FP8 rollouts need SGLang 0.5.17 or"),
+        (f"{FP8} --sglang-load-format dummy", None, "usual loader"),
         ("--plant-fault fp8-cast-by-value", None, "needs FP8 rollouts"),
     ],
 )

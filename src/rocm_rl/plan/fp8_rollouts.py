@@ -6,7 +6,7 @@ An FP8 --hf-checkpoint implies --sglang-quantization fp8. From there on both kin
 from collections.abc import Iterator
 
 from rocm_rl.config.errors import UsageError
-from rocm_rl.config.flags import Flags, to_settings
+from rocm_rl.config.flags import Flags, option, to_settings
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.settings.engine import FP8_BLOCK_SIZES, has_fp8_rollouts
@@ -24,6 +24,8 @@ from rocm_rl.rocm.sglang_versions import (
 
 ONE_GPU = ServerFlags({})
 ARCHS_WITHOUT_FP8 = ("gfx908", "gfx90a", "gfx1100", "gfx1101", "gfx1151", "sm80", "sm86")
+# The values of these SGLang flags under which `engine/compat/fp8_loading.py` takes effect.
+USUAL_LOADING = {"load_format": ("auto", "safetensors"), "startup_weight_load_mode": ("serial",)}
 
 
 def _attention_widths(shape: ModelShape, tp: int) -> dict[str, float]:
@@ -170,6 +172,12 @@ def fp8_problems(settings: Settings, shape: ModelShape) -> Iterator[str]:
         return
     block = settings.engine.fp8_block
     server = ServerFlags.of_job(settings)
+    for name, values in USUAL_LOADING.items():
+        if name in server and server.text(name) not in values:
+            yield (
+                f"FP8 engines quantise the weights in SGLang's usual loader, which "
+                f"{option('sglang_' + name)} {server.text(name)} avoids. Drop the flag."
+            )
     yield from _split_problems(shape, server, block, "--rollout-num-gpus-per-engine")
     eval_width = settings.evaluation.eval_num_gpus_per_engine
     if settings.evaluation.own_gpus and eval_width != server.tp:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rocm_rl.cluster.compat import import_hooks
 from rocm_rl.models.fp8 import Fp8Format, stored_format
-from rocm_rl.models.fp8_tensors import FP8, NamedTensors, dequantized, quantized
+from rocm_rl.models.fp8_tensors import FP8, NamedTensors, dequantized, plain_quantize, quantized
 
 LOADER_MODULE = "sglang.srt.model_loader.loader"
 
@@ -22,12 +22,11 @@ LOADER_MODULE = "sglang.srt.model_loader.loader"
 def _as_trainer_would_send(
     tensors: NamedTensors, fp8: Fp8Format, dtype: torch.dtype, device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in dequantized(tensors, device):
-        if not fp8.quantizes(name):
-            yield name, tensor
-            continue
-        for part_name, part in quantized([(name, tensor.to(device, dtype))], fp8):
-            yield part_name, part.cpu()  # a model's loader may hold on to many tensors
+    def quantize(matrix: Tensor, fp8: Fp8Format) -> tuple[Tensor, Tensor]:
+        values, scales = plain_quantize(matrix.to(device, dtype), fp8)
+        return values.cpu(), scales.cpu()  # a model's loader may hold on to many tensors
+
+    return quantized(dequantized(tensors, device), fp8, quantize)
 
 
 def _accept_fp8_as_bytes(model: Any) -> None:
