@@ -26,6 +26,7 @@ def test_the_list():
         "glm47-flash-ckpt": 8,
         "mimo-7b-mtp": 8,
         "qwen3-30b-a3b-smoke": 8,
+        "qwen3-4b-fp8": 2,
         "qwen3-4b-smoke": 2,
         "qwen35-9b-lora": 1,
         "qwen35-9b-smoke": 6,

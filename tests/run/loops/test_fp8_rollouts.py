@@ -23,7 +23,7 @@ def passed(job, *names):
         (jobs.QWEN3, "--colocate"),
         (jobs.GLM47, ""),  # by broadcast
         (jobs.QWEN35_MOE, "--colocate"),  # with stacked experts
-        (jobs.QWEN3, "--colocate --lora-rank 8"),
+        (jobs.GLM47, "--colocate --lora-rank 8"),
     ],
     ids=["dense", "latent-moe", "hybrid-moe", "lora"],
 )

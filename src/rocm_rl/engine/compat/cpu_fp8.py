@@ -13,12 +13,21 @@ from torch import Tensor
 
 from rocm_rl.cluster.compat import import_hooks
 from rocm_rl.engine.compat.fp8_updates import FP8_MODULE, LATENT_LOADER_MODULE
+from rocm_rl.models.fp8 import SCALE_SUFFIX
 from rocm_rl.models.fp8_tensors import dequantize
 
 
 def _apply_linear(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
     weight = dequantize(layer.weight, layer.weight_scale_inv)
     return F.linear(x, weight.to(x.dtype), bias)
+
+
+def expert_weights(layer: Any, name: str, dtype: torch.dtype) -> Tensor:
+    """Return the values of `w13_weight` or `w2_weight`, which may or may not be in FP8."""
+    weight: Tensor = getattr(layer, name).data
+    if weight.element_size() > 1:
+        return weight
+    return dequantize(weight, getattr(layer, name + SCALE_SUFFIX)).to(dtype)
 
 
 def _apply_experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
@@ -28,8 +37,8 @@ def _apply_experts(method: Any, layer: Any, dispatch_output: Any) -> Any:
     x = dispatch_output.hidden_states
     experts = SimpleNamespace(
         num_experts=layer.num_experts,
-        w13_weight=dequantize(layer.w13_weight, layer.w13_weight_scale_inv).to(x.dtype),
-        w2_weight=dequantize(layer.w2_weight, layer.w2_weight_scale_inv).to(x.dtype),
+        w13_weight=expert_weights(layer, "w13_weight", x.dtype),
+        w2_weight=expert_weights(layer, "w2_weight", x.dtype),
     )
     output = moe_forward_native(experts, x, dispatch_output.topk_output, method.moe_runner_config)
     return StandardCombineInput(hidden_states=output)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rocm_rl.cluster.compat import import_hooks
+from rocm_rl.engine.compat.cpu_fp8 import expert_weights
 
 
 def _ignoring_pin_memory(factory: Callable[..., Tensor]) -> Any:
@@ -37,10 +38,11 @@ def _forward_experts(layer: Any, hidden_states: Tensor, topk_output: Any, **opti
     down_delta = layer.down_lora_b_weights[0] @ layer.down_lora_a_weights[0]
 
     experts = layer.base_layer
+    dtype = hidden_states.dtype
     gate_up = experts.w13_weight.data
     down = experts.w2_weight.data
-    experts.w13_weight.data = gate_up + gate_up_delta
-    experts.w2_weight.data = down + down_delta
+    experts.w13_weight.data = expert_weights(experts, "w13_weight", dtype) + gate_up_delta
+    experts.w2_weight.data = expert_weights(experts, "w2_weight", dtype) + down_delta
     try:
         return experts.forward(hidden_states, topk_output, **options)
     finally:
