@@ -1,5 +1,7 @@
 """Tiny random models of unrelated architectures, none of which the product's code names."""
 
+import json
+
 import torch
 import transformers
 
@@ -52,4 +54,70 @@ def save(folder, model_type, seed=0, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config_of(model_type, **changes))
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16().float()
+    return tiny_models.save(folder, model)
+
+
+def save_as_mxfp4(folder):
+    """Save gpt-oss with random MXFP4 experts, in the form in which it is published."""
+    save(folder, "gpt_oss")
+    generator = torch.Generator().manual_seed(0)
+
+    def quantize_experts(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            blocks = (experts, outputs, inputs // 32)
+            options = {"generator": generator, "dtype": torch.uint8}
+            tensors[f"{name}_blocks"] = torch.randint(256, (*blocks, 16), **options)
+            tensors[f"{name}_scales"] = torch.randint(120, 124, blocks, **options)
+
+    tiny_models.change_tensors(folder, quantize_experts)
+    tiny_models.change_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
+# Its experts are separate modules, and so many that a micro-batch leaves some without a gradient.
+REMOTE_CODE = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+
+class NovelConfig(LlamaConfig):
+    model_type = "novel"
+
+
+class RareExperts(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(LlamaMLP(config) for _ in range(48))
+
+    def forward(self, hidden):
+        choices = hidden[..., : len(self.experts)].argmax(-1)
+        out = torch.zeros_like(hidden)
+        for index in choices.unique().tolist():
+            out[choices == index] = self.experts[index](hidden[choices == index])
+        return out
+
+
+class NovelForCausalLM(LlamaForCausalLM):
+    config_class = NovelConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.model.layers:
+            layer.mlp = RareExperts(config)
+        self.post_init()
+"""
+
+
+def save_with_own_code(folder):
+    """Save a model that transformers has no class for, with experts that are often unused."""
+    folder.mkdir()
+    (folder / "novel.py").write_text(REMOTE_CODE)
+    classes = {"AutoConfig": "novel.NovelConfig", "AutoModelForCausalLM": "novel.NovelForCausalLM"}
+    config = SIZES | {"model_type": "novel", "auto_map": classes, "intermediate_size": 8}
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.manual_seed(0)
+    parsed = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    model = transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=True)
     return tiny_models.save(folder, model)

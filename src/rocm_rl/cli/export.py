@@ -78,7 +78,9 @@ def _write(checkpoint: Path, options: argparse.Namespace, as_adapter: bool) -> "
             exported = export.write_peft(checkpoint, manifest, draft, base, dtype)
         else:
             assert source
-            exported = export.write_model(checkpoint, manifest, source, draft, dtype)
+            exported = export.write_model(
+                checkpoint, manifest, source, draft, dtype, options.trust_remote_code
+            )
         draft.replace(out)
     return exported
 
@@ -101,6 +103,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         choices=TORCH_TYPES,
         help="type of the weights. fp8 quantises the layers' matrices in blocks "
         "(default: the starting model's, or fp32 if that would lose what was learnt)",
+    )
+    parser.add_argument(
+        "--trust-remote-code",
+        action="store_true",
+        help="run the Python files that come with the model, if FSDP trained it with them",
     )
     add_changed_weights_option(parser)
     return parser.parse_args(argv)

@@ -77,7 +77,9 @@ def _identify(options: argparse.Namespace) -> ServedModel:
     checkpoint = _find_checkpoint(folder, options.ckpt_step)
     if checkpoint:
         base = export.source_of(checkpoint, options.hf_checkpoint)
-        return ServedModel(base, checkpoint, store.read_manifest(checkpoint).lora)
+        manifest = store.read_manifest(checkpoint)
+        is_merged = manifest.backend == "fsdp"  # as it was for the job's own engines
+        return ServedModel(base, checkpoint, None if is_merged else manifest.lora)
     if (folder / peft.CONFIG).exists():
         base = options.hf_checkpoint or _base_of_adapter(folder)
         lora_flags = peft.flags_of(folder, shape_of(read_config(base)))

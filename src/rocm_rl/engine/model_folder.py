@@ -7,8 +7,10 @@ from pathlib import Path
 from rocm_rl.config.settings import ModelSettings
 from rocm_rl.models.fp8 import Fp8Format
 from rocm_rl.models.rope_scaling import with_rope_flags
-from rocm_rl.models.shape import Config, config_for_sglang, read_config, read_json_object
+from rocm_rl.models.shape import Config, config_for_sglang, is_mxfp4, read_config, read_json_object
 from rocm_rl.models.weight_files import INDEX, SINGLE_FILE, weight_files
+
+DEQUANTIZE_KEY = "dequantize_mxfp4"
 
 
 def link_files(source: Path, target: Path, left_out: set[str]) -> None:
@@ -39,6 +41,15 @@ def folder_with_fp8_config(model: Path, fp8: Fp8Format, scratch: Path) -> Path:
     """Return a folder of links whose config says FP8. `compat/fp8_loading.py` makes that true."""
     config = fp8.added_to(read_json_object(model / "config.json"))
     return _folder_with_config(model, config, scratch)
+
+
+def folder_without_mxfp4(model: Path, scratch: Path) -> Path:
+    """Return `model`, or a folder of links whose weights `compat/mxfp4_loading.py` dequantises."""
+    config = read_json_object(model / "config.json")
+    if not is_mxfp4(config):
+        return model
+    del config["quantization_config"]
+    return _folder_with_config(model, config | {DEQUANTIZE_KEY: True}, scratch)
 
 
 def folder_for_sglang(model: Path, scratch: Path) -> Path:

@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 
-from rocm_rl.engine.model_folder import folder_with_fp8_config, folder_with_rope_flags
+from rocm_rl.engine.model_folder import (
+    folder_with_fp8_config,
+    folder_with_rope_flags,
+    folder_without_mxfp4,
+)
 from rocm_rl.plan.model import Run
 from rocm_rl.rollout.completion import Completion, Request
 
@@ -99,13 +103,20 @@ def start_engine(
     if run.engine.kind == "sglang":
         from rocm_rl.engine.sglang import SglangEngine
 
+        if run.settings.has_trainer:
+            model = folder_without_mxfp4(model, on_every_node)
         engine = SglangEngine(run, model, seed, scratch, followers)
     else:
         from rocm_rl.engine.transformers_engine import TransformersEngine
 
         device = "cuda" if run.placement.devices else "cpu"
         engine = TransformersEngine(
-            model, run.settings.model.dtype, seed, device, run.settings.lora
+            model,
+            run.settings.model.dtype,
+            seed,
+            device,
+            run.settings.lora,
+            run.settings.fsdp.trust_remote_code,
         )
 
     # Collect garbage less often, because a reply holds a short-lived list for each token.

@@ -48,7 +48,7 @@ class SglangEngine:
         args = ["--random-seed", str(seed), *run.engine.args]
         self.adapter = None
         self._adapter_tensors: dict[str, Any] = {}  # as the trainer sent them last
-        if run.settings.lora.lora_rank and run.settings.has_trainer:
+        if run.settings.sends_adapter and run.settings.has_trainer:
             from rocm_rl.engine.sglang_adapter import ServedAdapter  # it imports torch
 
             adapter_folder = followers.shared_folder if followers else scratch

@@ -14,22 +14,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from rocm_rl.cluster.compat import mkl_first_call
 from rocm_rl.config.settings import LoraSettings
 from rocm_rl.engine.turn_caches import TurnCaches
+from rocm_rl.models import pretrained
+from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.fp8 import stored_format, without_quantization
-from rocm_rl.models.fp8_tensors import dequantized
 from rocm_rl.models.lora import files
 from rocm_rl.models.lora.merge import merge_adapter
 from rocm_rl.models.lora.peft import tensor_name
 from rocm_rl.models.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.models.miniature.mtp import one_tensor_per_expert
-from rocm_rl.models.shape import read_config
+from rocm_rl.models.shape import read_config, shape_of, text_config
 from rocm_rl.models.transformers_classes import transformers_class_and_config
-from rocm_rl.models.weight_files import weight_files
 from rocm_rl.rollout.completion import Completion, Request, Sampling
 
 GPU_KERNEL_PACKAGES = ("fla", "causal_conv1d")
@@ -51,23 +50,20 @@ def _without_gpu_kernels() -> Iterator[None]:
             del sys.modules[name]
 
 
-def _dequantized_weights(folder: Path, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Read an FP8 checkpoint. transformers would need accelerate, and fails on partial blocks."""
-    stored = (item for path in weight_files(folder) for item in load_file(path).items())
-    weights = {}
-    for name, tensor in dequantized(stored, torch.device("cpu")):
-        weights[name] = tensor.to(dtype) if tensor.dim() > 1 else tensor  # a bias may stay in fp32
-    return weights
-
-
 @_without_gpu_kernels()
-def load_plain_model(folder: Path, dtype: torch.dtype) -> Any:
+def load_plain_model(folder: Path, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
     """Load a model with transformers, so that it runs on plain torch alone."""
     mkl_first_call.install()
     stored_config = read_config(str(folder))
+    if shape_of(stored_config).family not in FAMILIES:
+        config = pretrained.parse_config(folder, stored_config, trust_remote_code)
+        model = pretrained.load_model(folder, config, dtype, trust_remote_code)
+        if text_config(stored_config).get("attn_logit_softcapping"):  # SDPA would leave it out
+            model.get_decoder().config._attn_implementation = "eager"
+        return model
     model_class, config = transformers_class_and_config(without_quantization(stored_config))
     if stored_format(stored_config):
-        weights = _dequantized_weights(folder, dtype)
+        weights = pretrained.dequantized_weights(folder, dtype)
         model = model_class.from_pretrained(None, config=config, dtype=dtype, state_dict=weights)
     else:
         model = model_class.from_pretrained(folder, config=config, dtype=dtype)
@@ -104,11 +100,17 @@ class TransformersEngine:
     """Generates for one prompt at a time. `protocol.Engine` says what each method does."""
 
     def __init__(
-        self, model: Path, dtype: str, seed: int, device: str, lora: LoraSettings | None = None
+        self,
+        model: Path,
+        dtype: str,
+        seed: int,
+        device: str,
+        lora: LoraSettings | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         torch.manual_seed(seed)
         torch_dtype = torch.bfloat16 if dtype == "bf16" else torch.float32
-        self.model = load_plain_model(model, torch_dtype).to(device)
+        self.model = load_plain_model(model, torch_dtype, trust_remote_code).to(device)
         # The trainer may send the experts stacked or one by one, so both forms are listed.
         self.weights = self.model.state_dict() | one_tensor_per_expert(self.model.state_dict())
         self.version = -1

@@ -10,14 +10,17 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from rocm_rl.config.errors import UsageError
+from rocm_rl.models import fp8_tensors, mxfp4
 from rocm_rl.models.families import TRANSFORMERS_EQUIVALENTS
 from rocm_rl.models.known_types import is_in_transformers
 from rocm_rl.models.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.models.shape import Config
+from rocm_rl.models.weight_files import weight_files
 
 
 def parse_config(folder: Path, config: Config, trust_remote_code: bool = False) -> Any:
@@ -47,15 +50,29 @@ def new_model(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) 
     return with_configured_epsilon(model.eval())
 
 
-def load_model(
-    folder: Path, config: Any, dtype: torch.dtype | str, trust_remote_code: bool = False
-) -> Any:
+def dequantized_weights(folder: Path, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Read FP8 or MXFP4 weights. transformers would need accelerate, and whole FP8 blocks."""
+    host = torch.device("cpu")
+    stored = (item for path in weight_files(folder) for item in load_file(path).items())
+    weights = {}
+    for name, tensor in fp8_tensors.dequantized(mxfp4.dequantized(stored, host), host):
+        weights[name] = tensor.to(dtype) if tensor.dim() > 1 else tensor  # a bias may stay in fp32
+    return weights
+
+
+def load_model(folder: Path, config: Any, dtype: Any, trust_remote_code: bool = False) -> Any:
     """Load a model into host memory. MXFP4 and FP8 weights are dequantised."""
     config = copy.deepcopy(config)
-    if getattr(config, "quantization_config", None):
-        config.quantization_config["dequantize"] = True
-    model, report = auto_class(config).from_pretrained(
-        folder,
+    is_quantized = vars(config).pop("quantization_config", None)
+    source: dict[str, Any] = {"pretrained_model_name_or_path": folder}
+    model_class = auto_class(config)
+    if is_quantized:  # only a model's own class takes tensors in place of a folder
+        weights = dequantized_weights(folder, torch.bfloat16 if dtype == "auto" else dtype)
+        source = {"pretrained_model_name_or_path": None, "state_dict": weights}
+        with torch.device("meta"):
+            model_class = type(new_model(config, torch.bfloat16, trust_remote_code))
+    model, report = model_class.from_pretrained(
+        **source,
         config=config,
         dtype=dtype,
         trust_remote_code=trust_remote_code,

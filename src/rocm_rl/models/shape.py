@@ -258,6 +258,11 @@ def shipped_shapes() -> dict[str, Path]:
     return paths
 
 
+def is_mxfp4(config: Config) -> bool:
+    """Say whether the model's experts are stored in MXFP4. A job runs them dequantised."""
+    return (config.get("quantization_config") or {}).get("quant_method") == "mxfp4"
+
+
 def with_tied_head(config: Config, tied: bool) -> Config:
     """Return a copy of the config that says whether the output head is the embedding."""
     setting = {"tie_word_embeddings": tied}

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from rocm_rl.config import flags as flag_io
@@ -221,6 +222,8 @@ def _require_installed(settings: Settings, host: Host) -> None:
         need = "--engine sglang needs sglang"
     elif settings.layers.gradient_accumulation_fusion and "wgrad_extension" not in host.stack:
         need = "--gradient-accumulation-fusion needs Apex's fused_weight_gradient_mlp_cuda"
+    elif settings.uses_fsdp and settings.lora.lora_rank and host.facts and not find_spec("peft"):
+        need = "LoRA under FSDP needs peft"
     else:
         return
     raise UsageError(f"{need}, which is not installed.")

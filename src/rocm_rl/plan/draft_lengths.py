@@ -72,7 +72,7 @@ def _can_adapt(settings: Settings, shape: ModelShape, host: Host) -> bool:
         return False
     if not is_release(host.stack["sglang"], *HOOKED_RELEASES):
         return False
-    if settings.lora.lora_rank or settings.engine.is_deterministic:
+    if settings.sends_adapter or settings.engine.is_deterministic:
         return False
     # Recurrent layers and routing replay keep data for each drafted token. Neither has been tested
     # across a change of length.

@@ -108,7 +108,7 @@ def _check_passthrough(settings: Settings) -> None:
 def _check_sglang_version(settings: Settings, version: str) -> None:
     server = ServerFlags.of_job(settings)
     has_draft = "speculative_algorithm" in server
-    if settings.lora.lora_rank and has_draft and not lora_supports_speculation(version):
+    if settings.sends_adapter and has_draft and not lora_supports_speculation(version):
         raise UsageError(
             f"SGLang {version} cannot run LoRA with a draft. Drop --sglang-speculative-*."
         )
@@ -142,6 +142,8 @@ def _default_flags(layout: Layout, evaluation: LayoutEvaluation) -> dict[str, ob
         flags |= processes.CPU_FLAGS
         flags["max_running_requests"] = 32
         flags["disable_radix_cache"] = has_recurrent_state
+        # SGLang's plain attention does not read the smaller pool of a sliding window's layers.
+        flags["disable_hybrid_swa_memory"] = settings.uses_fsdp
 
     if on_gpu and layout.is_rehearsal:
         flags["max_total_tokens"] = processes.SMALL_POOL
@@ -149,7 +151,7 @@ def _default_flags(layout: Layout, evaluation: LayoutEvaluation) -> dict[str, ob
             requests = evaluation.memory.max_running_requests or 1
             flags["max_mamba_cache_size"] = STATE_SLOTS * requests
 
-    if settings.lora.lora_rank and settings.has_trainer:
+    if settings.sends_adapter and settings.has_trainer:
         flags |= processes.lora_flags(settings.lora.lora_rank, layout.shape, on_gpu)
         if on_gpu and placement.offload_engines:
             # A weight update sends only the adapter, so it would not bring the model back.
@@ -216,7 +218,7 @@ def _server_module(settings: Settings, version: str, placement: Placement, is_pa
     if not placement.devices:
         return processes.CPU_ENGINE
     if not settings.engine.fast_engine:
-        needs_patches = is_patched or placement.shares_gpu
+        needs_patches = is_patched or placement.shares_gpu or settings.uses_fsdp
         return PATCHED_SERVER_MODULE if needs_patches else processes.SGLANG_SERVER
     if not is_release(version, *HOOKED_RELEASES):
         raise UsageError(

@@ -71,7 +71,7 @@ def training_facts(shape: ModelShape, flags: Flags, env: Mapping[str, str]) -> F
     values["attention_backend"] = values.get("attention_backend") or "auto"
 
     facts = server_facts(shape, ServerFlags.of_job(settings), env) | _prefixed("flag", values)
-    if settings.lora.lora_rank:
+    if settings.sends_adapter:
         facts["engine.lora"] = True
     trainer_gpus, _ = gpu_counts(settings)
     facts["layers"] = settings.layers.transformer_impl

@@ -9,6 +9,7 @@ from rocm_rl.config.flags import Flags
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.blocks import ModelBlocks
+from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.shape import ModelShape
 from rocm_rl.plan.attention_kernels import OWN_ATTENTION, possible_backends
 from rocm_rl.plan.model import Run
@@ -52,6 +53,8 @@ class Trial(BaseModel, frozen=True):
 def trials_of(run: Run) -> list[Trial]:
     """Return a trial for each choice that the flags leave open. A run on a CPU has none."""
     if not (run.placement.devices and run.placement.trainer):
+        return []
+    if run.shape.family not in FAMILIES:  # a trial runs one of Megatron's layers
         return []
     settings = run.settings
     sizes = _sizes(run)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.blocks import blocks_of
+from rocm_rl.models.fp8 import without_quantization
 from rocm_rl.models.lora.targets import adapter_parameters
 from rocm_rl.models.parameters import fp8_bytes, stored_bytes
-from rocm_rl.models.shape import Config, ModelShape, shape_of
+from rocm_rl.models.shape import Config, ModelShape, is_mxfp4, shape_of
 from rocm_rl.plan.draft_lengths import adaptive_lengths
+from rocm_rl.plan.fsdp_memory import fsdp_memory
 from rocm_rl.plan.model import Memory, Placement
 from rocm_rl.plan.trainer_memory import BYTES, longest_sample, trainer_memory
 from rocm_rl.rocm.host import GIB, Host
@@ -244,7 +246,9 @@ def job_memory(
     """
     shape = shape_of(config)
     trainer = {}
-    if placement.trainer:
+    if placement.trainer and settings.uses_fsdp:
+        trainer = fsdp_memory(settings, shape, len(placement.trainer))
+    elif placement.trainer:
         trainer = trainer_memory(settings, shape, len(placement.trainer), whole_logits=not native)
     if not host.gpu:
         return Memory(capacity=None, trainer=trainer, peak=sum(trainer.values()), fits=True)
@@ -258,7 +262,9 @@ def job_memory(
         training_peak += RUNTIME_BYTES  # that of the offloaded engine
 
     adapter_bytes = 0
-    if settings.lora.lora_rank:
+    if native and placement.trainer and is_mxfp4(config):
+        config = without_quantization(config)
+    if settings.sends_adapter:
         adapter_bytes = BYTES["bf16"] * sum(adapter_parameters(shape, settings.lora))
     responses = max(MIN_REQUESTS, settings.started_samples)
     requests = min(settings.engine.sglang_server_concurrency, responses)

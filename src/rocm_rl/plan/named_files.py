@@ -45,7 +45,8 @@ def _check_eval_config(file: str, is_sft: bool) -> None:
 
 def _adapter_flags(folder: Path, given_flags: Flags, shape: ModelShape) -> Flags:
     """Return the LoRA flags of a stored adapter. Refuse given flags that contradict it."""
-    stored = peft.flags_of(folder, shape)
+    uses_fsdp = given_flags.get("train_backend") == "fsdp"
+    stored = peft.flags_for_fsdp(folder) if uses_fsdp else peft.flags_of(folder, shape)
     for name in ("lora_rank", "lora_alpha"):
         if name in given_flags and given_flags[name] != stored[name]:
             raise UsageError(
@@ -57,6 +58,8 @@ def _adapter_flags(folder: Path, given_flags: Flags, shape: ModelShape) -> Flags
     for name in ("target_modules", "exclude_modules"):
         if name in given_flags:
             flags[name] = given_flags[name]
+    if uses_fsdp:  # only the trainer knows which modules the flags name
+        return flags | {"lora_adapter_path": str(folder)}
     if adapted_projections(shape, LoraSettings(**flags)) != adapted_projections(
         shape, LoraSettings(**stored)
     ):

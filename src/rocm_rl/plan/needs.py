@@ -11,6 +11,7 @@ from rocm_rl.config.settings import Settings
 from rocm_rl.models.lora.targets import adapter_parameters
 from rocm_rl.models.parameters import stored_bytes, text_parameters
 from rocm_rl.models.shape import Config, ModelShape, is_hub_id
+from rocm_rl.plan.fsdp_memory import fsdp_host_bytes, most_adapter_parameters, shard_ranks
 from rocm_rl.plan.model import Memory, Needs, Placement, Plan, PlanBase, Run
 from rocm_rl.plan.saving import most_checkpoints, scheduled_saves
 from rocm_rl.plan.trainer_memory import BYTES, optimizer_bytes
@@ -64,7 +65,9 @@ def _model_parameters(run: PlacedJob) -> int:
 
 def _trained_parameters(run: PlacedJob) -> int:
     shape = run.shape
-    if run.settings.lora.lora_rank:
+    if run.settings.lora.lora_rank and run.settings.uses_fsdp:
+        actors = critics = most_adapter_parameters(run.settings, shape)
+    elif run.settings.lora.lora_rank:
         actors = critics = sum(adapter_parameters(shape, run.settings.lora))
     else:
         actors = _model_parameters(run)
@@ -145,6 +148,9 @@ def _checkpoint_staging_bytes(run: PlacedJob) -> int:
     """Return one node's part of a checkpoint. The ranks of one replica copy it all to the host."""
     parallel = run.settings.parallel
     writers = max(parallel.model_ranks, parallel.expert_ranks)
+    if run.settings.uses_fsdp:  # every rank copies its shard
+        writers = shard_ranks(run.settings, len(run.placement.trainer))
+        return checkpoint_bytes(run) * _trainer_ranks_on_node(run) // writers
     writers_on_node = min(_trainer_ranks_on_node(run), writers)
     return checkpoint_bytes(run) * writers_on_node // writers
 
@@ -154,7 +160,7 @@ def _engine_host_bytes(run: PlacedJob, node: int) -> int:
     placement = run.placement
     rank_bytes = GPU_RANK_BYTES if placement.devices else CPU_RANK_BYTES
     # No weight update restores a LoRA job's base model, so offloaded engines keep it on the host.
-    keeps_base_model = placement.offload_engines and run.settings.lora.lora_rank
+    keeps_base_model = placement.offload_engines and run.settings.sends_adapter
     weights = 0
     if keeps_base_model or not placement.devices:
         weights = _model_parameters(run) * BYTES[run.settings.model.dtype]
@@ -178,6 +184,8 @@ def _trainer_host_bytes(run: PlacedJob) -> int:
         per_rank = sum(size for part, size in run.memory.trainer.items() if part != "margin")
         total = ranks * (CPU_RANK_BYTES + per_rank)
 
+    if settings.uses_fsdp:
+        total += fsdp_host_bytes(settings, run.shape, on_gpu=bool(run.placement.devices))
     optimizer = settings.optimizer
     if optimizer.optimizer_cpu_offload and not optimizer.stream_optimizer_state_to_disk:
         total += _optimizer_bytes_on_node(run)

@@ -80,6 +80,9 @@ def _lora_notes(run: Run) -> Iterator[str]:
     settings = run.settings
     if not settings.lora.lora_rank:
         return
+    if settings.uses_fsdp:
+        yield "Under FSDP, a weight update sends the weights with the adapters merged into them."
+        return
     trained = sum(adapter_parameters(run.shape, settings.lora))
     share = trained / text_parameters(run.shape)
     note = f"LoRA trains {format_parameters(trained)} parameters, {share:.2%} of the model."

@@ -20,7 +20,7 @@ def _can_freeze(settings: Settings, evaluation: LayoutEvaluation) -> bool:
     """Say whether `in_place` pausing can run in this job, and would save prefills."""
     if settings.engine.engine != "sglang" or evaluation.placement.offload_engines:
         return False
-    if settings.lora.lora_rank or settings.loop.mask_offpolicy_in_partial_rollout:
+    if settings.sends_adapter or settings.loop.mask_offpolicy_in_partial_rollout:
         return False
     # SGLang's watchdog would end an engine that stays frozen for longer than the user's timeout.
     if "watchdog_timeout" in settings.engine.passthrough:

@@ -16,7 +16,13 @@ from rocm_rl.config.settings import LoraSettings, Settings
 from rocm_rl.config.settings.engine import has_fp8_rollouts
 from rocm_rl.models.lora.targets import patterns
 from rocm_rl.models.miniature.episodes import for_episodes
-from rocm_rl.models.miniature.shrink import VOCAB, miniature_folder, shrink_config, teacher_of
+from rocm_rl.models.miniature.shrink import (
+    VOCAB,
+    miniature_folder,
+    shrink_config,
+    teacher_of,
+    with_code_of,
+)
 from rocm_rl.models.miniature.task import EVAL_FILE, TRAIN_FILE
 from rocm_rl.models.parameters import stored_parameters
 from rocm_rl.models.shape import Config, shape_of
@@ -36,7 +42,7 @@ RESPONSE_LEN = 160
 TOKENS_BEFORE_END_OF_THINKING = 4
 MAX_STEPS_PER_ROLLOUT = 2
 MICRO_BATCH_TOKENS = 128
-LAYER_NUMBER = re.compile(r"(?<=layers\.)[^.]+")
+LAYER_NUMBER = re.compile(r"(?<=layers\.)[^.]+|(?<=\bh\.)\d+")
 MANIFEST_PATTERNS = ("manifest.json", "iter_*/manifest.json", "checkpoints/iter_*/manifest.json")
 # The miniature has these in its config.
 ROPE_FLAGS = ("rotary_scaling_factor", "rope_type", "original_max_position_embeddings")
@@ -112,6 +118,7 @@ def _miniature_config(settings: Settings, config: Config) -> Config:
         parallel.expert_model_parallel_size,
         engine_tp,
     )
+    miniature = with_code_of(settings.model.hf_checkpoint, miniature)
     if settings.multi_turn:
         schemas = [tool.schema for tool in load_tools(settings.episodes)]
         if not schemas and settings.episodes.on_openenv:

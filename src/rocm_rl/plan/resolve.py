@@ -16,7 +16,7 @@ from rocm_rl.plan.attention_kernels import check_named_attention
 from rocm_rl.plan.corrections import with_default_corrections
 from rocm_rl.plan.facts import training_facts
 from rocm_rl.plan.fp8_rollouts import with_fp8_flags
-from rocm_rl.plan.fsdp import with_fsdp_flags
+from rocm_rl.plan.fsdp import fsdp_model_problems, with_backend, with_fsdp_flags
 from rocm_rl.plan.layout import MEMORY_FRACTION, Layout
 from rocm_rl.plan.model_flags import model_flag_problems
 from rocm_rl.plan.placement import require_gpus
@@ -90,7 +90,11 @@ def resolve_job(
     model = to_settings(given_flags).model
     config = with_rope_flags(read_config(model.hf_checkpoint), model)
     shape = shape_of(config)
-    problems.add(family_problems(shape))
+    given_flags, backend_notes = with_backend(given_flags, shape)
+    if given_flags.get("train_backend") == "fsdp":
+        problems.add(fsdp_model_problems(to_settings(given_flags), config))
+    else:
+        problems.add(family_problems(shape))
     problems.add(model_flag_problems(given_flags, shape))
     given_flags = defaults.with_implied_flags(given_flags, shape)
     given = to_settings(given_flags)
@@ -167,7 +171,8 @@ def resolve_job(
         workarounds=workarounds,
         faults=workarounds.faults + tp_faults,
         converted_copies=copies,
-        notes=dispatcher_notes
+        notes=backend_notes
+        + dispatcher_notes
         + fp8_notes
         + correction_notes
         + converted.notes_on_copies(copies)

@@ -14,7 +14,7 @@ from rocm_rl.models.lora.targets import adapted_projections
 from rocm_rl.models.shape import ModelShape
 from rocm_rl.plan.early_training import early_training_problems
 from rocm_rl.plan.fp8_rollouts import fp8_problems
-from rocm_rl.plan.fsdp import fsdp_split_problems
+from rocm_rl.plan.fsdp import fsdp_problems
 from rocm_rl.plan.named_files import teacher_shape
 from rocm_rl.plan.parallel_rules import (
     batch_problems,
@@ -38,7 +38,7 @@ def job_problems(settings: Settings, shape: ModelShape) -> list[str]:
     problems.add(_teacher_problems(settings, shape))
     problems.add(megatron_split_problems(settings, shape))
     problems.add(trainer_split_problems(settings, shape))
-    problems.add(fsdp_split_problems(settings))
+    problems.add(fsdp_problems(settings, shape))
     problems.add(batch_problems(settings))
     return problems.messages
 
@@ -47,17 +47,20 @@ def layout_problems(settings: Settings, shape: ModelShape) -> Iterator[str]:
     """Yield those of `job_problems` that another layout of the trainer could solve."""
     yield from megatron_split_problems(settings, shape)
     yield from trainer_split_problems(settings, shape)
-    yield from fsdp_split_problems(settings)
+    yield from fsdp_problems(settings, shape)
     yield from batch_problems(settings)
     yield from _lora_problems(settings, shape)
     yield from _teacher_problems(settings, shape)
 
 
 def family_problems(shape: ModelShape) -> Iterator[str]:
-    """Yield what keeps the trainer from running this model at all."""
+    """Yield what keeps Megatron from running this model at all."""
     is_known = shape.family in FAMILIES
     if not is_known:
-        yield f"Cannot train model_type {shape.family}. Known: {', '.join(FAMILIES)}."
+        yield (
+            f"Megatron cannot train model_type {shape.family}. Known: {', '.join(FAMILIES)}. "
+            "--train-backend fsdp trains any model that transformers has."
+        )
 
     unsupported = [key for key in shape.unsupported if not key.startswith("quantization_config")]
     if len(unsupported) < len(shape.unsupported) and not shape.fp8:
@@ -73,6 +76,8 @@ def family_problems(shape: ModelShape) -> Iterator[str]:
                 " If it was added for long contexts, by config.json or --rotary-scaling-factor, "
                 "remove it while you train."
             )
+        else:
+            problem += " --train-backend fsdp runs transformers' own model instead."
         yield problem
 
 
@@ -102,7 +107,7 @@ def _model_problems(settings: Settings, shape: ModelShape) -> Iterator[str]:
         yield "--use-routing-replay needs a model with experts."
 
     # Of SGLang's models with experts, only Qwen3.5's reads tie_word_embeddings.
-    sglang_ignores_tying = shape.experts and not shape.delta_net
+    sglang_ignores_tying = shape.traits.moe and not shape.delta_net
     if shape.tied and sglang_ignores_tying and on_sglang and settings.has_engines:
         yield (
             f"SGLang cannot run a {shape.family} model with tie_word_embeddings. "
@@ -121,7 +126,7 @@ def _model_problems(settings: Settings, shape: ModelShape) -> Iterator[str]:
 
 
 def _lora_problems(settings: Settings, shape: ModelShape) -> Iterator[str]:
-    if not settings.lora.lora_rank:
+    if not settings.lora.lora_rank or settings.uses_fsdp:
         return
     adapted_layers = {module.layer for module in adapted_projections(shape, settings.lora)}
     chunks = [chunk for stage in virtual_stages(settings, shape) for chunk in stage]
@@ -143,9 +148,11 @@ def _teacher_layout_problems(
     settings: Settings, teacher: ModelShape, student: ModelShape
 ) -> Iterator[str]:
     """Yield what keeps a teacher from running in the trainer, with the student's layout."""
-    yield from family_problems(teacher)
     if teacher.vocab < student.vocab:
         yield f"It has {teacher.vocab} tokens, and the student has {student.vocab}."
+    if settings.uses_fsdp:
+        return
+    yield from family_problems(teacher)
     tp = settings.parallel.tensor_model_parallel_size
     if any(size % tp for size in (teacher.heads, teacher.kv_heads, teacher.ffn, teacher.vocab)):
         yield f"TP {tp} does not divide its heads, MLP width or vocabulary."

@@ -1,11 +1,12 @@
 """The flags of the self-test, which runs a miniature on the job's own layout and kernels."""
 
-from rocm_rl.config.flags import Flags, to_settings
+from rocm_rl.config.flags import Flags, to_settings, without
 from rocm_rl.config.settings import (
     CheckpointSettings,
     DebuggingSettings,
     EpisodeSettings,
     EvaluationSettings,
+    LoraSettings,
     PluginSettings,
     RewardSettings,
     TrackingSettings,
@@ -57,6 +58,8 @@ def self_test_flags(job_flags: Flags) -> Flags:
     """Return the self-test's flags. They still name the real model, and are shrunk afterwards."""
     flags = {name: value for name, value in job_flags.items() if not _is_dropped(name)}
     flags |= SELF_TEST_FLAGS
+    if flags.get("train_backend") == "fsdp":  # the adapters are PEFT's, so it tests the whole model
+        flags = without(flags, LoraSettings.model_fields)
     # The user's correction may read the plug-in flags, which have just been dropped.
     if to_settings(flags).algorithm.correction == "own":
         del flags["custom_tis_function_path"]

@@ -181,6 +181,8 @@ def check_weights(
         )
 
     tensors = _read_tensors(weights, shape)
+    if settings.uses_fsdp:  # transformers decides what a folder must hold, as the trainer loads it
+        return
     if tensors:
         _check_tensors(weights, shape, tensors, with_mtp=settings.algorithm.enable_mtp_training)
         if settings.has_engines and settings.engine.engine == "sglang":

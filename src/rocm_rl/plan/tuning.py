@@ -150,7 +150,7 @@ def _weight_update_flags(layout: Layout) -> Flags:
     if not layout.host.gpu:
         return {}
     memory = evaluate(layout).memory
-    sends_whole_model = memory.trainer and memory.engine and not layout.settings.lora.lora_rank
+    sends_whole_model = memory.trainer and memory.engine and not layout.settings.sends_adapter
     if "update_weight_buffer_size" in layout.flags or not sends_whole_model:
         return {}
     spare_bytes = (memory.capacity or 0) - memory.peak

@@ -13,7 +13,9 @@ import torch
 import torch.distributed as dist
 
 from rocm_rl.config import flags as flag_io
+from rocm_rl.models.shape import read_config, shape_of
 from rocm_rl.plan.fsdp import with_fsdp_flags
+from rocm_rl.plan.named_files import with_named_files
 from rocm_rl.rollout.sample import mean_weights
 from rocm_rl.trainer.batching import schedule_samples
 from rocm_rl.trainer.record import records_of
@@ -32,7 +34,9 @@ def run_cases(folder, ranks, cases):
 
 def settings_of(model, flags=""):
     argv = shlex.split(f"--hf-checkpoint {model} {jobs.JOB} {FLAGS} {flags}")
-    return flag_io.to_settings(with_fsdp_flags(flag_io.parse(argv) | {"train_backend": "fsdp"}))
+    given = flag_io.parse([*argv, "--train-backend", "fsdp"])
+    implied = with_named_files(given, shape_of(read_config(str(model))))
+    return flag_io.to_settings(with_fsdp_flags(implied))
 
 
 def samples_of(step):
@@ -70,11 +74,27 @@ def weights_of(trainer, **options):
     return {name: tensor.cpu().clone() for bucket in buckets for name, tensor in bucket}
 
 
+def _force_packing(trainer):
+    trainer.actor.packs = True
+
+
+def _force_chunked_head(trainer):
+    from rocm_rl.trainer.fsdp.head import ChunkedHead
+
+    trainer.actor.head = ChunkedHead(trainer.actor.hf, trainer.actor.chunk_logits)
+
+
+def _compile(trainer):
+    from rocm_rl.trainer.fsdp.trials import run_trials
+
+    trainer.notes += run_trials(trainer.actor, compiles=True)
+
+
 def one_pass(model, flags="", prepare=None):
     """Return the log-probs and gradients of one batch, and the trials' notes."""
     trainer = build(model, flags)
     if prepare:
-        globals()[prepare](trainer)
+        globals()[f"_{prepare}"](trainer)
     samples = samples_of(0)
     return {
         "log_probs": log_probs_of(trainer, samples),
@@ -86,8 +106,6 @@ def one_pass(model, flags="", prepare=None):
 
 def train(model, flags="", steps=range(3), load=None, save=None, early=False):
     """Train, and return each step's metrics and the final state."""
-    from rocm_rl.models.shape import read_config
-
     trainer = build(model, flags)
     if load:
         trainer.checkpointer.load(load)
@@ -118,6 +136,46 @@ def train(model, flags="", steps=range(3), load=None, save=None, early=False):
         "log_probs": log_probs_of(trainer, samples_of(0)),
         "hashes": trainer.checkpointer.hashes(),
     }
+
+
+def with_adapter(model, adapter, flags=""):
+    """Start from a PEFT folder. Return log-probs with and without it, and the merged weights."""
+    trainer = build(model, f"--lora-adapter-path {adapter} --use-kl-loss {flags}")
+    return {
+        "actor": log_probs_of(trainer, samples_of(0)),
+        "reference": log_probs_of(trainer, samples_of(0), "reference"),
+        "weights": weights_of(trainer),
+    }
+
+
+def critic_checks(model, folder):
+    """Run the self-test's checks of the critic, and then step, save and resume it."""
+    from rocm_rl.qualify.self_test import critic
+    from rocm_rl.run.checks.record import CheckRecord
+    from rocm_rl.trainer.weights.shards import all_gather_dicts
+
+    trainer = build(model, "--advantage-estimator ppo")
+    samples = critic.fixed_batch(model, trainer.settings, dist.get_world_size())
+    batches, indices = own_batches(trainer, samples)
+    values = all_gather_dicts(dict(zip(indices, trainer.critic.values(batches), strict=True)))
+    values = [values[index] for index in range(len(samples))]
+    measured = trainer.critic.gradients(batches)
+    record = CheckRecord()
+    if measured:
+        critic.judge(record, values, measured, model, samples, trainer.settings)
+
+    losses = [trainer.critic.step(batches)["critic/value_loss"] for _ in range(2)]
+    source = {"config": read_config(str(model)), "source": str(model)}
+    trainer.checkpointer.save(folder, MANIFEST | source)
+    resumed = build(model, "--advantage-estimator ppo")
+    resumed.checkpointer.load(folder / "iter_0000000")
+    hashes = [each.checkpointer.hashes() for each in (trainer, resumed)]
+    return {"checks": record.checks, "losses": losses, "hashes": hashes}
+
+
+def taught(model, teacher):
+    trainer = build(model, teacher=teacher)
+    return log_probs_of(trainer, samples_of(0), "teacher")
 
 
 def main(folder, rank):

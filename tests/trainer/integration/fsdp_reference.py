@@ -39,12 +39,12 @@ def as_saved(model, scratch):
     }
 
 
-def gradients(folder, scratch):
+def gradients(folder, scratch, **options):
     """Return the first batch's log-probs, and its gradients under the weights' saved names."""
-    model = load(folder)
+    model = load(folder, **options)
     all_log_probs = backward(model)
     for parameter in model.parameters():
-        parameter.data = parameter.grad
+        parameter.data = parameter.grad if parameter.grad is not None else parameter * 0
     return all_log_probs, as_saved(model, scratch)
 
 

@@ -35,6 +35,9 @@ MEGATRON_TUNING = (
     "moe_grouped_gemm",
     "moe_permute_fusion",
     "share_prompts",
+    "lora_type",
+    "experts_shared_outer_loras",
+    "check_lora_weight_equal",
     "rematerialize_param_from_master_weight",
 )
 
@@ -44,7 +47,8 @@ class FsdpSettings(Section):
 
     train_backend: Literal["megatron", "fsdp"] = flag(
         "megatron",
-        "train on Megatron-Core, or run transformers' own model under FSDP2",
+        "train on Megatron-Core, or run transformers' own model under FSDP2 "
+        "(default: megatron, if it has a family for the model)",
     )
     attn_implementation: Literal["flash_attention_2", "triton", "sdpa", "eager"] | None = flag(
         None,
@@ -77,8 +81,6 @@ class FsdpSettings(Section):
                 f"FSDP does not support {', '.join(map(option, needs_megatron))}. "
                 "That needs --train-backend megatron, and a model of one of its families."
             )
-        if job.lora.lora_rank:
-            yield "FSDP does not support LoRA. That needs --train-backend megatron."
 
     def components(self, job: "Settings") -> Iterator[Component]:
         yield Component(

@@ -88,6 +88,11 @@ class Settings(FrozenModel):
         return self.fsdp.train_backend == "fsdp"
 
     @property
+    def sends_adapter(self) -> bool:
+        """Say whether the engines apply a LoRA adapter. FSDP merges it into what it sends."""
+        return self.lora.lora_rank > 0 and not self.uses_fsdp
+
+    @property
     def has_engines(self) -> bool:
         if self.debugging.debug_train_only or self.debugging.load_debug_rollout_data:
             return False

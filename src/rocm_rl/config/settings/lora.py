@@ -58,7 +58,7 @@ class LoraSettings(Section):
             return
         if job.algorithm.enable_mtp_training:
             yield "LoRA freezes the MTP layer. Drop --enable-mtp-training."
-        if job.loop.freezes_requests:
+        if job.loop.freezes_requests and job.sends_adapter:
             yield (
                 "An adapter cannot be replaced under running requests. "
                 "Drop --pause-generation-mode in_place."

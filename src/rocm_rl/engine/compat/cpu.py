@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from rocm_rl.cluster.compat import import_hooks
-from rocm_rl.engine.compat import cpu_fp8_cache, launch
+from rocm_rl.engine.compat import cpu_attention, cpu_fp8_cache, launch
 from rocm_rl.models.shape import read_config
 from rocm_rl.rocm.detect import cpu_engine_packages
 
@@ -124,6 +124,7 @@ def _fork_workers() -> None:
 
 def main() -> None:
     launch.install()
+    cpu_attention.install()
     after_import = import_hooks.after_import
     after_import("sglang.srt.utils.weight_checker", _skip_cuda_sync_in_checksums)
     after_import("sglang.srt.layers.rotary_embedding.factory", _allow_unscaled_rope_in_mla)

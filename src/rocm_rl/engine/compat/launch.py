@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from rocm_rl.cluster.compat import import_hooks
-from rocm_rl.engine.compat import api_key, queued_aborts, text_names
+from rocm_rl.engine.compat import api_key, mxfp4_loading, queued_aborts, text_names
 from rocm_rl.rocm import sglang_patches, shared_gpu
 from rocm_rl.rocm.sglang_versions import FP8_VARIABLE, IMPORT_VARIABLE, PATCHES_VARIABLE
 
@@ -62,6 +62,7 @@ def install() -> None:
     api_key.install()
     text_names.install()
     queued_aborts.install()
+    mxfp4_loading.install()
 
     patch_names = os.environ.get(PATCHES_VARIABLE, "").split(",")
     _install_source_patches([name for name in patch_names if name])

@@ -78,6 +78,11 @@ def _target_modules(shape: ModelShape, selected: set[LayerPart]) -> list[str]:
 def adapter_config(shape: ModelShape, lora: LoraSettings, base: str) -> dict[str, Any]:
     """Return the content of `adapter_config.json`. `base` names the base model."""
     selected = set(layer_parts(adapted_projections(shape, lora)))
+    return config_for_modules(_target_modules(shape, selected), lora, base)
+
+
+def config_for_modules(modules: list[str], lora: LoraSettings, base: str) -> dict[str, Any]:
+    """Return the same for an adapter of these `target_modules`."""
     alpha = lora.lora_alpha
     return {
         "peft_type": "LORA",
@@ -86,7 +91,7 @@ def adapter_config(shape: ModelShape, lora: LoraSettings, base: str) -> dict[str
         "r": lora.lora_rank,
         "lora_alpha": int(alpha) if float(alpha).is_integer() else alpha,
         "lora_dropout": lora.lora_dropout,
-        "target_modules": _target_modules(shape, selected),
+        "target_modules": modules,
         "bias": "none",
     }
 
@@ -98,6 +103,11 @@ def module_of(name: str, shape: ModelShape) -> str:
     """
     from_layers_on = re.sub(r"^.*?(?=layers\.\d)|\.lora_[AB]\.weight$", "", name)
     return shape.trunk + from_layers_on
+
+
+def short_name(name: str) -> str:
+    """Return a name from its list of layers on. The start depends on the class that was adapted."""
+    return re.sub(r"^.*?\.(?=\w+\.\d+\.)", "", name, count=1)
 
 
 def base_fingerprint_of(folder: Path) -> str | None:
@@ -143,8 +153,8 @@ def _stored_modules(tensor_names: list[str], shape: ModelShape) -> set[str]:
     return modules
 
 
-def flags_of(folder: Path, shape: ModelShape) -> dict[str, Any]:
-    """Return the flags that describe a stored adapter, or refuse one that cannot be used."""
+def _read_adapter(folder: Path) -> tuple[int, float, list[str]]:
+    """Return a stored adapter's rank, its alpha and the names of its tensors."""
     try:
         config = json.loads((folder / CONFIG).read_text(encoding="utf-8-sig"))
         tensor_names = safe_open(folder / WEIGHTS, "numpy").keys()
@@ -155,7 +165,21 @@ def flags_of(folder: Path, shape: ModelShape) -> dict[str, Any]:
             f"{folder} is not a PEFT folder with {CONFIG} and {WEIGHTS}: {error!r}"
         ) from None
     _require_plain_lora(folder, config)
+    if config.get("use_rslora"):
+        alpha *= math.sqrt(rank)
+    return rank, alpha, tensor_names
 
+
+def flags_for_fsdp(folder: Path) -> dict[str, Any]:
+    """Return the flags that describe a stored adapter of any model."""
+    rank, alpha, tensor_names = _read_adapter(folder)
+    modules = {re.sub(r"\.lora_[AB]\.weight$", "", short_name(name)) for name in tensor_names}
+    return {"lora_rank": rank, "lora_alpha": alpha, "target_modules": sorted(modules)}
+
+
+def flags_of(folder: Path, shape: ModelShape) -> dict[str, Any]:
+    """Return the flags that describe a stored adapter, or refuse one that cannot be used."""
+    rank, alpha, tensor_names = _read_adapter(folder)
     adaptable = _adaptable_modules(shape)
     modules = _stored_modules(tensor_names, shape)
     unknown = sorted(modules - adaptable.keys())
@@ -164,8 +188,6 @@ def flags_of(folder: Path, shape: ModelShape) -> dict[str, Any]:
             f"The adapter in {folder} holds {unknown[0]}, which cannot be trained on in this "
             "model. Merge it with PEFT, and start from the merged model."
         )
-    if config.get("use_rslora"):
-        alpha *= math.sqrt(rank)
     selected = {adaptable[module] for module in modules}
     return {
         "lora_rank": rank,

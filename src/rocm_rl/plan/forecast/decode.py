@@ -117,7 +117,7 @@ def _step_times(
     tp = Group.strided(server.tp, stride=1, node_gpus=job.placement.per_node)
 
     layer_latency = efficiency.layer_latency + COLLECTIVES_PER_LAYER * hardware.latency(tp)
-    if job.settings.lora.lora_rank:
+    if job.settings.sends_adapter:
         layer_latency += efficiency.lora_layer_latency
 
     dtype_bytes = BYTES[job.settings.model.dtype]

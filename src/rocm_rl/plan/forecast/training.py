@@ -4,6 +4,7 @@ import math
 
 from rocm_rl.plan.forecast.hardware import Group, Hardware
 from rocm_rl.plan.forecast.job import Job
+from rocm_rl.plan.fsdp_memory import is_compiled, shard_ranks
 from rocm_rl.plan.placement import data_parallel_size, pipeline_stages
 from rocm_rl.plan.trainer_memory import BYTES, optimizer_bytes
 
@@ -18,6 +19,8 @@ ROUTING_COPIES = 6  # reads and writes of a routed token, to sort it by expert a
 EXPERT_PADDING_ROWS = 64  # an expert's last tile of 128 rows is half empty on average
 WEIGHT_GRADIENT_BYTES = 8  # a micro-batch reads and writes each weight's fp32 gradient
 EXPERT_IMBALANCE = 0.1  # the busiest rank's extra tokens for each doubling of EP, assumed
+UNCOMPILED_SLOWDOWN = 1.3  # of transformers' layers, whose small kernels are not fused. Assumed
+FSDP_COPIES = 3  # reads and writes of each byte that FSDP gathers or reduces
 
 
 class TrainerTimes:
@@ -161,6 +164,23 @@ class TrainerTimes:
         collectives = attention + expert_share * experts + (1 - expert_share) * dense_mlp
         return collectives * self.hardware.efficiency.collective_stall
 
+    def _under_fsdp(self, layer_seconds: float, bytes_per_parameter: int) -> float:
+        """Return a layer's seconds with FSDP's gathers and reductions, which overlap with them."""
+        if not self.settings.uses_fsdp:
+            return layer_seconds
+        job, hardware = self.job, self.hardware
+        if not is_compiled(self.settings, job.shape):
+            layer_seconds *= UNCOMPILED_SLOWDOWN
+        moved_bytes = job.work.parameters / job.shape.layers * bytes_per_parameter
+        ranks = shard_ranks(self.settings, len(job.placement.trainer))
+        exchange = hardware.all_gather(
+            moved_bytes, Group.strided(ranks, 1, job.trainer_gpus_per_node)
+        )
+        if self.settings.fsdp.fsdp_cpu_offload:
+            exchange += moved_bytes / ranks / hardware.host_rate
+        copies = FSDP_COPIES * moved_bytes / hardware.memory_rate
+        return max(layer_seconds, exchange) + copies
+
     def _head(self) -> float:
         if not self.with_head:
             return 0
@@ -213,6 +233,7 @@ class TrainerTimes:
         """Return the seconds of a pass that only computes log-probs."""
         on_gpu = self._layer_matmuls() + self._layer_attention() + self._layer_collectives()
         on_gpu += self._layer_stalls()
+        on_gpu = self._under_fsdp(on_gpu, self.dtype_bytes)
         launch = self.hardware.efficiency.layer_launch / 3
         return self._rollout(max(on_gpu, launch), self._head())
 
@@ -228,6 +249,8 @@ class TrainerTimes:
             + (3 + recomputed) * self._layer_stalls()
             + self._expert_gradients()
         )
+        reduced_bytes = 0 if self.is_lora else BYTES["fp32"]
+        on_gpu = self._under_fsdp(on_gpu, 2 * self.dtype_bytes + reduced_bytes)
         launch = self.hardware.efficiency.layer_launch * (1 + recomputed / 3)
         return self._rollout(max(on_gpu, launch), linear_passes * self._head())
 
@@ -245,10 +268,12 @@ class TrainerTimes:
         moved_bytes = self.dtype_bytes + (4 if has_fp32_gradients else self.dtype_bytes)
         seconds = hardware.all_gather(dense * moved_bytes, self.replicas)
         seconds += hardware.all_gather(experts * moved_bytes, self.expert_replicas)
+        if settings.uses_fsdp:  # its passes have done both
+            seconds = 0
 
         shard = work.parameters / len(self.job.placement.trainer)
         seconds += shard * ADAM_BYTES / hardware.memory_rate
-        if settings.optimizer.state_on_host:
+        if settings.optimizer.state_on_host or settings.fsdp.fsdp_cpu_offload:
             on_disk = settings.optimizer.stream_optimizer_state_to_disk
             rate = DISK_RATE if on_disk else hardware.host_rate
             seconds += 2 * shard * optimizer_bytes(settings.optimizer) / rate

@@ -6,6 +6,7 @@ from rocm_rl.config.settings.engine import has_fp8_rollouts
 from rocm_rl.plan.forecast.hardware import Group, Hardware
 from rocm_rl.plan.forecast.job import Job
 from rocm_rl.plan.forecast.training import DISK_RATE
+from rocm_rl.plan.fsdp_memory import shard_ranks
 from rocm_rl.plan.trainer_memory import BYTES
 
 BUCKET_COPIES = 4  # gathered, converted, packed and received
@@ -27,7 +28,7 @@ def weight_update_seconds(job: Job, hardware: Hardware) -> float:
     settings = job.settings
     placement = job.placement
     efficiency = hardware.efficiency
-    if settings.lora.lora_rank:
+    if settings.sends_adapter:
         return ADAPTER_UPDATE_SECONDS
 
     model_bytes = job.work.parameters * BYTES[settings.model.dtype]
@@ -40,6 +41,8 @@ def weight_update_seconds(job: Job, hardware: Hardware) -> float:
     ranks = parallel.tensor_model_parallel_size * parallel.pipeline_model_parallel_size
     if job.shape.experts:
         ranks = max(ranks, parallel.expert_ranks)
+    if settings.uses_fsdp:
+        ranks = shard_ranks(settings, len(placement.trainer))
     seconds += hardware.all_gather(model_bytes, Group.strided(ranks, 1, job.trainer_gpus_per_node))
 
     sent_bytes = model_bytes
@@ -58,7 +61,7 @@ def offload_seconds(job: Job, hardware: Hardware) -> float:
     seconds = 0.0
     if job.placement.offload_engines:
         seconds += hardware.efficiency.offload_latency
-        if job.settings.lora.lora_rank:  # no weight update brings the base model back
+        if job.settings.sends_adapter:  # no weight update brings the base model back
             seconds += 2 * job.memory.engine.get("weights", 0) / hardware.host_rate
     if job.placement.offload_trainer:
         resources = job.settings.resources

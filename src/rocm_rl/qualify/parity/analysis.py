@@ -143,6 +143,8 @@ def _hypotheses(
 ) -> Iterator[Hypothesis]:
     base = shape.rope_theta
     wrong_bases = {base * 10.0**power for power in (-3, -2, -1, 1, 2)} | {1e4}
+    if not reference.has_family:  # its rotary embedding may be anywhere, or absent
+        wrong_bases.clear()
     for wrong in wrong_bases - {base}:
         yield _wrong_setting("rope base", wrong, base, partial(reference.rope_base, base))
 
@@ -253,10 +255,7 @@ def _routing(observed: Observed) -> dict[str, float] | None:
     }
 
 
-def _bf16_results(
-    observed: Observed, weights: Path, device: str, temperature: float
-) -> Bf16Results:
-    reference = ReferenceModel(weights, torch.bfloat16, device)
+def _bf16_results(observed: Observed, reference: ReferenceModel, temperature: float) -> Bf16Results:
     scores = [reference.scores(sample.tokens, temperature) for sample in observed.samples]
     return Bf16Results(scores, reference.outputs(observed.traced))
 
@@ -286,12 +285,15 @@ def analyse(
         # Tensors this small gain nothing from more threads, and lose much on a busy host.
         torch.set_num_threads(1)
     temperature = run.settings.rollout.rollout_temperature
+    load = partial(
+        ReferenceModel, device=device, trust_remote_code=run.settings.fsdp.trust_remote_code
+    )
     bf16 = None
     if run.settings.model.dtype == "bf16":
-        bf16 = _bf16_results(observed, weights, device, temperature)
+        bf16 = _bf16_results(observed, load(weights, torch.bfloat16), temperature)
     fp8_scores = _fp8_scores(run, observed, weights, device)
-    before_update = ReferenceModel(earlier, torch.float32, device) if earlier else None
-    reference = ReferenceModel(weights, torch.float32, device)
+    before_update = load(earlier, torch.float32) if earlier else None
+    reference = load(weights, torch.float32)
 
     comparison = Comparison(observed, reference, temperature, bf16, fp8_scores)
     hypotheses = list(_hypotheses(run.shape, reference, before_update))

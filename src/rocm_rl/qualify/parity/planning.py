@@ -113,7 +113,7 @@ def plan_parity(flags: Flags, host: Host) -> Plan:
     kept |= FIXED_FLAGS
     plan = make_plan(flag_io.render(kept), host)
     run = plan.runs[0]
-    if run.shape.experts and run.engine.kind == "sglang":
+    if run.shape.experts and run.engine.kind == "sglang" and not run.settings.uses_fsdp:
         kept["use_rollout_routing_replay"] = True
         plan = make_plan(flag_io.render(kept), host)
     return plan

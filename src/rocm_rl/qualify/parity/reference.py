@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from rocm_rl.engine.transformers_engine import load_plain_model
+from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.fp8 import Fp8Format
 from rocm_rl.models.fp8_tensors import dequantize, plain_quantize
+from rocm_rl.models.shape import read_config, shape_of
 
 HEAD_CHUNK = 512  # tokens whose logits are held at once
 FP8_ERROR = 0.027  # the root mean square of e4m3's relative rounding error
@@ -43,18 +45,28 @@ class TokenScores(NamedTuple):
 class ReferenceModel:
     """transformers' model. Its context managers make it compute wrongly in one known way."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, device: str) -> None:
-        self.model = load_plain_model(folder, dtype).to(device).requires_grad_(False)
-        self.trunk = getattr(self.model.model, "language_model", self.model.model)
+    def __init__(
+        self, folder: Path, dtype: torch.dtype, device: str, trust_remote_code: bool = False
+    ) -> None:
+        model = load_plain_model(folder, dtype, trust_remote_code)
+        self.model = model.to(device).requires_grad_(False)
+        self.trunk = self.model.get_decoder()
+        self.has_family = shape_of(read_config(str(folder))).family in FAMILIES
+
+    def _logit_chunks(self, ids: Tensor) -> Iterator[Tensor]:
+        if self.has_family:
+            hidden = self.trunk(ids, use_cache=False).last_hidden_state[0]
+            return map(self.model.lm_head, hidden.split(HEAD_CHUNK))
+        # Another model may scale or cap its logits.
+        return iter(self.model(input_ids=ids, use_cache=False).logits[0].split(HEAD_CHUNK))
 
     def scores(self, tokens: list[int], temperature: float) -> TokenScores:
         ids = torch.tensor(tokens, device=self.model.device)
-        hidden = self.trunk(ids[None, :-1], use_cache=False).last_hidden_state[0]
         targets = ids[1:, None]
         chunks = []
-        for start in range(0, len(targets), HEAD_CHUNK):
-            rows = slice(start, start + HEAD_CHUNK)
-            logits = self.model.lm_head(hidden[rows]).float()
+        for number, logits in enumerate(self._logit_chunks(ids[None, :-1])):
+            rows = slice(number * HEAD_CHUNK, (number + 1) * HEAD_CHUNK)
+            logits = logits.float()
             tempered = (logits / temperature).log_softmax(-1)
             untempered = logits.log_softmax(-1)
             columns = [
@@ -66,7 +78,10 @@ class ReferenceModel:
         return TokenScores(*torch.cat(chunks, -1).cpu().numpy())
 
     def _traced_modules(self) -> dict[str, torch.nn.Module]:
-        traced = {"embedding": self.trunk.embed_tokens, "final norm": self.trunk.norm}
+        traced = {"embedding": self.model.get_input_embeddings()}
+        if not self.has_family:
+            return traced
+        traced["final norm"] = self.trunk.norm
         for index, layer in enumerate(self.trunk.layers):
             modules = dict(layer.named_modules())
             for point, paths in TRACED_POINTS.items():

@@ -29,6 +29,9 @@ def write_changed_weights(source: Path, out: Path, untrained: Collection[str] = 
     """
     stored = HfFolder(source)
     rng = torch.Generator().manual_seed(0)
-    tensors = {name: _changed(name, stored[name], rng) for name in sorted(stored)}
+    tensors = dict(stored)
+    for name in sorted(stored):
+        if stored[name].is_floating_point():
+            tensors[name] = _changed(name, stored[name], rng)
     tensors |= {name: stored[name] for name in untrained}
     write_folder(out, [tensors], source)

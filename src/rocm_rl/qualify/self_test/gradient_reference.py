@@ -13,6 +13,7 @@ from rocm_rl.algorithms.choice import algorithm_of
 from rocm_rl.algorithms.objective import Objective
 from rocm_rl.config.settings import Settings
 from rocm_rl.engine.transformers_engine import load_plain_model
+from rocm_rl.models import pretrained
 from rocm_rl.models.miniature.mtp import PlainMtp, as_published
 from rocm_rl.models.shape import read_config, shape_of
 from rocm_rl.rollout.sample import Sample
@@ -39,16 +40,16 @@ class GradientReference:
         algorithm = algorithm_of(settings.algorithm, settings.plugins.custom_args)
         self.objective = Objective(algorithm)
         self.shape = shape_of(read_config(str(folder)))
-        self.model = load_plain_model(folder, dtype)
-        self.trunk = getattr(self.model.model, "language_model", self.model.model)
-        self.layers = list(self.trunk.layers)
+        self.model = load_plain_model(folder, dtype, settings.fsdp.trust_remote_code)
+        self.trunk = self.model.get_decoder()
+        self.layers = list(pretrained.layers_of(self.model))
         self.mtp = None
         if settings.algorithm.enable_mtp_training:
             self.mtp = self._load_mtp(folder, dtype)
             self.layers.append(self.mtp.block)
         self.moe_blocks = {}
         for index, layer in enumerate(self.layers):
-            if self.shape.has_experts(index):
+            if self.shape.has_experts(index) and not settings.uses_fsdp:  # it replays no routing
                 self.moe_blocks[index] = layer.mlp
 
     def _load_mtp(self, folder: Path, dtype: torch.dtype) -> PlainMtp:
@@ -59,9 +60,9 @@ class GradientReference:
             tensor.copy_(stored[name])
         return mtp
 
-    def _policy_losses(self, sample: Sample, hidden: Tensor, response: Tensor) -> Tensor:
+    def _policy_losses(self, sample: Sample, logits: Tensor, response: Tensor) -> Tensor:
         length = len(response)
-        logits = self.model.lm_head(hidden[0, -length:]).float()
+        logits = logits[0, -length:].float()
         all_log_probs = (logits / self.settings.rollout.rollout_temperature).log_softmax(-1)
         log_probs = all_log_probs.gather(1, response[:, None])[:, 0]
         columns = TrainingRecord.of(sample).columns
@@ -89,9 +90,10 @@ class GradientReference:
     def loss(self, sample: Sample) -> Tensor:
         ids = torch.tensor([sample.tokens])
         response = ids[0, -sample.response_length :]
-        hidden = self.trunk(ids[:, :-1], use_cache=False).last_hidden_state
-        losses = self._policy_losses(sample, hidden, response)
+        logits = self.model(input_ids=ids[:, :-1], use_cache=False).logits
+        losses = self._policy_losses(sample, logits, response)
         if self.mtp:
+            hidden = self.trunk(ids[:, :-1], use_cache=False).last_hidden_state
             scale = self.settings.algorithm.mtp_loss_scaling_factor
             losses = losses - scale * self._draft_log_probs(ids, hidden, response)
         return losses @ torch.as_tensor(sample.token_weights, dtype=torch.float32)
@@ -102,7 +104,7 @@ class GradientReference:
 
         If rounding chose, a few different routes would hide every other error.
         """
-        if not self.shape.experts:
+        if not self.moe_blocks:
             return
         top_k = self.shape.experts.num_experts_per_tok
         routes = np.full((len(sample.tokens) - 1, len(self.layers), top_k), -1, np.int16)
@@ -132,6 +134,13 @@ class GradientReference:
             else:
                 router.forward = partial(_forced_softmax_router, router.weight, expert_ids)
 
+    def _under_fsdp_names(self) -> dict[str, Tensor]:
+        """Return the weights as transformers publishes a new model, however it stored this one."""
+        with torch.device("meta"):
+            trusts_code = self.settings.fsdp.trust_remote_code
+            new_model = pretrained.new_model(self.model.config, torch.float32, trusts_code)
+        return pretrained.with_published_names(new_model, self.model.state_dict())
+
     def gradients(self, samples: list[Sample]) -> dict[str, Tensor]:
         """Return the batch's gradients, under the published names of the weights.
 
@@ -149,6 +158,8 @@ class GradientReference:
 
         for parameter, total in zip(parameters, totals, strict=True):
             parameter.data = total
+        if self.settings.uses_fsdp:
+            return self._under_fsdp_names()
         by_name = as_published(self.model.state_dict(), self.shape)
         if self.mtp:
             by_name |= self.mtp.published()

@@ -81,7 +81,9 @@ def _move_aside(out: Path) -> Path:
     return out.rename(out.with_name(f"{out.name}.earlier-{number}"))
 
 
-def write_export(save: Path, iteration: int, out: Path, continues: bool) -> list[str]:
+def write_export(
+    save: Path, iteration: int, out: Path, continues: bool, trust_remote_code: bool = False
+) -> list[str]:
     """Export one iteration of the folder `save` to `out`, and return notes for the user.
 
     If the job `continues` the checkpoints in `save`, its earlier export is replaced. Anything else
@@ -92,7 +94,9 @@ def write_export(save: Path, iteration: int, out: Path, continues: bool) -> list
     checkpoint = store.iterations(save)[iteration]
     manifest = store.read_manifest(checkpoint)
     with export.draft_beside(out) as draft:
-        exported = export.write_model(checkpoint, manifest, Path(manifest.source), draft)
+        exported = export.write_model(
+            checkpoint, manifest, Path(manifest.source), draft, trust_remote_code=trust_remote_code
+        )
         notes = [exported.note] if exported.note else []
         if manifest.lora:
             (draft / "adapter").mkdir()
@@ -115,7 +119,7 @@ def _export_on_first_rank(
     worker.finish_saving()
     if worker.rank != 0:
         return []
-    return write_export(save, iteration, out, continues)
+    return write_export(save, iteration, out, continues, worker.run.settings.fsdp.trust_remote_code)
 
 
 class SaveHf:

@@ -54,7 +54,7 @@ class RoleStarter:
         base_seed += 100 * self.engine_restarts
         # No update replaces a LoRA job's base model, so its engines load the trainer's. FP8 engines
         # do too, so that the first update can be compared with what they have loaded.
-        loads_trainers_weights = settings.lora.lora_rank or self.run.engine.fp8
+        loads_trainers_weights = settings.sends_adapter or self.run.engine.fp8
         model = self.sources.weights if loads_trainers_weights else self.sources.model
 
         starts = []
@@ -84,6 +84,8 @@ class RoleStarter:
 
     def _describe_trainer(self) -> str:
         settings = self.run.settings
+        if settings.uses_fsdp:
+            return f"FSDP2, transformers' model, {settings.model.dtype}"
         uses_te = settings.layers.transformer_impl == "transformer_engine"
         layers = "Transformer Engine" if uses_te else "own layers"
         return f"Megatron-Core, {layers}, {settings.model.dtype}"

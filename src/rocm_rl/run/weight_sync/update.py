@@ -56,7 +56,7 @@ class WeightUpdater:
         self.verifier = verifier
         self.resumed_from = resumed_from
         self.version: int | None = None  # of the engines' weights; None before the first update
-        self._is_lora = bool(run.settings.lora.lora_rank)
+        self._is_lora = run.settings.sends_adapter
         self._adapter_bytes = 0  # that the latest update sent
 
     def update(

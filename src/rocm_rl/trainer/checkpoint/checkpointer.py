@@ -1,9 +1,5 @@
 """Save and load the trained models' weights, optimizer state and random state, under any layout."""
 
-import re
-import shutil
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -19,14 +15,12 @@ from megatron.core.dist_checkpointing.strategies.cached_metadata_filesystem_read
 )
 from megatron.core.dist_checkpointing.strategies.checkpointable import CheckpointableShardedTensor
 from safetensors.torch import load_file, save_file
-from torch.distributed.checkpoint.api import CheckpointException
 
-from rocm_rl.cluster.compat.torch_groups import TIMEOUT
-from rocm_rl.config.errors import RunError
 from rocm_rl.config.settings import MomentType, Settings
 from rocm_rl.models.weight_files import with_default_mode
 from rocm_rl.trainer.checkpoint import store
 from rocm_rl.trainer.checkpoint.hashing import CRITIC_PREFIX, OPTIMIZER_PREFIX, hash_state
+from rocm_rl.trainer.checkpoint.writer import CheckpointWriter
 from rocm_rl.trainer.compat.megatron_save import plan_save
 from rocm_rl.trainer.model.config import DTYPES
 from rocm_rl.trainer.model_role import TrainedRole
@@ -35,7 +29,6 @@ from rocm_rl.trainer.optimizer.state_format import STATE_NAMES, convert
 from rocm_rl.trainer.weights.shards import (
     SHARDING_METADATA,
     Entry,
-    all_gather_dicts,
     all_shards,
     in_buckets,
     shards_of,
@@ -75,15 +68,6 @@ def load_critic_weights(checkpoint: Path, entries: list[Entry]) -> None:
     _read_into(all_shards(_as_critics(entries)), CachedMetadataFileSystemReader(checkpoint))
 
 
-def _cause_of(error: BaseException) -> str:
-    """Return the operating system's error from within a long message, or else the last line."""
-    message = str(error)
-    os_error = re.search(r"\[Errno \d+\][^\n]*", message)
-    if os_error:
-        return os_error[0]
-    return message.strip().rpartition("\n")[2]
-
-
 class MegatronCheckpointer:
     """Implements `protocol.Checkpointer` in Megatron's distributed format.
 
@@ -120,11 +104,7 @@ class MegatronCheckpointer:
             name: type_name for name, type_name in state_types.items() if type_name != "fp32"
         }
         self._random_state_file = f"random_{dist.get_rank()}.safetensors"
-
-        # The thread has a group of its own, so that its collectives cannot mix with a step's.
-        self._writer_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
-        self._writer = ThreadPoolExecutor(max_workers=1)
-        self._pending_write: Future[None] | None = None
+        self._writer = CheckpointWriter(settings.checkpoints)
 
     def hashes(self, moments: Moments | None = None) -> dict[str, str]:
         if moments is None:
@@ -155,39 +135,16 @@ class MegatronCheckpointer:
         archive: bool = False,
         files: dict[str, bytes] | None = None,
     ) -> None:
-        self.wait()
-        iteration = manifest_fields["iteration"]
-        self._draft = store.draft_folder(folder, iteration)
-        if dist.get_rank() == 0:
-            store.start_draft(folder, iteration)
-        dist.barrier(self._writer_group)
-
+        draft = self._writer.start_draft(folder, manifest_fields["iteration"])
         shards = self._copy_state_to_host()
         manifest = self._manifest(manifest_fields, shards)
-        self._save_random_state(self._draft)
+        self._save_random_state(draft)
         state = {shard.key: shard for shard in shards}
-        write_shards = plan_save(state, self._draft, SHARDING_METADATA)
-
-        self._pending_write = self._writer.submit(
-            self._write_and_publish, folder, manifest, write_shards, files or {}, archive
-        )
-        if not self._settings.checkpoints.async_save:
-            self.wait()
+        write_shards = plan_save(state, draft, SHARDING_METADATA)
+        self._writer.finish_draft(manifest, write_shards, files or {}, archive)
 
     def wait(self) -> None:
-        pending_write = self._pending_write
-        self._pending_write = None
-        if not pending_write:
-            return
-        try:
-            pending_write.result()
-        # CheckpointException is not an Exception, and would end the process.
-        except (OSError, CheckpointException) as error:
-            shutil.rmtree(self._draft, ignore_errors=True)
-            raise RunError(
-                f"Saving to {self._draft.parent} failed: {_cause_of(error)}. "
-                "Is the disk full? Earlier checkpoints are whole."
-            ) from None
+        self._writer.wait()
 
     def _copy_state_to_host(self) -> list[ShardedTensor]:
         """Return host copies of the shards that this rank must write."""
@@ -225,34 +182,6 @@ class MegatronCheckpointer:
         }
         with with_default_mode(draft / self._random_state_file) as path:
             save_file({name: state.clone() for name, state in states.items()}, path)
-
-    def _write_and_publish(
-        self,
-        folder: Path,
-        manifest: store.Manifest,
-        write_shards: Callable[[dist.ProcessGroup], None],
-        files: dict[str, bytes],
-        archive: bool,
-    ) -> None:
-        """Complete the draft, and make it the latest checkpoint. This runs in the writer thread."""
-        draft = store.draft_folder(folder, manifest.iteration)
-        for name, content in files.items():
-            (draft / name).write_bytes(content)
-        write_shards(self._writer_group)
-        dist.barrier(self._writer_group)
-
-        rank = dist.get_rank()
-        own_paths = sorted(draft.iterdir())[rank :: dist.get_world_size()]
-        own_checksums = {path.name: store.checksum(path) for path in own_paths}
-        checksums = all_gather_dicts(own_checksums, self._writer_group)
-        if rank == 0:
-            store.publish(
-                folder,
-                manifest.model_copy(update={"files": checksums}),
-                keep=self._settings.checkpoints.max_actor_ckpt_to_keep,
-                archive=archive,
-                retain=self._settings.checkpoints.save_retain_interval,
-            )
 
     # Loading
 

@@ -1,10 +1,11 @@
 """Refuse to load a checkpoint into a job that has another model, or other adapters."""
 
+from functools import partial
 from pathlib import Path
 
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import LoraSettings
-from rocm_rl.models.lora.targets import adapted_projections
+from rocm_rl.models.lora.targets import adapted_projections, patterns
 from rocm_rl.models.shape import ModelShape, shape_of
 from rocm_rl.trainer.checkpoint.store import read_manifest
 
@@ -35,8 +36,10 @@ def require_same_backend(checkpoint: Path, backend: str) -> None:
 
 def require_same_adapters(checkpoint: Path, lora: LoraSettings, shape: ModelShape) -> None:
     """Raise unless the checkpoint has the adapters that `lora` describes, or neither has any."""
-    saved_lora = read_manifest(checkpoint).lora
-    if _describe_adapters(saved_lora, shape) == _describe_adapters(lora, shape):
+    manifest = read_manifest(checkpoint)
+    saved_lora = manifest.lora
+    describe = partial(_describe_adapters, shape=shape, backend=manifest.backend)
+    if describe(saved_lora) == describe(lora):
         return
     if not saved_lora:
         raise UsageError(
@@ -48,10 +51,13 @@ def require_same_adapters(checkpoint: Path, lora: LoraSettings, shape: ModelShap
     )
 
 
-def _describe_adapters(lora: LoraSettings | None, shape: ModelShape) -> object:
+def _describe_adapters(lora: LoraSettings | None, shape: ModelShape, backend: str) -> object:
     """Return a value that is equal for two settings if they give the same adapters."""
     if not lora or not lora.lora_rank:
         return None
+    if backend == "fsdp":
+        modules = [set(patterns(words)) for words in (lora.target_modules, lora.exclude_modules)]
+        return lora.lora_rank, lora.scale, modules
     sizes = [
         (projection, projection.sizes(lora)) for projection in adapted_projections(shape, lora)
     ]

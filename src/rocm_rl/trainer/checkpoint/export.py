@@ -18,7 +18,7 @@ from rocm_rl.config.settings import LoraSettings
 from rocm_rl.models.fp8_tensors import FP8
 from rocm_rl.models.lora.files import write_adapter
 from rocm_rl.models.lora.merge import merge_adapter
-from rocm_rl.models.lora.peft import adapter_config
+from rocm_rl.models.lora.peft import adapter_config, config_for_modules
 from rocm_rl.models.lora.stacked import stacked
 from rocm_rl.models.shape import ModelShape, shape_of
 from rocm_rl.models.weight_files import has_separate_head
@@ -139,7 +139,10 @@ class _Cast:
     target_dtype: torch.dtype
 
     def dtype_of(self, name: str) -> torch.dtype:
-        stored_dtype = self.source_weights.as_stored(name).dtype
+        source = self.source_weights
+        stored_dtype = (
+            source.as_stored(name) if isinstance(source, HfFolder) else source[name]
+        ).dtype
         if stored_dtype in (self.source_dtype, FP8):
             return self.target_dtype
         # Some 16-bit models are published with a few fp32 tensors. Those stay in fp32.
@@ -232,10 +235,17 @@ def write_peft(
     shape = shape_of(manifest.config)
     lora = manifest.lora
     assert lora
-    adapter = stored_adapter(checkpoint, shape, lora)
-    config = adapter_config(shape, lora, base or _base_model_name(manifest))
-    if shape.traits.moe and shape.traits.moe.stacked:
-        adapter, config = stacked(adapter, config, shape, shares_a=lora.lora_type == "lora")
+    base_name = base or _base_model_name(manifest)
+    if manifest.backend == "fsdp":
+        from rocm_rl.trainer.fsdp import export as fsdp_export  # it imports transformers' models
+
+        adapter, modules = fsdp_export.stored_adapter(checkpoint)
+        config = config_for_modules(modules, lora, base_name)
+    else:
+        adapter = stored_adapter(checkpoint, shape, lora)
+        config = adapter_config(shape, lora, base_name)
+        if shape.traits.moe and shape.traits.moe.stacked:
+            adapter, config = stacked(adapter, config, shape, shares_a=lora.lora_type == "lora")
     if dtype:
         adapter = {name: tensor.to(dtype) for name, tensor in adapter.items()}
     write_adapter(out, adapter, config, manifest.fingerprints.get("base"))

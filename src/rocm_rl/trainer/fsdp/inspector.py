@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from rocm_rl.models import pretrained
 from rocm_rl.trainer.fsdp import weights
+from rocm_rl.trainer.fsdp.optimizer import FsdpOptimizer
 from rocm_rl.trainer.inspector import add_rounding_noise
 from rocm_rl.trainer.protocol import Gradients, ModuleOutputs
 from rocm_rl.trainer.record import MicroBatches, TrainingRecord
@@ -18,6 +19,25 @@ from rocm_rl.trainer.weights.hf_folder import HfFolder
 
 if TYPE_CHECKING:
     from rocm_rl.trainer.fsdp.trainer import FsdpTrainer
+
+
+def gather_gradients(optimizer: FsdpOptimizer) -> Gradients | None:
+    """Return on rank 0 the gradients that the model has, and then drop them."""
+    model = optimizer.model
+    norm = optimizer.grad_norm()
+    gathered = {
+        name: weights.gather(gradient, model.device).cpu()
+        for name, gradient in optimizer.gradients().items()
+    }
+    model.zero_grad()
+    if dist.get_rank() != 0:
+        return None
+    published = pretrained.with_published_names(model.hf, gathered)
+    by_name = {name: gradient.numpy() for name, gradient in published.items()}
+    # The norm treats all parameters alike, so one count stands for them.
+    squared_norm = sum(float(gradient.square().sum()) for gradient in gathered.values())
+    counts = {"every parameter": norm**2 / squared_norm}
+    return Gradients(by_name=by_name, norm=norm, counts=counts)
 
 
 class FsdpInspector:
@@ -55,25 +75,12 @@ class FsdpInspector:
         return changed
 
     def load_weights(self, folder: Path) -> None:
-        weights.load_weights(self.actor, folder)
+        load = weights.load_adapter if self.actor.has_adapters else weights.load_weights
+        load(self.actor, folder)
 
     def gradients(self, batches: MicroBatches) -> Gradients | None:
-        optimizer = self.trainer.optimizer
         self.trainer.backward(batches)
-        norm = optimizer.grad_norm()
-        gathered = {
-            name: weights.gather(gradient, self.actor.device).cpu()
-            for name, gradient in optimizer.gradients().items()
-        }
-        self.actor.zero_grad()
-        if dist.get_rank() != 0:
-            return None
-        published = pretrained.with_published_names(self.actor.hf, gathered)
-        by_name = {name: gradient.numpy() for name, gradient in published.items()}
-        # The norm treats all parameters alike, so one count stands for them.
-        squared_norm = sum(float(gradient.square().sum()) for gradient in gathered.values())
-        counts = {"every parameter": norm**2 / squared_norm}
-        return Gradients(by_name=by_name, norm=norm, counts=counts)
+        return gather_gradients(self.trainer.optimizer)
 
     def outputs(self, record: TrainingRecord) -> ModuleOutputs:
         """Return only the embedding's output, since the layers are transformers' own."""

@@ -23,7 +23,8 @@ from rocm_rl.config.settings import Settings
 from rocm_rl.models import pretrained
 from rocm_rl.models.shape import Config, shape_of
 from rocm_rl.plan.trainer_memory import chunk_logits
-from rocm_rl.trainer.fsdp import attention
+from rocm_rl.trainer import value_head
+from rocm_rl.trainer.fsdp import attention, lora
 from rocm_rl.trainer.fsdp.head import ChunkedHead, OwnHead
 from rocm_rl.trainer.fsdp.inputs import model_inputs
 from rocm_rl.trainer.microbatch import MicroBatch, Predictions, TokenLayout
@@ -85,12 +86,18 @@ class ShardedModel(nn.Module):
     """
 
     def __init__(
-        self, settings: Settings, folder: Path, config: Config, mesh: DeviceMesh, trained: bool
+        self, settings: Settings, folder: Path, config: Config, mesh: DeviceMesh, role: str
     ) -> None:
-        """Allocate the shards. `weights.load_weights` fills them."""
+        """Allocate the shards. `weights.load_weights` fills them.
+
+        Of the roles, the actor and the critic train.
+        """
         super().__init__()
         self.settings = settings
         self.mesh = mesh
+        self.role = role
+        self.is_trained = role in ("actor", "critic")
+        self.has_adapters = self.is_trained and settings.lora.lora_rank > 0
         self.device = torch.empty(0, device=mesh.device_type).device
         self.dtype = DTYPES[settings.model.dtype]
         self.shape = shape_of(config)
@@ -101,8 +108,9 @@ class ShardedModel(nn.Module):
         self.config = pretrained.parse_config(folder, config, trusts_code)
         with torch.device("meta"):
             self.hf = pretrained.new_model(self.config, self.dtype, trusts_code)
-        self.hf.requires_grad_(False)
-        if trained:
+            self.hf.requires_grad_(False)
+            self.add_new_parameters(self.hf)
+        if self.is_trained:
             self._choose_trained_parameters()
         self.layers: list[Any] = list(pretrained.layers_of(self.hf))
         self._shard()
@@ -113,10 +121,21 @@ class ShardedModel(nn.Module):
         self.head: ChunkedHead | OwnHead = ChunkedHead(self.hf, self.chunk_logits)
         self.wrap_layers(compiled=False)
 
+    def add_new_parameters(self, hf_model: Any) -> None:
+        """Give transformers' model what this role trains, and no folder holds."""
+        if self.has_adapters:
+            lora.add_adapters(hf_model, self.settings.lora)
+        if self.role == "critic":
+            hidden_size = hf_model.get_output_embeddings().weight.shape[1]
+            head = value_head.ValueHead(hidden_size, self.dtype, self.settings.layers.seed)
+            hf_model.add_module(value_head.NAME, head)
+
     def _choose_trained_parameters(self) -> None:
         """Train the text model, whose shards are then the master weights. Towers stay frozen."""
-        self.hf.get_decoder().requires_grad_(True)
-        self.hf.get_output_embeddings().requires_grad_(True)
+        if not self.has_adapters:
+            self.hf.get_decoder().requires_grad_(True)
+            if self.role == "actor":
+                self.hf.get_output_embeddings().requires_grad_(True)
         for parameter in self.hf.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
@@ -185,6 +204,8 @@ class ShardedModel(nn.Module):
         The results are in the order of the records. Gradients add up, already reduced.
         """
         passes, fillers = self._passes(batches)
+        if self.has_adapters:
+            lora.set_dropout(self.hf, enabled=torch.is_grad_enabled())
         layout = TokenLayout(packed=self.packs, tp=1, cp=1, cp_rank=0, device=self.device)
         results = []
         for number, records in enumerate(passes + fillers):

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rocm_rl.config.errors import StepRefused
-from rocm_rl.config.settings import OptimizerSettings
 from rocm_rl.trainer.fsdp.model import ShardedModel
 from rocm_rl.trainer.fsdp.weights import local_shard
 from rocm_rl.trainer.offload import offload_folder
@@ -21,10 +20,9 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 class FsdpOptimizer:
     """The optimizer of one model. Make it after a forward pass, which may move the shards."""
 
-    def __init__(self, model: ShardedModel, settings: OptimizerSettings, total_steps: int) -> None:
+    def __init__(self, model: ShardedModel) -> None:
         self.model = model
-        self.settings = settings
-        self.total_steps = total_steps
+        self.settings = settings = model.settings.optimizer
         self.steps = 0
         self.parameters = {
             name: weight for name, weight in model.hf.named_parameters() if weight.requires_grad
@@ -72,7 +70,7 @@ class FsdpOptimizer:
             )
         max_norm = self.settings.clip_grad
         adam = self._adam
-        adam.lr = learning_rate(self.settings, self.steps, self.total_steps)
+        adam.lr = learning_rate(self.settings, self.steps, self.model.settings.total_steps)
         adam.steps = self.steps
         adam.grad_scale = max_norm / (norm + 1e-6) if 0 < max_norm < norm else 1.0
         for shard, gradient in zip(self._shards.values(), self._local_gradients(), strict=True):

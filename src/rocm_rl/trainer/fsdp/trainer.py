@@ -1,6 +1,7 @@
 """One rank of the FSDP backend: its models, scoring passes and optimizer steps."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +18,9 @@ from rocm_rl.models.shape import Config, read_config
 from rocm_rl.rollout.sample import Metrics
 from rocm_rl.trainer import kernels
 from rocm_rl.trainer.checkpoint.reader import CheckpointReader
-from rocm_rl.trainer.fsdp import weights
+from rocm_rl.trainer.fsdp import lora, weights
 from rocm_rl.trainer.fsdp.checkpoint import FsdpCheckpointer
+from rocm_rl.trainer.fsdp.critic import FsdpCritic
 from rocm_rl.trainer.fsdp.inspector import FsdpInspector
 from rocm_rl.trainer.fsdp.model import ShardedModel
 from rocm_rl.trainer.fsdp.optimizer import FsdpOptimizer
@@ -36,7 +38,6 @@ class FsdpTrainer:
     """Implements `protocol.Trainer`, which documents the methods. Every method is collective."""
 
     attention_backend = None  # no library chooses a kernel by itself
-    critic = None
 
     def __init__(
         self, settings: Settings, folder: Path, device: torch.device, teacher: Path | None = None
@@ -52,28 +53,36 @@ class FsdpTrainer:
         self.mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replicate", "shard"))
 
         config = with_rope_flags(read_config(str(folder)), settings.model)
-        self.actor = self._build(folder, config, trained=True)
-        self.models: dict[RoleName, ShardedModel] = {"actor": self.actor}
-        if needs_reference(settings):
-            self.models["reference"] = self._build(folder, config, trained=False)
+        self.actor = self._build("actor", folder, config)
+        self.optimizer = FsdpOptimizer(self.actor)
+        self._optimizers = [self.optimizer]
+        self.models: dict[str, ShardedModel] = {"actor": self.actor}
+        self.critic = None
+        if settings.algorithm.has_critic:
+            self.models["critic"] = self._build("critic", folder, config)
+            self.critic = FsdpCritic(self.models["critic"])
+            self._optimizers.append(self.critic.optimizer)
+        if needs_reference(settings) and not self.actor.has_adapters:
+            self.models["reference"] = self._build("reference", folder, config)
         if teacher:
-            self.models["teacher"] = self._build(teacher, read_config(str(teacher)), trained=False)
+            self.models["teacher"] = self._build("teacher", teacher, read_config(str(teacher)))
 
-        total_steps = settings.num_rollouts * settings.steps_per_rollout
-        self.optimizer = FsdpOptimizer(self.actor, settings.optimizer, total_steps)
-        self.checkpointer = FsdpCheckpointer(self.optimizer)
+        self.checkpointer = FsdpCheckpointer(*self._optimizers)
         self.inspector = FsdpInspector(self)
         self._loss = ActorLoss(settings, self.actor.shape)
         self._offloader = Offloader(device, settings)
         self._stored_in_fp32 = weights.fp32_names(folder)
         self._earlier_sums: list[dict[str, Tensor]] = []  # of the micro-batches in `accumulate`
 
-    def _build(self, folder: Path, config: Config, trained: bool) -> ShardedModel:
-        model = ShardedModel(self.settings, folder, config, self.mesh, trained)
+    def _build(self, role: str, folder: Path, config: Config) -> ShardedModel:
+        settings = self.settings.of_critic() if role == "critic" else self.settings
+        model = ShardedModel(settings, folder, config, self.mesh, role)
         weights.load_weights(model, folder)
-        layers = self.settings.layers
+        layers = settings.layers
         may_compile = layers.fused_kernels and not layers.disable_jit_fuser
         self.notes += run_trials(model, compiles=may_compile and self.device.type == "cuda")
+        if model.has_adapters and settings.lora.lora_adapter_path:
+            weights.load_adapter(model, Path(settings.lora.lora_adapter_path))
         return model
 
     @property
@@ -84,9 +93,11 @@ class FsdpTrainer:
     def score(
         self, batches: MicroBatches, role: RoleName = "actor", before_step: bool = False
     ) -> Scores:
-        model = self.models[role]
-        last_stage = partial(score_tokens, self.settings, model, rotary=None)
-        return split_by_sample(torch.cat(model.run(batches, last_stage), dim=1), batches)
+        is_base_model = role == "reference" and self.actor.has_adapters
+        model = self.actor if is_base_model else self.models[role]
+        with lora.adapters_disabled(model.hf) if is_base_model else nullcontext():
+            scores = model.run(batches, partial(score_tokens, self.settings, model, rotary=None))
+        return split_by_sample(torch.cat(scores, dim=1), batches)
 
     # Training
 
@@ -125,28 +136,40 @@ class FsdpTrainer:
     def _sent_dtype(self, name: str) -> torch.dtype:
         return torch.float32 if name in self._stored_in_fp32 else self.actor.dtype
 
+    def _is_adapted(self, name: str) -> bool:
+        return lora.factor_names(name)[0] in self.optimizer.parameters
+
     def _sizes(self, include_untrained: bool) -> dict[str, int]:
         """Return the bytes of each tensor that a weight update sends."""
         return {
             name: tensor.numel() * self._sent_dtype(name).itemsize
-            for name, tensor in pretrained.stored_state(self.actor.hf).items()
-            if tensor.requires_grad or include_untrained
+            for name, tensor in lora.base_state(self.actor.hf).items()
+            if include_untrained or tensor.requires_grad or self._is_adapted(name)
         }
 
     def weight_buckets(
         self, include_untrained: bool = False, checkpoint: Path | None = None
     ) -> Iterator[Bucket]:
-        state = pretrained.stored_state(self.actor.hf)
+        state = lora.base_state(self.actor.hf) | self.optimizer.parameters
         reader = CheckpointReader(checkpoint) if checkpoint else None
 
-        def read(name: str) -> Tensor:
+        def read_whole(name: str, dtype: torch.dtype | None = None) -> Tensor:
             if reader and name in self.optimizer.parameters:
-                return reader.gather([name])[name].to(self._sent_dtype(name))
-            return weights.gather(state[name], self.device, self._sent_dtype(name))
+                return reader.gather([name])[name].to(self.device, dtype)
+            return weights.gather(state[name], self.device, dtype)
+
+        def read(name: str) -> Tensor:
+            if not self._is_adapted(name):
+                return read_whole(name, self._sent_dtype(name))
+            merged = lora.merged(self.actor.hf, name, read_whole(name), read_whole)
+            return lora.rounded(merged, self.actor.dtype)
 
         bucket_bytes = self.settings.resources.update_weight_buffer_size
         sizes = self._sizes(include_untrained)
-        yield from weights.published_buckets(self.actor.hf, sizes, read, bucket_bytes)
+        for bucket in weights.module_buckets(sizes, read, bucket_bytes):
+            if self.settings.engine.engine != "transformers":  # that one has the very same model
+                bucket = pretrained.with_published_names(self.actor.hf, bucket)
+            yield list(bucket.items())
         if include_untrained:  # transformers' models have no MTP layer
             stored = HfFolder(self.folder)
             yield from stored_buckets(
@@ -163,7 +186,8 @@ class FsdpTrainer:
 
     def offload_optimizer(self) -> None:
         if not self.settings.optimizer.state_on_host:
-            self._offloader.offload(self.optimizer.all_moments())
+            for optimizer in self._optimizers:
+                self._offloader.offload(optimizer.all_moments())
         for model in self.models.values():
             if model is not self.actor:
                 self._offload(model)

@@ -11,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from rocm_rl.config.errors import UsageError
 from rocm_rl.models import pretrained
 from rocm_rl.models.shape import ModelShape
 from rocm_rl.models.weight_files import stored_tensors
+from rocm_rl.trainer.fsdp import lora
 from rocm_rl.trainer.fsdp.model import ShardedModel
-from rocm_rl.trainer.protocol import Bucket
 from rocm_rl.trainer.weights.hf_folder import HfFolder
 from rocm_rl.trainer.weights.shards import in_buckets
 
@@ -73,7 +74,14 @@ def load_weights(model: ShardedModel, folder: Path) -> None:
     if dist.get_rank() == 0:
         trusts_code = model.settings.fsdp.trust_remote_code
         loaded = read_model(folder, model.config, model.dtype, trusts_code)
-        parameters = dict(loaded.named_parameters(remove_duplicate=False))
+        model.add_new_parameters(loaded)
+        parameters = dict(loaded.named_parameters())
+        untied = parameters.keys() - dict(model.hf.named_parameters()).keys()
+        if untied:
+            raise UsageError(
+                f"{folder} holds a {min(untied)} of its own, which its config ties to another "
+                "tensor. Set tie_word_embeddings to false in config.json."
+            )
         buffers = dict(loaded.named_buffers(remove_duplicate=False))
     fill_shards(model, dict(model.hf.named_parameters()), parameters)
 
@@ -84,10 +92,17 @@ def load_weights(model: ShardedModel, folder: Path) -> None:
         setattr(model.hf.get_submodule(owner), attribute, buffer.to(model.device, copy=True))
 
 
-def published_buckets(
-    hf_model: Any, sizes: Mapping[str, int], read: Callable[[str], Tensor], max_bytes: int
-) -> Iterator[Bucket]:
-    """Read the tensors that `sizes` lists with their bytes, and yield them as they are published.
+def load_adapter(model: ShardedModel, folder: Path) -> None:
+    """Fill the model's adapters from a PEFT folder."""
+    parameters = model.hf.named_parameters()
+    factors = {name: shard for name, shard in parameters if lora.FACTOR.fullmatch(name)}
+    fill_shards(model, factors, lora.read_factors(folder, list(factors)))
+
+
+def module_buckets(
+    sizes: Mapping[str, int], read: Callable[[str], Tensor], max_bytes: int
+) -> Iterator[dict[str, Tensor]]:
+    """Read the tensors that `sizes` lists with their bytes, a bucket at a time.
 
     A module's tensors stay together, since transformers and SGLang both fuse some of them.
     """
@@ -98,5 +113,4 @@ def published_buckets(
         (names, sum(sizes[name] for name in names)) for names in names_by_module.values()
     ]
     for modules in in_buckets(sized_modules, max_bytes):
-        tensors = {name: read(name) for name in chain.from_iterable(modules)}
-        yield list(pretrained.with_published_names(hf_model, tensors).items())
+        yield {name: read(name) for name in chain.from_iterable(modules)}

@@ -21,7 +21,7 @@ def make_contiguous(bucket: Bucket) -> Bucket:
 def transforms_for(run: Run) -> list[BucketTransform]:
     """Return the job's transforms, in the order in which they are applied on every rank."""
     fp8 = run.engine.fp8
-    if not fp8 or run.settings.lora.lora_rank:  # an adapter is not quantised
+    if not fp8 or run.settings.sends_adapter:  # an adapter is not quantised
         return [make_contiguous]
     from rocm_rl.trainer.weight_update.fp8 import quantize_bucket  # it imports torch
 

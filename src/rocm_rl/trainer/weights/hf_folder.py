@@ -12,7 +12,7 @@ from torch import Tensor
 from rocm_rl.config.errors import UsageError
 from rocm_rl.models.fp8 import SCALE_SUFFIX, stored_format, without_quantization
 from rocm_rl.models.fp8_tensors import dequantize
-from rocm_rl.models.shape import read_json_object
+from rocm_rl.models.shape import is_mxfp4, read_json_object
 from rocm_rl.models.weight_files import INDEX, text_model_name, weight_files, with_default_mode
 from rocm_rl.trainer.checkpoint.side_files import CONFIG, copy_side_files
 
@@ -91,7 +91,7 @@ def write_folder(out: Path, shards: Iterable[dict[str, Tensor]], source: Path) -
     copy_side_files(source, out)
     if (out / CONFIG).exists():
         config = read_json_object(out / CONFIG)
-        if stored_format(config):
+        if stored_format(config) or is_mxfp4(config):
             (out / CONFIG).write_text(json.dumps(without_quantization(config), indent=1))
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     (out / INDEX).write_text(json.dumps(index, indent=1))
