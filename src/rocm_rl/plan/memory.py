@@ -35,7 +35,7 @@ AITER_SHARE = 0.85
 AITER_PARTITION = 256  # its workspace has an fp32 output for each so many tokens of the context
 DRAFT_GRAPH_BYTES = GIB // 2  # assumed for the graphs of one draft length
 # What stays on the GPU beside the weights of a trainer that is idle, but not offloaded.
-RESIDENT_PARTS = ("gradients", "optimizer", "reference", "teacher")
+RESIDENT_PARTS = ("gradients", "optimizer", "reference", "teacher", "critic")
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,6 @@ class CriticSettings(Section):
         if not job.algorithm.has_critic:
             for name in self.changed_flags():
                 yield f"{option(name)} needs --advantage-estimator ppo."
-        elif job.uses_fsdp:
-            yield "FSDP has no critic. --advantage-estimator ppo needs --train-backend megatron."
 
     def components(self, job: "Settings") -> Iterator[Component]:
         yield Component(

@@ -14,7 +14,8 @@ ADAPTER_UPDATE_SECONDS = 0.28  # an adapter goes through a folder. Measured at r
 QUANTIZE_SECONDS = 5e-5  # to launch the FP8 kernel for one matrix. Assumed
 MATRICES_PER_LAYER = 7
 MATRICES_PER_EXPERT = 3
-OFFLOADED_PARTS = ("weights", "optimizer", "reference", "teacher")  # gradients are dropped
+# Gradients are dropped.
+OFFLOADED_PARTS = ("weights", "optimizer", "reference", "teacher", "critic")
 
 
 def _count_fp8_matrices(job: Job) -> int:

@@ -135,13 +135,15 @@ class WeightUpdater:
             reported_versions = self._send_weights(version, include_untrained)
 
         # The first update with trained weights is sent twice, so that it can be verified.
-        has_trained_weights = not is_first_update and version != self.version
+        has_trained = version > self.run.settings.critic.num_critic_only_steps
+        has_trained_weights = has_trained and not is_first_update and version != self.version
         if has_trained_weights and self.verifier.awaits_trained_update:
             self.verifier.record_checksums()
             reported_versions = self._scramble_and_send_weights(version)
             self.verifier.check_trained_update()
 
-        self.verifier.check_draft_updated()
+        if is_first_update or has_trained:
+            self.verifier.check_draft_updated()
         return reported_versions
 
     def _scramble_and_send_weights(self, version: int) -> list[int]:
