@@ -9,7 +9,7 @@ from tests import jobs
 FOLDER = new_run_dir("gpu")
 # The kernels of SGLang that every GPU has. Few graph sizes make a short start.
 PORTABLE = (
-    "--sglang-attention-backend triton "
+    "--sglang-attention-backend triton --sglang-mm-attention-backend triton_attn "
     "--sglang-sampling-backend pytorch --sglang-grammar-backend none "
     "--sglang-disable-prefill-cuda-graph "
     "--sglang-cuda-graph-bs 1 16 --sglang-max-running-requests 16 "

@@ -19,11 +19,14 @@ def test_suite(name):
     print(done.stdout, done.stderr)
     assert done.returncode == 0
     run = jobs.Finished(FOLDER / name)
-    assert (run.result["layers"], run.result["engine"]) == ("transformer_engine", "sglang")
-    attention = planned(run)["settings"]["layers"]["attention_backend"]
+    settings = planned(run)["settings"]
+    on_megatron = settings["fsdp"]["train_backend"] == "megatron"
+    assert run.result["engine"] == "sglang"
+    assert (run.result["layers"] == "transformer_engine") == on_megatron
+    attention = settings["layers"]["attention_backend"]
     if name == "default-kernels":
         assert "attention" in (run.folder / "kernels.json").read_text()
-    else:
+    elif on_megatron:
         assert attention == "auto"
     assert (
         run.checks["adapter_applied" if "lora" in name else "push_verified"]["status"] == "passed"
@@ -39,6 +42,8 @@ def test_suite(name):
     if real.settings.episodes.tools:
         assert run.checks["sampled_tokens"]["status"] == "passed"
         assert min(run.series("rollout/turns")) > 1
+    if real.settings.images.use_images:
+        assert "<img" in (run.folder / "report.html").read_text()
     if real.engine.drafts:
         assert run.checks["draft_updated"]["status"] == "passed"
         assert min(run.series("rollout/spec_accept_length")) > 1

@@ -73,15 +73,17 @@ def _save_qwen(folder, model_class, config):
     return _save(folder, model_class, config, QWEN_TOKENS, QWEN_PLACEHOLDER, files)
 
 
-def qwen3_5(folder):
+def qwen3_5(folder, head_dim=32, linear_head_dim=32):
+    sections = [2, 1, 1] if head_dim == 32 else [11, 11, 10]
     text = SIZES | {
         "layer_types": ["linear_attention", "full_attention"],
         "full_attention_interval": 2,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
+        "head_dim": head_dim,
+        "linear_key_head_dim": linear_head_dim,
+        "linear_value_head_dim": linear_head_dim,
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
-        "rope_parameters": MROPE | {"partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+        "rope_parameters": MROPE | {"partial_rotary_factor": 0.25, "mrope_section": sections},
     }
     tower = TOWER | {"deepstack_visual_indexes": []}
     config = transformers.Qwen3_5Config(text_config=text, vision_config=tower, **QWEN_IDS)

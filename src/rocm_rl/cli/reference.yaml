@@ -48,6 +48,36 @@ flags:
       It holds text, or a list of messages in OpenAI's or ShareGPT's layout. A role is `system`,
       `developer`, `user`, `assistant`, `tool` or `observation`, and `content` may be a list of text
       parts. Keys and roles ignore letter case, and the key `a.b` reads a nested field.
+  use_images:
+    - >-
+      An image is an `image` part of a message's `content`, in the layout of OpenAI, Anthropic or
+      Qwen. It is a path, bytes, base64 or a data URL, of a PNG, JPEG, WebP, GIF or BMP file. A
+      row's relative path starts at its file's folder. A remote URL is never fetched.
+    - >-
+      A file may have 32 MiB and 64 million pixels, and one side may be 100 times the other. An
+      image inside a row counts towards the row's 4 MiB. Every image is decoded at the start. It is
+      turned upright, and a transparent ground becomes white.
+    - >-
+      A tool may return a Pillow image or an image part, alone or in a list with text. So may an MCP
+      server. An environment or an agent sends messages with image parts. `sample.prompt` and
+      `sample.messages` have them in OpenAI's layout, with data URLs.
+    - >-
+      If the model samples an image's or a video's token, its turn ends there. SGLang reuses a
+      cached prefix only between requests with the same images, so a turn that adds an image reads
+      the whole history again.
+    - >-
+      The plan looks for images in the first 100 rows of a local file, if the model has a vision
+      tower. It assumes one image of `--max-image-pixels` in each prompt. A model with another tower
+      than Qwen's is rehearsed on a miniature of Qwen3.5. `rocm-rl parity` leaves the images out.
+  multimodal_keys:
+    - >-
+      The field holds one image or a list, also as Hugging Face's `{"bytes", "path"}`. If the prompt
+      has no `<image>`, the images go before the user's first text. Without the flag, a prompt with
+      `<image>` takes the field `images` or `image`.
+  train_vision_tower:
+    - >-
+      The tower includes its projector, and takes the same learning rate. A checkpoint resumes only
+      with the same choice.
   label_key:
     - >-
       It holds text, a number, or a list of right answers. With your own reward function it may hold
@@ -178,7 +208,7 @@ flags:
       That needs one of the five parsers that a chat template can pick. A forced token's `logprob`
       is the one under the grammar's mask. XGrammar ignores some keywords, such as `multipleOf`.
     - >-
-      Status 400 is returned for `n` above 1, images, a provider's built-in tools, Responses'
+      Status 400 is returned for `n` above 1, an image that is no data URL, a provider's built-in tools, Responses'
       `conversation`, Anthropic's prefilled turns, and a turn past a limit. A request may have up to
       32 MiB, and any episode up to 1,024 samples.
     - >-

@@ -22,7 +22,7 @@ default_none: [
   memory_snapshot_num_steps, mfu_peak_tflops, miles_router_max_connections, miles_router_timeout,
   mlflow_run_id, mlflow_run_name, mlflow_tracking_uri, model_name, mooncake_store_init_kwargs,
   multi_lora_backend_path, multi_lora_http_server_path, multi_lora_max_adapter_global_batch_size,
-  multimodal_keys, only_train_params_name_list, opd_teacher_ckpt_step, opd_teacher_urls,
+  only_train_params_name_list, opd_teacher_ckpt_step, opd_teacher_urls,
   padded_vocab_size, prefill_num_servers, prometheus_run_name, ref_ckpt_step, ref_update_interval,
   rollout_all_samples_process_path, rollout_buffer_url, rollout_data_postprocess_path,
   rollout_external_engine_addrs, rollout_sample_filter_path, rollout_submission_granularity,

@@ -20,10 +20,6 @@ REFUSED = [
         "FP8 training is not supported. For FP8 rollouts alone, use --sglang-quantization fp8.",
     ),
     RefusedFlags(
-        ["multimodal_keys"],
-        "Vision inputs are not supported. Qwen3.5 trains on text, and keeps its vision tower.",
-    ),
-    RefusedFlags(
         ["true_on_policy_mode"],
         "Trainer and engine have their own kernels, so their log-probs are not bitwise equal. "
         "The nearest is --use-tis.",

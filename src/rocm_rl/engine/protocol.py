@@ -117,6 +117,7 @@ def start_engine(
             device,
             run.settings.lora,
             run.settings.fsdp.trust_remote_code,
+            run.settings.images,
         )
 
     # Collect garbage less often, because a reply holds a short-lived list for each token.

@@ -1,5 +1,6 @@
 """The rollout engine on an SGLang server. `protocol.Engine` says what each method does."""
 
+import asyncio
 import base64
 import contextlib
 import math
@@ -14,10 +15,12 @@ import numpy as np
 import tenacity
 
 from rocm_rl.config.errors import RunError
-from rocm_rl.engine import sglang_format
+from rocm_rl.engine import sglang_format, sglang_images
 from rocm_rl.engine.client import SglangClient
 from rocm_rl.engine.protocol import MemoryTag
 from rocm_rl.engine.server import ServerProcess
+from rocm_rl.models.shape import read_config
+from rocm_rl.models.vision.config import media_tokens
 from rocm_rl.plan.model import Run
 from rocm_rl.rocm.sglang_versions import BEGIN_FP8_UPDATE, END_FP8_UPDATE, has_update_sessions
 from rocm_rl.rollout.completion import Completion, Request
@@ -44,6 +47,9 @@ class SglangEngine:
         self._returns_routed_experts = "--enable-return-routed-experts" in run.engine.args
         self._has_cached_prefixes = True
         self._prefix_cache_lock = threading.Lock()
+        self._media_tokens: tuple[int, ...] = ()
+        if run.settings.images.use_images:
+            self._media_tokens = media_tokens(read_config(str(model)))
 
         args = ["--random-seed", str(seed), *run.engine.args]
         self.adapter = None
@@ -82,8 +88,15 @@ class SglangEngine:
         version_at_start = self.version
         body = sglang_format.generate_body(requests) | self._weight_selection()
         body["return_routed_experts"] = self._returns_routed_experts
+        if self._media_tokens:
+            cache_key = body.get("extra_key", "")
+            body |= await asyncio.to_thread(
+                sglang_images.image_fields, requests, self._media_tokens, cache_key
+            )
         with self._filling_prefix_cache():
             outputs = await self.client.request_async("/generate", body)
+        for request, output in zip(requests, outputs, strict=True):
+            sglang_images.require_same_length(request, output["meta_info"])
 
         completions = [sglang_format.parse_completion(output["meta_info"]) for output in outputs]
         if not self.run.settings.loop.freezes_requests:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from rocm_rl.cluster.compat import mkl_first_call
-from rocm_rl.config.settings import LoraSettings
+from rocm_rl.config.settings import ImageSettings, LoraSettings
 from rocm_rl.engine.turn_caches import TurnCaches
 from rocm_rl.models import pretrained
 from rocm_rl.models.families import FAMILIES
@@ -29,6 +29,9 @@ from rocm_rl.models.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.models.miniature.mtp import one_tensor_per_expert
 from rocm_rl.models.shape import read_config, shape_of, text_config
 from rocm_rl.models.transformers_classes import transformers_class_and_config
+from rocm_rl.models.vision.config import without_stray_media_tokens
+from rocm_rl.models.vision.processor import ImageProcessor
+from rocm_rl.models.vision.tower import forget_positions, use_linear_patch_embedding
 from rocm_rl.rollout.completion import Completion, Request, Sampling
 
 GPU_KERNEL_PACKAGES = ("fla", "causal_conv1d")
@@ -107,6 +110,7 @@ class TransformersEngine:
         device: str,
         lora: LoraSettings | None = None,
         trust_remote_code: bool = False,
+        images: ImageSettings | None = None,
     ) -> None:
         torch.manual_seed(seed)
         torch_dtype = torch.bfloat16 if dtype == "bf16" else torch.float32
@@ -114,6 +118,10 @@ class TransformersEngine:
         # The trainer may send the experts stacked or one by one, so both forms are listed.
         self.weights = self.model.state_dict() | one_tensor_per_expert(self.model.state_dict())
         self.version = -1
+        self._processor = None
+        if images and images.use_images:
+            self._processor = ImageProcessor(model, images.image_processor_kwargs)
+            use_linear_patch_embedding(self.model)
 
         self.lora = lora or LoraSettings()
         self._adapter: dict[str, Tensor] = {}
@@ -145,11 +153,20 @@ class TransformersEngine:
         abort_reason = None
 
         caches = self._caches  # a weight update may replace `self._caches` meanwhile
-        cache, cached_length = caches.take(request.tokens) if count == 1 else (None, 0)
-        uncached_tokens = request.tokens[cached_length:]
-        inputs = torch.tensor([uncached_tokens] * count, device=self.model.device)
+        uses_caches = count == 1 and not request.images  # a cache is found by its tokens alone
+        cache, cached_length = caches.take(request.tokens) if uses_caches else (None, 0)
+        prompt = request.tokens
 
         with self._model_lock, torch.no_grad():
+            if self._processor:
+                forget_positions(self.model)
+                media = self._processor.media_tokens
+                prompt = without_stray_media_tokens(prompt, request.images, media)
+            if request.images and abort_count == self._abort_count:
+                cached_length = len(prompt) - 1
+                cache = self._prefill_images(prompt[:cached_length], request, count)
+            inputs = torch.tensor([prompt[cached_length:]] * count, device=self.model.device)
+
             for _ in range(sampling.max_new_tokens):
                 if abort_count != self._abort_count:
                     abort_reason = "on request"
@@ -170,7 +187,7 @@ class TransformersEngine:
                     if new_tokens[row] in sampling.stop_token_ids:
                         running_rows.remove(row)
 
-        if count == 1 and tokens[0]:
+        if uses_caches and tokens[0]:
             # The model has not read the last token, so the cache ends before it.
             caches.keep(request.tokens + tokens[0][:-1], cache)
         return [
@@ -184,6 +201,15 @@ class TransformersEngine:
             )
             for row in range(count)
         ]
+
+    def _prefill_images(self, tokens: list[int], request: Request, count: int) -> Any:
+        """Read tokens with the request's images once, and return a cache of `count` copies."""
+        assert self._processor
+        input_ids = torch.tensor([tokens], device=self.model.device)
+        pixels = self._processor.model_inputs(input_ids, request.images)
+        cache = self.model(input_ids, **pixels, use_cache=True, logits_to_keep=1).past_key_values
+        cache.reorder_cache(input_ids.new_zeros(count))
+        return cache
 
     def abort(self) -> None:
         self._abort_count += 1

@@ -15,6 +15,7 @@ from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.known_types import class_name_of, with_defaults
 from rocm_rl.models.parts import FamilySpec
 from rocm_rl.models.unsupported import unsupported_settings
+from rocm_rl.models.vision.sizes import TowerShape, tower_shape_of
 from rocm_rl.models.weight_files import HEAD, has_separate_head
 
 Config = dict[str, Any]  # the content of a `config.json`
@@ -107,6 +108,7 @@ class ModelShape(_Frozen):
     latent: Latent | None
     experts: Experts | None
     unsupported: tuple[str, ...]  # settings that the trainer would silently get wrong
+    tower: TowerShape | None = None
 
     def __hash__(self) -> int:
         """Hash a few fields, since `rope` has no hash. The planner caches sums by shape."""
@@ -220,6 +222,7 @@ def _parse_shape(config: Config) -> ModelShape:
         latent=Latent.model_validate(text) if "kv_lora_rank" in text else None,
         experts=Experts.model_validate(text) if "n_routed_experts" in text else None,
         unsupported=unsupported_settings(family, traits, with_rope),
+        tower=tower_shape_of(config),
     )
 
 

@@ -7,7 +7,7 @@ from rocm_rl.config.server_flags import FP32_NAMES, ServerFlags
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.settings.engine import has_fp8_rollouts
 from rocm_rl.models.blocks import ModelBlocks
-from rocm_rl.plan import processes
+from rocm_rl.plan import images, processes
 from rocm_rl.plan.fp8_rollouts import fp8_server_flags, require_fp8_support, rollout_format
 from rocm_rl.plan.layout import Layout, LayoutEvaluation
 from rocm_rl.plan.memory import STATE_SLOTS
@@ -63,6 +63,8 @@ def plan_engines(
         include={"mem_fraction_static", "max_running_requests"}, exclude_none=True
     )
     flags = processes.as_words(_default_flags(layout, evaluation))
+    if settings.images.use_images:
+        flags |= processes.as_words(images.sglang_flags(version))
     flags |= settings.engine.passthrough
     flags |= processes.as_words(planned_sizes)
     fp8 = rollout_format(settings, layout.config)
@@ -182,6 +184,8 @@ def _common_env(layout: Layout, inherited: Mapping[str, str], patches: list[str]
         env[PATCHES_VARIABLE] = ",".join(patches)
     if has_fp8_rollouts(settings):
         env[FP8_VARIABLE] = "1"
+    if settings.images.use_images:
+        env |= images.SGLANG_ENV
     if settings.engine.fast_engine:
         env[TOKENS_VARIABLE] = str(longest_sample(settings, layout.shape))
     # The log-probs must be those at the sampling temperature.
@@ -218,7 +222,9 @@ def _server_module(settings: Settings, version: str, placement: Placement, is_pa
     if not placement.devices:
         return processes.CPU_ENGINE
     if not settings.engine.fast_engine:
-        needs_patches = is_patched or placement.shares_gpu or settings.uses_fsdp
+        needs_patches = (
+            is_patched or placement.shares_gpu or settings.images.use_images or settings.uses_fsdp
+        )
         return PATCHED_SERVER_MODULE if needs_patches else processes.SGLANG_SERVER
     if not is_release(version, *HOOKED_RELEASES):
         raise UsageError(

@@ -46,6 +46,24 @@ def most_adapter_parameters(settings: Settings, shape: ModelShape) -> int:
     return outside_experts
 
 
+def _tower_parameters(settings: Settings, shape: ModelShape) -> int:
+    """Return the vision tower's parameters. A job without images holds too few to count them."""
+    if not (shape.tower and settings.images.use_images):
+        return 0
+    return shape.tower.parameters(shape.hidden)
+
+
+def _tower_workspace(settings: Settings, shape: ModelShape, tokens: float) -> float:
+    """Return the bytes of the gathered tower, and of a micro-batch that is all images."""
+    if not (shape.tower and settings.images.use_images):
+        return 0
+    dtype_bytes = BYTES[settings.model.dtype]
+    is_trained = settings.images.train_vision_tower
+    parameter_bytes = 2 * dtype_bytes + FP32 if is_trained else dtype_bytes
+    activations = dtype_bytes * shape.tower.activations(tokens, is_trained)
+    return parameter_bytes * _tower_parameters(settings, shape) + activations
+
+
 def sharded_bytes(settings: Settings, shape: ModelShape) -> dict[str, float]:
     """Return the bytes of one copy of the trainer's state, by their use."""
     dtype_bytes = BYTES[settings.model.dtype]
@@ -53,6 +71,10 @@ def sharded_bytes(settings: Settings, shape: ModelShape) -> dict[str, float]:
     trained = most_adapter_parameters(settings, shape) if is_lora else text_parameters(shape)
     frozen_model = dtype_bytes * text_parameters(shape)
     weights = FP32 * trained + (frozen_model if is_lora else 0)  # these are the master weights
+    tower = _tower_parameters(settings, shape)
+    if settings.images.train_vision_tower:
+        trained += tower
+    weights += tower * (FP32 if settings.images.train_vision_tower else dtype_bytes)
     trained_models = 2 if settings.algorithm.has_critic else 1
     parts: dict[str, float] = {
         "weights": weights,
@@ -124,6 +146,7 @@ def fsdp_memory(settings: Settings, shape: ModelShape, gpus: int) -> dict[str, i
 
     parts["activations"] = activations
     parts["workspace"] = dtype_bytes * gathered + max(head, layer_backward, last_reduction)
+    parts["workspace"] += _tower_workspace(settings, shape, tokens)
     if settings.resources.train_memory_margin_bytes:
         parts["margin"] = settings.resources.train_memory_margin_bytes
     return {name: round(size) for name, size in parts.items()}

@@ -16,6 +16,7 @@ from rocm_rl.config.settings import LoraSettings, Settings
 from rocm_rl.config.settings.engine import has_fp8_rollouts
 from rocm_rl.models.lora.targets import patterns
 from rocm_rl.models.miniature.episodes import for_episodes
+from rocm_rl.models.miniature.images import STAND_IN_MODEL, for_images, has_qwen_tower
 from rocm_rl.models.miniature.shrink import (
     VOCAB,
     miniature_folder,
@@ -25,7 +26,7 @@ from rocm_rl.models.miniature.shrink import (
 )
 from rocm_rl.models.miniature.task import EVAL_FILE, TRAIN_FILE
 from rocm_rl.models.parameters import stored_parameters
-from rocm_rl.models.shape import Config, shape_of
+from rocm_rl.models.shape import Config, read_config, shape_of
 from rocm_rl.plan.job_warnings import LORA_LR_FACTOR
 from rocm_rl.plan.placement import data_parallel_size, gpu_counts
 from rocm_rl.rollout.agents.openenv_tools import peek_at_tools
@@ -67,6 +68,7 @@ FULL_SCALE_FLAGS = (
     "num_steps_per_rollout",
     "lora_adapter_path",
     "opd_log_prob_top_k",
+    "image_processor_kwargs",
     *MODEL_VALUES,
 )
 # `differences` has no line for these. Its first line covers the model and the data.
@@ -76,6 +78,7 @@ UNREPORTED_FLAGS = (
     "prompt_data",
     "input_key",
     "label_key",
+    "multimodal_keys",
     "eval_prompt_data",
     "eval_prompt_prefix",
     "target_modules",
@@ -96,7 +99,7 @@ def use_miniature(flags: Flags, config: Config) -> tuple[Flags, Config]:
     dropped = set(FULL_SCALE_FLAGS)
     if not _keeps_data(settings):
         small_flags |= _miniature_data_flags(settings, miniature_folder(miniature))
-        dropped |= {"input_key", "label_key", "eval_config"}
+        dropped |= {"input_key", "label_key", "multimodal_keys", "eval_config"}
     if "sglang_speculative_draft_model_path" in flags:  # that draft belongs to the real model
         dropped |= {name for name in flags if name.startswith("sglang_speculative")}
 
@@ -111,6 +114,8 @@ def _miniature_config(settings: Settings, config: Config) -> Config:
         engine_tp = lcm(engine_tp, settings.evaluation.eval_num_gpus_per_engine)
     # With twice the heads, each engine rank has whole blocks of FP8 wherever the real model's has.
     engine_ways = 2 * engine_tp if has_fp8_rollouts(settings) else engine_tp
+    if settings.images.use_images and not has_qwen_tower(config):
+        config = read_config(STAND_IN_MODEL)
     miniature = shrink_config(
         config,
         lcm(parallel.tensor_model_parallel_size, engine_ways),
@@ -119,6 +124,8 @@ def _miniature_config(settings: Settings, config: Config) -> Config:
         engine_tp,
     )
     miniature = with_code_of(settings.model.hf_checkpoint, miniature)
+    if settings.images.use_images:
+        miniature = for_images(miniature, config)
     if settings.multi_turn:
         schemas = [tool.schema for tool in load_tools(settings.episodes)]
         if not schemas and settings.episodes.on_openenv:
@@ -248,6 +255,8 @@ def differences(job_flags: Flags, rehearsed_flags: Flags) -> list[str]:
 
     # A rehearsal always gives these three, so compare them with what the job's defaults come to.
     settings = flag_io.to_settings(job_flags)
+    if settings.images.use_images and not has_qwen_tower(read_config(model)):
+        lines.append(f"its architecture: the miniature is one of {STAND_IN_MODEL}")
     trainer_gpus, rollout_gpus = gpu_counts(settings)
     before = flag_io.with_defaults(job_flags) | {
         "actor_num_gpus_per_node": trainer_gpus,

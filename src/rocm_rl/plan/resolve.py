@@ -17,6 +17,7 @@ from rocm_rl.plan.corrections import with_default_corrections
 from rocm_rl.plan.facts import training_facts
 from rocm_rl.plan.fp8_rollouts import with_fp8_flags
 from rocm_rl.plan.fsdp import fsdp_model_problems, with_backend, with_fsdp_flags
+from rocm_rl.plan.images import image_problems, with_image_flags
 from rocm_rl.plan.layout import MEMORY_FRACTION, Layout
 from rocm_rl.plan.model_flags import model_flag_problems
 from rocm_rl.plan.placement import require_gpus
@@ -90,6 +91,7 @@ def resolve_job(
     model = to_settings(given_flags).model
     config = with_rope_flags(read_config(model.hf_checkpoint), model)
     shape = shape_of(config)
+    given_flags, image_notes = with_image_flags(given_flags, config)
     given_flags, backend_notes = with_backend(given_flags, shape)
     if given_flags.get("train_backend") == "fsdp":
         problems.add(fsdp_model_problems(to_settings(given_flags), config))
@@ -143,6 +145,7 @@ def resolve_job(
 
     # Check the rules, which assume that TP divides the heads. If it does not, the plan is blocked.
     settings = to_settings(flags)
+    problems.add(image_problems(settings, config))
     tp_faults = blockers.job_tp_faults(settings, shape)
     if not tp_faults:
         problems.add(job_problems(settings, shape))
@@ -171,7 +174,8 @@ def resolve_job(
         workarounds=workarounds,
         faults=workarounds.faults + tp_faults,
         converted_copies=copies,
-        notes=backend_notes
+        notes=image_notes
+        + backend_notes
         + dispatcher_notes
         + fp8_notes
         + correction_notes

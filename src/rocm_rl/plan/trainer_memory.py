@@ -13,6 +13,7 @@ from rocm_rl.plan.named_files import teacher_shape
 from rocm_rl.plan.placement import data_parallel_size, pipeline_stages
 
 PROMPT_TOKENS = 512  # assumed without --rollout-max-prompt-len
+PIXELS_PER_TOKEN = 32 * 32  # as in Qwen's vision models
 CONVERSATION_TOKENS = 2048  # assumed for SFT if no flag limits a row
 CHUNK_LOGITS = 1 << 28  # the most logits that the output head holds at once
 TE_ATTENTION_WORKSPACE = 3  # times the size of the queries. Measured on an H100
@@ -36,8 +37,15 @@ def chunk_logits(settings: Settings, shape: ModelShape) -> int:
     return min(CHUNK_LOGITS, tokens * shape.vocab // tp)
 
 
+def image_tokens(settings: Settings) -> int:
+    """Return the tokens that are assumed for a prompt's images: those of one at the limit."""
+    if not settings.images.use_images:
+        return 0
+    return settings.images.max_image_pixels // PIXELS_PER_TOKEN
+
+
 def prompt_tokens(settings: Settings) -> int:
-    return settings.data.rollout_max_prompt_len or PROMPT_TOKENS
+    return settings.data.rollout_max_prompt_len or PROMPT_TOKENS + image_tokens(settings)
 
 
 def assumes_conversation_length(settings: Settings) -> bool:

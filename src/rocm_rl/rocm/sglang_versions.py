@@ -20,6 +20,7 @@ HOOKED_RELEASES = ("0.5.17", "1.0.1")
 PATCHED_SERVER_MODULE = "rocm_rl.engine.compat.launch"
 PATCHES_VARIABLE = "ROCM_RL_SGLANG_PATCHES"
 IMPORT_VARIABLE = "ROCM_RL_SGLANG_IMPORT"  # a module that each server process imports first
+IMAGES_VARIABLE = "ROCM_RL_SGLANG_IMAGES"  # set if requests may have images
 FP8_VARIABLE = "ROCM_RL_FP8_UPDATES"  # set if the server takes weight updates in FP8
 # Without update sessions, an FP8 update begins and ends with these custom weight loaders.
 BEGIN_FP8_UPDATE = "rocm_rl.engine.compat.fp8_updates.begin_update"
@@ -56,6 +57,13 @@ def is_release(version: str, *releases: str) -> bool:
     """Say whether the version's first three numbers are those of one of the releases."""
     numbers = re.findall(r"\d+", version)
     return ".".join(numbers[:3]) in releases
+
+
+def pillow_processor_flag(version: str) -> dict[str, object]:
+    """Return the flag that makes a server resize images with Pillow, and not with torchvision."""
+    if _is_at_least(version, "1.0.1"):
+        return {"image_processor_backend": "pil"}
+    return {"disable_fast_image_processor": True}
 
 
 def has_update_sessions(version: str) -> bool:

@@ -31,6 +31,7 @@ def test_the_list():
         "qwen35-9b-lora": 1,
         "qwen35-9b-smoke": 6,
         "tool-use": 2,
+        "vision": 4,
     }
     with pytest.raises(UsageError, match="The nearest is glm4-9b"):
         find_suites(["glm-9b"])

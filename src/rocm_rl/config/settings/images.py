@@ -48,6 +48,8 @@ class ImageSettings(Section):
             if self.train_vision_tower:
                 yield "--train-vision-tower needs images. Give --multimodal-keys or --use-images."
             return
+        if not job.uses_fsdp:
+            yield "Megatron trains on text only. For images, drop --train-backend megatron."
         if job.plugins.generates:
             yield (
                 "A generate or rollout plug-in of Miles or slime cannot send images here. "

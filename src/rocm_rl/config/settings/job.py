@@ -13,6 +13,7 @@ from rocm_rl.config.settings.episodes import DEFAULT_TURNS, EpisodeSettings, Plu
 from rocm_rl.config.settings.evaluation import EvaluationSettings
 from rocm_rl.config.settings.forecast import ForecastSettings
 from rocm_rl.config.settings.fsdp import FsdpSettings
+from rocm_rl.config.settings.images import ImageSettings
 from rocm_rl.config.settings.inputs import DataSettings, ModelSettings
 from rocm_rl.config.settings.layers import LayerSettings
 from rocm_rl.config.settings.lora import LoraSettings
@@ -35,6 +36,7 @@ class Settings(FrozenModel):
 
     model: ModelSettings
     data: DataSettings
+    images: ImageSettings = ImageSettings()
     rollout: RolloutSettings
     episodes: EpisodeSettings = EpisodeSettings()
     plugins: PluginSettings = PluginSettings()

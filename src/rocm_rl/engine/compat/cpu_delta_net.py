@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rocm_rl.cluster.compat import import_hooks
+
 L2_NORM_EPS = 1e-6
 
 
@@ -165,6 +167,16 @@ def delta_decode(
     return output
 
 
+def _use_torch_gated_norm(layernorm_gated: Any) -> None:
+    """Replace the gated RMSNorm of SGLang 0.5.17, which is a Triton kernel on a plain CPU too."""
+
+    def forward(norm: Any, x: Tensor, z: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps) * F.silu(z)
+
+    if not hasattr(layernorm_gated.RMSNorm, "forward_native"):
+        layernorm_gated.RMSNorm.forward = forward
+
+
 def register() -> None:
     """Give these functions to SGLang under the names of its compiled operators."""
     operators = {
@@ -185,3 +197,6 @@ def register() -> None:
         chunk_gated_delta_rule_cpu=delta_rule,
     )
     sys.modules[mamba.__name__] = mamba
+    import_hooks.after_import(
+        "sglang.kernels.ops.attention.fla.layernorm_gated", _use_torch_gated_norm
+    )

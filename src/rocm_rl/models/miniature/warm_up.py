@@ -22,11 +22,13 @@ from torch.nn.utils.rnn import pad_sequence
 from rocm_rl.models import pretrained
 from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.miniature.episodes import CALL_KEY, episode_example
+from rocm_rl.models.miniature.images import IMAGES_KEY, add_images_to_files
 from rocm_rl.models.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.models.miniature.mtp import PlainMtp, as_published
 from rocm_rl.models.miniature.shrink import QUESTIONS_TASK, SEED_KEY
 from rocm_rl.models.miniature.task import example, few_shot_text, write_prompts
 from rocm_rl.models.miniature.tokenizer import write_processor, write_tokenizer
+from rocm_rl.models.miniature.tower_warm_up import warm_up_tower
 from rocm_rl.models.shape import Config, ModelShape, shape_of
 from rocm_rl.models.transformers_classes import load_tokenizer, transformers_class_and_config
 from rocm_rl.models.weight_files import HEAD, SINGLE_FILE, with_default_mode
@@ -232,6 +234,9 @@ def make_miniature(folder: Path) -> None:
     miniature = _Miniature(config, shape) if has_family else _AnyMiniature(folder, config)
     tokenizer = load_tokenizer(folder)
     _train(miniature, tokenizer, config)
+    if IMAGES_KEY in config:
+        add_images_to_files(folder)
+        warm_up_tower(miniature.model, tokenizer, folder)
     miniature.save(folder)
 
 

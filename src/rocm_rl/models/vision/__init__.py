@@ -2,5 +2,6 @@
 
 `image.py` has an image and its place in a sequence. `processor.py` turns images into tokens and
 tensors with the model's own processor. `config.py` reads what config.json says about images, and
-`tower.py` finds the vision tower in transformers' model. Only that last file imports torch.
+`sizes.py` what the vision tower costs. `tower.py` finds the tower in transformers' model, and is
+the only one that imports torch.
 """

@@ -40,6 +40,20 @@ def _load_processor(folder: Path) -> Any:
     return processor
 
 
+def _apply_options(processor: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Set the options that are the processor's own, and return those that each call must pass."""
+    image_options = processor.image_processor.valid_kwargs.__annotations__
+    call_options = {}
+    for name, value in options.items():
+        if name in image_options:
+            call_options[name] = value
+        elif name in vars(processor):
+            setattr(processor, name, value)
+        else:  # transformers would ignore it
+            raise UsageError(f"--image-processor-kwargs: the model's processor has no {name!r}.")
+    return call_options
+
+
 class ImageProcessor:
     """Wraps a model's processor. `options` are the keywords of --image-processor-kwargs."""
 
@@ -51,7 +65,7 @@ class ImageProcessor:
             self._processor = _load_processor(folder)
         except (OSError, ValueError, KeyError, ImportError) as error:
             raise UsageError(f"Cannot load the image processor of {folder}: {error}") from None
-        self._options = options or {}
+        self._options = _apply_options(self._processor, options or {})
         self.media_tokens = media_tokens(config)
         # A chat template writes this once for each image.
         self._placeholder_text = str(self._processor.image_token)

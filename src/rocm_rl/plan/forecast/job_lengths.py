@@ -13,7 +13,7 @@ from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import Settings
 from rocm_rl.models.shape import ModelShape
 from rocm_rl.plan.forecast.lengths import Lengths, log_normal
-from rocm_rl.plan.trainer_memory import PROMPT_TOKENS, longest_sample
+from rocm_rl.plan.trainer_memory import PROMPT_TOKENS, image_tokens, longest_sample
 
 ASSUMED_MEAN_SHARE = 0.5  # of the limit on a response
 RECENT_ROLLOUTS = 10  # responses grow as a model learns, so a run's older rollouts do not count
@@ -26,8 +26,9 @@ def _prompt_length(settings: Settings, shape: ModelShape) -> int:
     if settings.forecast.forecast_prompt_len:
         longest_prompt = settings.data.rollout_max_prompt_len or shape.max_positions
         return min(settings.forecast.forecast_prompt_len, longest_prompt)
-    limit = settings.data.rollout_max_prompt_len or PROMPT_TOKENS
-    assumed = min(limit, max(PROMPT_TOKENS, limit // 2))
+    usual = PROMPT_TOKENS + image_tokens(settings)
+    limit = settings.data.rollout_max_prompt_len or usual
+    assumed = min(limit, max(usual, limit // 2))
     if settings.algorithm.is_supervised:  # its limit is that of the whole row
         return min(assumed, longest_sample(settings, shape) // 4)
     return min(assumed, longest_sample(settings, shape) - 1)

@@ -187,6 +187,14 @@ class TrainerTimes:
         response_tokens = self.samples * self.job.lengths.mean / self.cp.size
         return self._compute(response_tokens * self.job.work.head)
 
+    def _tower(self) -> float:
+        """Return the seconds of the vision tower's forward pass. A prompt counts as one image."""
+        shape = self.job.shape
+        if not (shape.tower and self.settings.images.use_images):
+            return 0
+        flops = shape.tower.forward_flops(self.job.lengths.prompt, shape.hidden)
+        return self._compute(self.samples * flops)
+
     def _recomputed_share(self) -> float:
         """Return the share of the layers whose forward pass runs twice."""
         layers = self.settings.layers
@@ -235,7 +243,7 @@ class TrainerTimes:
         on_gpu += self._layer_stalls()
         on_gpu = self._under_fsdp(on_gpu, self.dtype_bytes)
         launch = self.hardware.efficiency.layer_launch / 3
-        return self._rollout(max(on_gpu, launch), self._head())
+        return self._rollout(max(on_gpu, launch), self._head() + self._tower())
 
     def forward_backward(self) -> float:
         """Return the seconds of a pass that computes gradients."""
@@ -252,7 +260,9 @@ class TrainerTimes:
         reduced_bytes = 0 if self.is_lora else BYTES["fp32"]
         on_gpu = self._under_fsdp(on_gpu, 2 * self.dtype_bytes + reduced_bytes)
         launch = self.hardware.efficiency.layer_launch * (1 + recomputed / 3)
-        return self._rollout(max(on_gpu, launch), linear_passes * self._head())
+        tower_passes = 4 if self.settings.images.train_vision_tower else 1
+        outside_layers = linear_passes * self._head() + tower_passes * self._tower()
+        return self._rollout(max(on_gpu, launch), outside_layers)
 
     def optimizer(self) -> float:
         """Return the seconds to reduce the gradients, run Adam and gather the new weights."""

@@ -7,8 +7,10 @@ import numpy as np
 
 from rocm_rl.engine.pool import EnginePool
 from rocm_rl.engine.protocol import Engine
+from rocm_rl.rollout.data.prompts import Prompt
 from rocm_rl.rollout.sample import Sample
 from rocm_rl.run.launch.services import Services
+from rocm_rl.run.scoring import store_scores
 from rocm_rl.trainer.group import TrainerGroup
 from rocm_rl.trainer.record import TrainingRecord
 from rocm_rl.trainer.worker import TrainerWorker
@@ -36,6 +38,8 @@ class Observed:
     # The trainer's log-probs when it uses the experts that the engine chose.
     replayed: list[np.ndarray] = field(default_factory=list)
     routing_mismatch: tuple[float, float] | None = None  # without replay, and with it
+    # Further samples, whose prompts have images. They hold both sides' log-probs.
+    with_images: list[Sample] = field(default_factory=list)
 
 
 def _all_as_response(sample: Sample, length: int | None = None) -> Sample:
@@ -76,12 +80,20 @@ def _module_outputs(trainers: TrainerGroup, traced: Sample) -> dict[str, np.ndar
     return outputs
 
 
-def _generate(services: Services) -> list[Sample]:
+def _text_of(prompt: Prompt) -> Sample:
+    tokens = list(prompt.tokens)
+    for placed in reversed(prompt.images):
+        del tokens[placed.start : placed.end]
+    return Sample(tokens=tokens)
+
+
+def _generate(services: Services, with_images: bool = False) -> list[Sample]:
     """Generate a number of samples that the trainer's ranks can share evenly."""
     roles = services.roles
     micro_batch_size = roles.run.settings.batching.micro_batch_size
     num_prompts = math.lcm(MIN_PROMPTS, roles.trainers.dp_size * micro_batch_size)
-    prompts = services.data.prompts.take(0, num_prompts)
+    rows = services.data.prompts.take(0, num_prompts)
+    prompts = rows if with_images else [_text_of(prompt) for prompt in rows]
     generation = services.generation
     sampling = generation.sampler.training
     return generation.run(generation.sample(prompts, SAMPLES_PER_PROMPT, sampling))
@@ -97,6 +109,9 @@ def observe(services: Services, version: int = 0) -> Observed:
     unrestored = roles.weights.find_unrestored_tensors(version)
     samples = _generate(services)
     prefill = _prefill_log_probs(roles.engines, samples)
+    with_images = []
+    if roles.run.miniature and roles.run.settings.images.use_images:
+        with_images = _generate(services, with_images=True)
 
     roles.offload_engines_for_training()
     longest = max(samples, key=lambda sample: len(sample.tokens))
@@ -111,6 +126,9 @@ def observe(services: Services, version: int = 0) -> Observed:
         changed_in_trainer=trainers.run(TrainerWorker.changed_tensors)[0],
         changed_in_engine=unrestored,
     )
+    if with_images:
+        store_scores(with_images, trainers.score(with_images))
+        observed.with_images = [sample for sample in with_images if sample.images]
     if roles.run.settings.algorithm.use_rollout_routing_replay:
         without_replay = trainers.run(TrainerWorker.routing_mismatch)[0]
         observed.replayed = _trainer_log_probs(trainers, samples, replay=True)

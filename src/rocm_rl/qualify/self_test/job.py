@@ -61,6 +61,7 @@ def _compare_with_transformers(folder: RunFolder, services: Services) -> None:
     from rocm_rl.qualify.self_test import critic, gradients
     from rocm_rl.qualify.self_test.changed_adapter import ChangedAdapter
     from rocm_rl.qualify.self_test.changed_weights import write_changed_weights
+    from rocm_rl.qualify.self_test.images import check_images
     from rocm_rl.trainer.worker import TrainerWorker
 
     run = services.roles.run
@@ -84,8 +85,9 @@ def _compare_with_transformers(folder: RunFolder, services: Services) -> None:
         values = trainers.values(samples)
         critic.judge(checks, values, measured, weights, samples, run.settings, adapter)
 
-    parity = analyse(run, observe(services, version=0), original)
-    check_log_probs(checks, parity, "before_push")
+    observed = observe(services, version=0)
+    check_log_probs(checks, analyse(run, observed, original), "before_push")
+    check_images(checks, observed.with_images, original, run.settings, "before_push")
 
     # Every node can read the run folder.
     with tempfile.TemporaryDirectory(dir=folder.path) as scratch:
@@ -107,8 +109,9 @@ def _compare_with_transformers(folder: RunFolder, services: Services) -> None:
             write_changed_weights(original, changed, untrained)
             trainers.run(TrainerWorker.load_weights, changed)
 
-        parity = analyse(run, observe(services, version=1), changed, earlier=original)
-        check_log_probs(checks, parity, "after_push")
+        observed = observe(services, version=1)
+        check_log_probs(checks, analyse(run, observed, changed, earlier=original), "after_push")
+        check_images(checks, observed.with_images, changed, run.settings, "after_push")
     if not has_adapter:
         trainers.run(TrainerWorker.load_weights, original)
 

@@ -8,6 +8,7 @@ from rocm_rl.config.errors import UsageError
 DATA_SETS = {
     "dapo": "zhuzilin/dapo-math-17k/dapo-math-17k.jsonl",
     "aime": "zhuzilin/aime-2024/aime-2024.jsonl",
+    "geo3k": "chenhegu/geo3k_imgurl/train.parquet",
     "gsm8k": "openai/gsm8k/main/test-00000-of-00001.parquet",
 }
 

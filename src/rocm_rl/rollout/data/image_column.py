@@ -14,7 +14,7 @@ from rocm_rl.rollout.data.image_parts import (
     split_at,
     text_part,
 )
-from rocm_rl.rollout.data.messages import Message, Messages
+from rocm_rl.rollout.data.messages import Message, Messages, text_of
 from rocm_rl.rollout.data.rows import Row
 
 IMAGE_TAG = "<image>"
@@ -27,9 +27,10 @@ def with_row_images(row: Row, messages: Messages, image_key: str | None) -> Mess
     If the messages have no such place, the images go before the user's first text.
     """
     if not image_key:
-        if any(source is None for source in image_sources(messages)):
-            key = row.find(*COMMON_IMAGE_KEYS) or "FIELD"
-            raise row.error(f"an image part names no image. Give {multimodal_keys_flag(key)}")
+        likely_key = likely_image_key(row, messages)
+        if likely_key or any(source is None for source in image_sources(messages)):
+            flag = multimodal_keys_flag(likely_key or "FIELD")
+            raise row.error(f"the prompt has a place for an image, and no image. Give {flag}")
         return messages
 
     sources = _sources_in(row, image_key)
@@ -46,6 +47,13 @@ def with_row_images(row: Row, messages: Messages, image_key: str | None) -> Mess
         return image_part(sources.pop(0)) if source_of(part) is None else part
 
     return replace_images(messages, fill)
+
+
+def likely_image_key(row: Row, messages: Messages) -> str | None:
+    """Return the field that seems to hold the images, if the messages have a place for one."""
+    has_tag = any(IMAGE_TAG in text_of(message["content"]) for message in messages)
+    has_empty_part = any(source is None for source in image_sources(messages))
+    return row.find(*COMMON_IMAGE_KEYS) if has_tag or has_empty_part else None
 
 
 def multimodal_keys_flag(image_key: str) -> str:

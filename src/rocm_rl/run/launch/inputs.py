@@ -8,10 +8,12 @@ from rocm_rl.config.errors import UsageError
 from rocm_rl.config.eval_sets import EvalSet, eval_sets_of
 from rocm_rl.config.hub import HUB, fetch_file
 from rocm_rl.config.settings import MAX_SAMPLES, DataSettings, Settings
+from rocm_rl.models.vision.processor import ImageProcessor
 from rocm_rl.plan.model import Run
 from rocm_rl.plan.named_files import require_files
 from rocm_rl.rollout.data.chat import ChatTemplate
 from rocm_rl.rollout.data.fields import conversation_of, label_of, messages_of
+from rocm_rl.rollout.data.image_reader import ImageReader
 from rocm_rl.rollout.data.messages import Tools
 from rocm_rl.rollout.data.prompts import Prompt, PromptDataset, ReadOptions, split_slice
 from rocm_rl.rollout.data.rows import read_rows
@@ -172,8 +174,12 @@ def _require_same_vocabulary(student: Any, teacher: Any) -> None:
             )
 
 
-def _load_template(settings: Settings, tokenizer: Any) -> ChatTemplate:
-    template = ChatTemplate(tokenizer, settings.data)
+def _load_template(settings: Settings, model: Path, tokenizer: Any) -> ChatTemplate:
+    images = None
+    if settings.images.use_images:
+        processor = ImageProcessor(model, settings.images.image_processor_kwargs)
+        images = ImageReader(settings.images, processor)
+    template = ChatTemplate(tokenizer, settings.data, images)
     needs_template = settings.episodes.chats or settings.algorithm.is_supervised
     if needs_template and not template.source:
         raise UsageError(
@@ -192,11 +198,13 @@ def _max_prompt_tokens(run: Run) -> int:
 
 
 def _read_prompts(
-    file: _PromptFile, sources: Sources, tokenizer: Any, screen: Screen
+    file: _PromptFile, sources: Sources, template: ChatTemplate, screen: Screen
 ) -> PromptDataset:
     path, row_slice = split_slice(file.name)
     max_tokens = _max_prompt_tokens(sources.run)
-    reading = replace(file.reading, stops=stop_tokens(sources.model, tokenizer))
+    tokenizer = template.tokenizer
+    stops = stop_tokens(sources.model, tokenizer)
+    reading = replace(file.reading, stops=stops, images=template.images)
     prompts = PromptDataset(fetch_file(path), file.data, tokenizer, max_tokens, reading, row_slice)
     if prompts.too_long:
         screen.warn(
@@ -221,21 +229,21 @@ def _check_eval_size(settings: Settings, eval_set: EvalSet, num_prompts: int) ->
 
 
 def _read_eval_set(
-    eval_set: EvalSet, sources: Sources, tokenizer: Any, tools: Tools, screen: Screen
+    eval_set: EvalSet, sources: Sources, template: ChatTemplate, tools: Tools, screen: Screen
 ) -> PromptDataset:
     settings = sources.run.settings
-    prompts = _read_prompts(_eval_file(settings, eval_set, tools), sources, tokenizer, screen)
+    prompts = _read_prompts(_eval_file(settings, eval_set, tools), sources, template, screen)
     _check_eval_size(settings, eval_set, len(prompts))
     return prompts
 
 
 def read_eval_prompts(
-    sources: Sources, tokenizer: Any, tools: Tools, screen: Screen
+    sources: Sources, template: ChatTemplate, tools: Tools, screen: Screen
 ) -> list[tuple[EvalSet, list[Prompt]]]:
     """Read the evaluation sets for a --rollout-function-path plug-in that asks for them."""
     eval_prompts = []
     for eval_set in eval_sets_of(sources.run.settings.evaluation):
-        prompts = _read_eval_set(eval_set, sources, tokenizer, tools, screen)
+        prompts = _read_eval_set(eval_set, sources, template, tools, screen)
         eval_prompts.append((eval_set, prompts.take(0, len(prompts))))
     return eval_prompts
 
@@ -244,7 +252,7 @@ def read_inputs(run: Run, sources: Sources, tools: Tools, screen: Screen) -> Inp
     """Load the tokenizer and all prompts. `tools` are the schemas that every prompt shows."""
     settings = run.settings
     tokenizer = _load_tokenizer(sources.model, settings)
-    template = _load_template(settings, tokenizer)
+    template = _load_template(settings, sources.model, tokenizer)
     if sources.teacher:
         _require_same_vocabulary(tokenizer, _load_tokenizer(sources.teacher, settings))
     if tools and not template.shows_tools:
@@ -252,14 +260,14 @@ def read_inputs(run: Run, sources: Sources, tools: Tools, screen: Screen) -> Inp
             "The chat template has no place for tools, so they are described in the system message."
         )
 
-    prompts = _read_prompts(_training_file(settings, tools), sources, tokenizer, screen)
+    prompts = _read_prompts(_training_file(settings, tools), sources, template, screen)
     screen.service("data", f"{len(prompts)} prompts")
     if settings.has_engines:
         for warning in data_warnings(prompts, settings):
             screen.warn(warning)
 
     eval_sets = [
-        (eval_set, _read_eval_set(eval_set, sources, tokenizer, tools, screen))
+        (eval_set, _read_eval_set(eval_set, sources, template, tools, screen))
         for eval_set in _eval_sets(settings)
     ]
 

@@ -9,6 +9,7 @@ from rocm_rl.rollout.data.prompts import PromptDataset
 from rocm_rl.rollout.snapshot import Cursor, Snapshot, read_snapshot
 from rocm_rl.run.launch.data_position import RowOrder, in_new_order, rows_to_train, total_rollouts
 from rocm_rl.run.launch.run_record import (
+    RECORD_FILE,
     RunRecord,
     differences,
     make_record,
@@ -16,8 +17,6 @@ from rocm_rl.run.launch.run_record import (
     rewards_differ,
 )
 from rocm_rl.run.launch.sources import Sources
-
-RECORD_FILE = "run.json"  # in each checkpoint
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,11 @@ from rocm_rl.rollout.data.prompts import PromptDataset
 
 RunRecord = dict[str, Any]
 
+RECORD_FILE = "run.json"  # in each checkpoint
 RECORDED_SECTIONS = (
     "model",
     "data",
+    "images",
     "rollout",
     "episodes",
     "plugins",

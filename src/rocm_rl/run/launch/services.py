@@ -136,6 +136,8 @@ def services(
             stack.callback(gc.unfreeze)
 
         stops = stop_tokens(sources.model, data.tokenizer)
+        if data.template.images:  # see `without_stray_media_tokens`
+            stops += data.template.images.processor.media_tokens
         kv_pools = roles.engines.kv_pools()
         sampler = Sampler(settings, run.shape, data.tokenizer, stops, roles.engines, kv_pools)
         generation, plugin_host = stack.enter_context(
@@ -166,7 +168,7 @@ def services(
                 generation=generation,
                 group_at=PromptGroups(data.prompts, settings).group_at,
                 read_eval_prompts=partial(
-                    inputs.read_eval_prompts, sources, data.tokenizer, tool_schemas, screen
+                    inputs.read_eval_prompts, sources, data.template, tool_schemas, screen
                 ),
             )
             rollout_plugin = RolloutPlugin(parts.rollout_plugin, default_steps)

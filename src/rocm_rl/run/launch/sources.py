@@ -16,6 +16,7 @@ from rocm_rl.plan.model import Run
 from rocm_rl.plan.start_weights import check_weights, require_safetensors
 from rocm_rl.run.launch import earlier_checkpoints
 from rocm_rl.run.launch.critic_start import find_critic_start
+from rocm_rl.run.launch.run_record import RECORD_FILE, read_record
 from rocm_rl.run.launch.save_hf import SaveHf, check_export_folder
 from rocm_rl.run.report.screen import Screen
 from rocm_rl.trainer.checkpoint import compatibility, side_files, store
@@ -126,10 +127,24 @@ def _find_checkpoint(run: Run, run_dir: Path) -> Path | None:
     )
 
 
+def _require_same_tower(run: Run, checkpoint: Path) -> None:
+    """A checkpoint holds the vision tower only if it was trained, and then it must be loaded."""
+    record_file = checkpoint / RECORD_FILE
+    saved_flags = read_record(record_file)["flags"] if record_file.exists() else {}
+    was_trained = saved_flags.get("train_vision_tower", False)
+    if was_trained != run.settings.images.train_vision_tower:
+        how = "with" if was_trained else "without"
+        raise UsageError(
+            f"{checkpoint} resumes only {how} --train-vision-tower. "
+            "To change that, `rocm-rl export` it, and start from the result."
+        )
+
+
 def _check_resumable(run: Run, checkpoint: Path) -> None:
     compatibility.require_same_model(checkpoint, run.shape)
     compatibility.require_same_backend(checkpoint, run.settings.fsdp.train_backend)
     compatibility.require_same_adapters(checkpoint, run.settings.lora, run.shape)
+    _require_same_tower(run, checkpoint)
     has_mtp = store.read_manifest(checkpoint).mtp
     if run.settings.algorithm.enable_mtp_training and not has_mtp:
         raise UsageError(

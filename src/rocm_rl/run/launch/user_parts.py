@@ -204,7 +204,9 @@ def _episode_function(
         for mcp_server in servers_of(parts.tools):
             stack.callback(mcp_server.close)
             mcp_server.open()
-        toolbox = Toolbox(parts.tools, settings.episodes.step_timeout, grader.errors)
+        toolbox = Toolbox(
+            parts.tools, settings.episodes.step_timeout, grader.errors, settings.images.use_images
+        )
         max_turns = settings.episodes.max_turns or DEFAULT_TURNS
         return ToolLoop(parts.make_env, toolbox, parser, max_turns, grader.errors)
     return None

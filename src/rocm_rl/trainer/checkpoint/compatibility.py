@@ -10,7 +10,7 @@ from rocm_rl.models.shape import ModelShape, shape_of
 from rocm_rl.trainer.checkpoint.store import read_manifest
 
 # The context length, and whether the weights that training began from are stored in FP8.
-MAY_DIFFER = ("max_positions", "fp8", "unsupported")
+MAY_DIFFER = ("tower", "max_positions", "fp8", "unsupported")
 
 
 def require_same_model(checkpoint: Path, shape: ModelShape) -> None:

@@ -26,6 +26,7 @@ from rocm_rl.plan.trainer_memory import chunk_logits
 from rocm_rl.trainer import value_head
 from rocm_rl.trainer.fsdp import attention, lora
 from rocm_rl.trainer.fsdp.head import ChunkedHead, OwnHead
+from rocm_rl.trainer.fsdp.images import ImageInputs, prepare_tower
 from rocm_rl.trainer.fsdp.inputs import model_inputs
 from rocm_rl.trainer.microbatch import MicroBatch, Predictions, TokenLayout
 from rocm_rl.trainer.model.config import DTYPES
@@ -112,6 +113,10 @@ class ShardedModel(nn.Module):
             self.add_new_parameters(self.hf)
         if self.is_trained:
             self._choose_trained_parameters()
+        self.images = None
+        if settings.images.use_images:
+            self.images = ImageInputs(folder, settings.images)
+            prepare_tower(self.hf, trains=role == "actor" and settings.images.train_vision_tower)
         self.layers: list[Any] = list(pretrained.layers_of(self.hf))
         self._shard()
 
@@ -190,7 +195,10 @@ class ShardedModel(nn.Module):
         lengths = batch.packing.lengths if batch.packing else [width] * rows
         backend = self.settings.layers.attention_backend
         self.sequences = attention.set_sequences(lengths, self.device, backend)
-        output = pretrained.trunk_of(self.hf)(**model_inputs(self.hf, batch))
+        inputs = model_inputs(self.hf, batch)
+        if self.images:
+            inputs |= self.images(self.hf, batch)
+        output = pretrained.trunk_of(self.hf)(**inputs)
         self.output_class = type(output)
 
         loss, result = last_stage(batch, output.last_hidden_state.transpose(0, 1))

@@ -43,6 +43,8 @@ def _records(model: ShardedModel, lengths: tuple[int, ...]) -> list[TrainingReco
     for length in lengths:
         tokens = rng.integers(vocab // 8, vocab // 2, length + 1, dtype=np.int32)
         records.append(TrainingRecord(tokens, np.ones(length, np.int8), {}, routed_experts=None))
+    if model.images and lengths == LENGTHS:
+        records[1:] = map(model.images.with_trial_image, records[1:])
     return records
 
 

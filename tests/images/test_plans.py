@@ -1,0 +1,92 @@
+"""What the plan makes of a job with images."""
+
+import json
+
+import pytest
+
+from rocm_rl.config.errors import UsageError
+from rocm_rl.models.miniature.images import IMAGES_KEY
+from rocm_rl.models.parameters import _vision_parameters
+from rocm_rl.models.shape import read_config, shape_of
+from tests import jobs
+from tests.images.test_rows import LAYOUTS, write_rows
+
+KEYS = """--multimodal-keys '{"image": "images"}'"""
+
+
+def run_of(flags, model=jobs.QWEN35, **options):
+    return jobs.plan(flags, model=model, **options).runs[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "image_key"),
+    [(LAYOUTS["OpenAI"], None), (LAYOUTS["tag and path"], "images"), (LAYOUTS["TRL"], "images")],
+)
+def test_images_in_the_first_rows_choose_fsdp(row, image_key, tmp_path):
+    rows = write_rows(tmp_path, {"prompt": "Text"}, row)
+    plan = jobs.plan(f"--prompt-data {rows} --full", model=jobs.QWEN35)
+    settings = plan.runs[0].settings
+    assert settings.images.use_images
+    assert settings.images.image_key == image_key
+    assert settings.uses_fsdp
+    assert any("has images, so FSDP" in note for note in plan.notes)
+
+
+def test_a_vision_model_on_text_stays_on_megatron(tmp_path):
+    settings = run_of(f"--prompt-data {write_rows(tmp_path, {'prompt': 'Text'})}").settings
+    assert not settings.images.use_images
+    assert not settings.uses_fsdp
+
+
+@pytest.mark.parametrize(
+    ("version", "flag"),
+    [("0.5.17", "--disable-fast-image-processor"), ("1.0.1", "--image-processor-backend")],
+)
+def test_sglang_is_set_up_to_agree_with_the_trainer(version, flag):
+    engine = run_of(f"{KEYS} --no-fast-engine", target="mi355x", stack={"sglang": version}).engine
+    assert flag in engine.args
+    assert engine.env[0]["SGLANG_VLM_CACHE_SIZE_MB"] == "0"
+    assert engine.module == "rocm_rl.engine.compat.launch"
+
+
+@pytest.mark.parametrize(
+    ("flags", "model", "cause"),
+    [
+        (KEYS, jobs.QWEN3, "has no vision tower"),
+        (f"{KEYS} --train-backend megatron", jobs.QWEN35, "Megatron trains on text only"),
+        (f"{KEYS} --sglang-rl-on-policy-target fsdp", jobs.QWEN35, "wrong positions"),
+        (f"{KEYS} --train-vision-tower --lora-rank 8", jobs.QWEN35, "LoRA leaves the vision tower"),
+        ("--train-vision-tower", jobs.QWEN35, "needs images"),
+        ("""--multimodal-keys '{"video": "clips"}'""", jobs.QWEN35, 'only "image" is supported'),
+    ],
+)
+def test_refusals(flags, model, cause):
+    with pytest.raises(UsageError, match=cause):
+        run_of(flags, model)
+
+
+def test_another_tower_gets_our_engine_and_a_stand_in_miniature(model_folder):
+    folder = model_folder("idefics3")
+    plan = jobs.plan(f"{KEYS} --rehearse", model=folder)
+    assert plan.runs[0].engine.kind == "transformers"
+    assert IMAGES_KEY in plan.runs[0].miniature
+    assert any("its architecture" in line for line in plan.dropped)
+    with pytest.raises(UsageError, match="Give --engine transformers"):
+        run_of(f"{KEYS} --engine sglang", folder)
+
+
+def test_the_tower_is_in_the_memory_and_the_forecast():
+    config = read_config(jobs.QWEN35)
+    shape = shape_of(config)
+    exact = _vision_parameters(config["vision_config"])
+    assert shape.tower.parameters(shape.hidden) == pytest.approx(exact, rel=0.03)
+
+    job = "--train-backend fsdp --colocate --actor-num-gpus-per-node 4 --micro-batch-size 1"
+    flags = ["", KEYS, f"{KEYS} --train-vision-tower"]
+    runs = [
+        json.loads(run_of(f"{job} {more}", target="mi355x").model_dump_json()) for more in flags
+    ]
+    memory = [sum(run["memory"]["trainer"].values()) for run in runs]
+    seconds = [run["forecast"]["step_seconds"][0] for run in runs]
+    assert memory[0] < memory[1] < memory[2]
+    assert seconds[0] < seconds[1] < seconds[2]
