@@ -11,11 +11,13 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from rocm_rl.cli.api.objects import CallersObjects
 from rocm_rl.config import flags as flag_io
 from rocm_rl.config.settings import DebuggingSettings
 from rocm_rl.models.vision.image import data_url
 from rocm_rl.rollout.agents import mcp_format
 from rocm_rl.rollout.agents.agent import checked_agent
+from rocm_rl.rollout.agents.env import Env, Step
 from rocm_rl.rollout.agents.tool_calls import Parsed, ToolCallParser
 from rocm_rl.rollout.agents.tools import Toolbox, tool_of
 from rocm_rl.rollout.buffer import Buffer
@@ -32,7 +34,7 @@ from rocm_rl.run.report.sample_files import shown_line, write_samples
 from rocm_rl.trainer.record import TrainingRecord
 from tests import jobs
 from tests.images.test_rows import LAYOUTS, TALL, WIDE, WIDE_URL, first_prompt, write_rows
-from tests.images.vision_models import IMAGE_TOKEN, dataset, file_of, noise, template_of
+from tests.images.vision_models import IMAGE_TOKEN, dataset, file_of, noise, template_of, user
 from tests.rollout.agents.scripted import JOB
 from tests.tiny_models import END_OF_TURN
 
@@ -118,6 +120,30 @@ def test_a_tools_image_reaches_the_engine_and_the_trainer_and_is_not_trained(epi
     trained = [text for text, is_trained in sampler.segments(sample) if is_trained]
     assert trained == ["5<|im_end|>"] * 2
     assert sample.messages[2]["content"][1]["image_url"]["url"] == data_url(TALL, "jpeg")
+
+
+class Screens(Env):
+    async def reset(self, row):
+        return [user(noise(48, 16), "Click.")]
+
+    async def step(self, message):
+        return Step([user(TALL)])
+
+
+def test_an_environment_in_the_callers_process_shows_images(template, tmp_path):
+    objects = CallersObjects(reward=None, env=Screens, tools=None, agent=None)
+
+    class Proxy(Env):
+        async def reset(self, row):
+            messages, _ = await objects.reset_env(0, row)
+            return messages
+
+        async def step(self, message):
+            return await objects.step_env(0, message)
+
+    [sample], _ = run_episode(template, tmp_path, "--max-turns 2", make_env=Proxy)
+    assert files_of(sample)[1] == TALL
+    assert sample.images[0].image.pixels().tobytes() == noise(48, 16).tobytes()
 
 
 def test_an_episode_ends_before_it_gets_too_many_images(model_folder, tmp_path):

@@ -5,6 +5,7 @@ import csv
 import json
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -12,6 +13,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from rocm_rl.cli.api.keywords import prompt_file
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import DataSettings
 from rocm_rl.models.vision.image import EXIF_ORIENTATION, Image, data_url
@@ -102,6 +104,15 @@ def test_parquet_and_csv_give_the_same_data_as_jsonl(template, tmp_path):
 
     (tmp_path / "wide.png").write_bytes(file_of(noise(48, 16, seed=1)))
     assert dataset(template, tmp_path / "rows.jsonl").digests != expected.digests
+
+
+def test_rows_from_python_may_hold_pillow_images_bytes_and_paths(template, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_rows(tmp_path).parent)
+    (tmp_path / "inputs").mkdir()
+    sources = [noise(48, 16), WIDE, Path("wide.png"), "wide.png"]
+    file = prompt_file([{"prompt": "?", "label": "1", "images": sources}], tmp_path / "inputs")
+    images = first_prompt(template, Path(file)).images
+    assert [placed.image.pixels().tobytes() for placed in images] == [noise(48, 16).tobytes()] * 4
 
 
 def embedded(data):

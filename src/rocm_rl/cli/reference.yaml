@@ -52,7 +52,8 @@ flags:
     - >-
       An image is an `image` part of a message's `content`, in the layout of OpenAI, Anthropic or
       Qwen. It is a path, bytes, base64 or a data URL, of a PNG, JPEG, WebP, GIF or BMP file. A
-      row's relative path starts at its file's folder. A remote URL is never fetched.
+      row's relative path starts at its file's folder, or else at the working folder. A remote URL
+      is never fetched.
     - >-
       A file may have 32 MiB and 64 million pixels, and one side may be 100 times the other. An
       image inside a row counts towards the row's 4 MiB. Every image is decoded at the start. It is

@@ -12,6 +12,7 @@ from typing import Any
 
 import cloudpickle
 
+from rocm_rl.cli.api.images import as_path
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.flags import SHORTHANDS, is_switch, option, parse, without
 from rocm_rl.config.job_file.reading import read_job_file
@@ -85,7 +86,7 @@ def _write_rows(rows: Iterable[Any], file: Path) -> None:
                     f"prompt_data[{number}] is a {kind}. Each row must be a dictionary."
                 )
             try:
-                print(json.dumps(dict(row)), file=out)
+                print(json.dumps(dict(row), default=partial(as_path, file.parent)), file=out)
             except (TypeError, ValueError) as error:
                 raise UsageError(
                     f"prompt_data[{number}] cannot be stored as JSON: {error}."

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from rocm_rl.cli.api.images import with_images_as_text
 from rocm_rl.config.errors import UsageError
 from rocm_rl.rollout.agents.agent import KEYWORDS, checked_agent
 from rocm_rl.rollout.agents.env import Env, Step, checked_step, env_factory
@@ -70,12 +71,13 @@ class CallersObjects:
         self._envs[number] = env
         messages = await UserFunction(env.reset).call(row)
         tools = list(getattr(env, "tools", ()))
-        return _portable([messages, tools])
+        return _portable([with_images_as_text(messages), tools])
 
     async def step_env(self, number: int, message: dict[str, Any]) -> Step:
         env = self._envs[number]
         step = checked_step(await UserFunction(env.step).call(message))
-        return Step(_portable(step.messages), step.reward, step.done, step.metrics)
+        messages = _portable(with_images_as_text(step.messages))
+        return Step(messages, step.reward, step.done, step.metrics)
 
     async def close_env(self, number: int) -> None:
         env = self._envs.pop(number, None)

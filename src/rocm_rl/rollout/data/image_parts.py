@@ -100,7 +100,10 @@ def is_data_url(source: Any) -> bool:
 
 
 def read_source(source: Any, folder: Path) -> bytes:
-    """Return an image's file. A relative path starts at `folder`. Raises `BadImage`."""
+    """Return an image's file. Raises `BadImage`.
+
+    A relative path starts at `folder`, or else at the working folder.
+    """
     if isinstance(source, dict):
         source = source.get("bytes") or source.get("path") or source_of(source)
     if isinstance(source, bytes | bytearray):
@@ -108,7 +111,7 @@ def read_source(source: Any, folder: Path) -> bytes:
     if isinstance(source, PIL.Image.Image):
         return _png_of(source)
     if isinstance(source, os.PathLike):
-        return _read_file(folder / source)
+        return _read_file(Path(source), folder)
     if not isinstance(source, str) or not source.strip():
         raise BadImage(f"must be a path, bytes or a data URL, and is {source!r:.60}")
 
@@ -120,7 +123,7 @@ def read_source(source: Any, folder: Path) -> bytes:
     text = text.removeprefix("file://")
     if REMOTE_URL.match(text):
         raise BadImage("is a remote URL, which is never fetched. Download it, and give its path")
-    return _read_file(folder / text)
+    return _read_file(Path(text), folder)
 
 
 def _png_of(pixels: PIL.Image.Image) -> bytes:
@@ -139,9 +142,11 @@ def _decode_base64(text: str) -> bytes:
         raise BadImage("is not valid base64") from None
 
 
-def _read_file(path: Path) -> bytes:
-    if not os.path.isfile(path):  # noqa: PTH113, since `Path.is_file` raises for a long name
-        raise BadImage(f"is missing: there is no file {str(path)[:300]}")
+def _read_file(name: Path, folder: Path) -> bytes:
+    # `Path.is_file` would raise for a name that is too long.
+    path = next(filter(os.path.isfile, [folder / name, name]), None)
+    if not path:
+        raise BadImage(f"is missing: there is no file {str(folder / name)[:300]}")
     try:
         with path.open("rb") as file:
             return file.read(MAX_FILE_BYTES + 1)
