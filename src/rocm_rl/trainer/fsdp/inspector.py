@@ -46,6 +46,7 @@ class FsdpInspector:
     def __init__(self, trainer: "FsdpTrainer") -> None:
         self.trainer = trainer
         self.actor = trainer.actor
+        self._loaded_folder = trainer.folder
         self._rounding_hook: RemovableHandle | None = None
 
     def perturb_rounding(self, enabled: bool) -> None:
@@ -66,7 +67,7 @@ class FsdpInspector:
         return [name for bucket in everything for name, _ in bucket if name not in trained]
 
     def changed_tensors(self) -> list[str]:
-        stored = HfFolder(self.trainer.folder)
+        stored = HfFolder(self._loaded_folder)
         changed = []
         for bucket in self.trainer.weight_buckets():
             for name, tensor in bucket:
@@ -77,6 +78,8 @@ class FsdpInspector:
     def load_weights(self, folder: Path) -> None:
         load = weights.load_adapter if self.actor.has_adapters else weights.load_weights
         load(self.actor, folder)
+        if not self.actor.has_adapters:
+            self._loaded_folder = folder
 
     def gradients(self, batches: MicroBatches) -> Gradients | None:
         self.trainer.backward(batches)
