@@ -55,7 +55,7 @@ def test_the_last_value_wins():
         ("--colocate true", "takes no value"),
         ("--num-rollout 0", "greater than 0"),
         ("--resource {actor}", "needs JSON"),
-        ("--advantage-estimator ppo", "PPO's critic is not supported"),
+        ("--loss-type custom_loss", "A loss of your own is a rocm_rl.Algorithm"),
         ("--hidden-size 64", "contradicts the model, which has 2560"),
         ("--sglang-port 1", "cannot be passed through"),
     ],

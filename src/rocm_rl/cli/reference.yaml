@@ -373,7 +373,10 @@ flags:
   critic_lr:
     - >-
       The critic takes the other optimizer flags from the actor. With `--lora-rank` it trains its own
-      adapters and its head, on the actor's frozen weights. It replays no routing.
+      adapters and its head. On Megatron those share the actor's frozen weights. It replays no routing.
+    - >-
+      Its head starts with a standard deviation of 1 over the hidden size, so its first values are
+      near 0. Miles' 0.02 needs a longer warm-up.
   num_critic_only_steps:
     - >-
       It counts rollouts from the job's beginning, also after a resume. The actor's learning-rate

@@ -11,11 +11,6 @@ class RefusedFlags(NamedTuple):
 
 REFUSED = [
     RefusedFlags(
-        ["advantage_estimator=ppo", "critic_*", "num_critic_only_steps", "value_clip", "lambd"],
-        "PPO's critic is not supported. The nearest is "
-        "--advantage-estimator reinforce_plus_plus_baseline, with --normalize-advantages.",
-    ),
-    RefusedFlags(
         ["fp8_*"],
         "FP8 training is not supported. For FP8 rollouts alone, use --sglang-quantization fp8.",
     ),

@@ -39,6 +39,7 @@ GROUP_SIZE = 8
 # update, and the miniature keeps its format. Routing amplifies a step, so a MoE takes less.
 DENSE_LR = 2e-4
 MOE_LR = 1e-4
+CRITIC_LR_DIVISOR = 10  # at the actor's rate, a miniature's values would overshoot
 RESPONSE_LEN = 160
 TOKENS_BEFORE_END_OF_THINKING = 4
 MAX_STEPS_PER_ROLLOUT = 2
@@ -68,6 +69,7 @@ FULL_SCALE_FLAGS = (
     "num_steps_per_rollout",
     "lora_adapter_path",
     "opd_log_prob_top_k",
+    "critic_load",
     "image_processor_kwargs",
     *MODEL_VALUES,
 )
@@ -203,6 +205,10 @@ def _small_flags(settings: Settings, miniature: Config) -> Flags:
     if settings.lora.lora_rank:
         flags["lr"] *= LORA_LR_FACTOR
         flags |= _lora_module_flags(settings.lora)
+    if settings.algorithm.has_critic:
+        flags["critic_lr"] = flags["lr"] / CRITIC_LR_DIVISOR
+    if settings.critic.num_critic_only_steps:  # the actor must get its turn too
+        flags["num_critic_only_steps"] = min(1, max(0, rollouts - 1))
     if settings.algorithm.use_opd:  # the job's own teacher has another vocabulary
         flags["opd_type"] = "megatron"
         flags["opd_teacher_load"] = str(miniature_folder(teacher_of(miniature)))

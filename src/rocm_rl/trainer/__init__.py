@@ -5,6 +5,7 @@ Start with `protocol.py`, which lists all that a training backend must do. The d
 the backend. `trainer.py` is the Megatron backend. It holds one `ModelRole` (`model_role.py`) for
 the actor, and one each for the reference model and the teacher if the job has them. A pass goes
 through `forward_backward.py` and ends in `last_stage.py`, which computes scores or the loss.
+PPO's critic is `critic.py`, with its model in `critic_role.py` and its loss in `critic_stage.py`.
 
     model/          a rank's part of the model: Megatron's config, our layers, the chunked head
     blocks/         the kinds of layer that `family.py` builds a model from

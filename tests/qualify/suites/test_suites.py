@@ -27,6 +27,7 @@ def test_the_list():
         "mimo-7b-mtp": 8,
         "qwen3-30b-a3b-smoke": 8,
         "qwen3-4b-fp8": 2,
+        "qwen3-4b-ppo": 4,
         "qwen3-4b-smoke": 2,
         "qwen35-9b-lora": 1,
         "qwen35-9b-smoke": 6,
