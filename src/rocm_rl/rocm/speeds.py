@@ -59,7 +59,7 @@ class Efficiency:
     offload_latency: float  # of releasing an engine's memory and taking it back
 
 
-# From the runs of docs/performance.md, on one GPU. `scripts/fit_forecast.py` fits them again.
+# From runs of `python -m benchmarks` on one GPU. `scripts/fit_forecast.py` fits them again.
 # Those of a decode step are fitted to the steps in tests/plan/forecast/test_measured_steps.py.
 # One GPU says nothing of links and collectives, so their constants are assumed.
 NVIDIA = Efficiency(
@@ -74,7 +74,7 @@ NVIDIA = Efficiency(
     prefill_pass=0.11,
     trainer_flops=0.46,
     expert_flops=0.6,
-    layer_launch=3e-3,
+    layer_launch=6e-3,
     collective_stall=0,
     link_bandwidth=0.7,
     host_bandwidth=0.7,

@@ -59,10 +59,20 @@ def test_a_decode_step_takes_as_long_as_measured(requests, cached_tokens, millis
 
 @pytest.mark.parametrize(
     ("hidden", "responses", "rollout", "training"),
-    [(2048, LONG_LENGTHS, 23.4, 4.9), (1024, [256], 0.83, 0.39)],
+    [(2048, LONG_LENGTHS, 23.3, 5.0), (1024, [256], 0.83, 0.39)],
     ids=["long", "short"],
 )
 def test_a_benchmarks_phases_take_as_long_as_measured(hidden, responses, rollout, training):
     parts = forecast_step(benchmark_job(hidden, responses), H200).parts
     assert parts["rollout"] == pytest.approx(rollout, rel=0.1)
     assert parts["training"] == pytest.approx(training, rel=0.1)
+
+
+@pytest.mark.parametrize(("prompt", "prefills"), [(128, 8), (2048, 4), (16384, 1)])
+def test_a_groups_requests_share_a_prompt_only_after_its_prefill_pass(prompt, prefills):
+    job = replace(benchmark_job(1024, [1]), lengths=Lengths([1], prompt))
+    times = step_times(job, H200)
+    expected = times.prefill_pass + 16 * prefills * prompt * times.per_prefilled_token
+    decode_step = times.step(128, 128 * prompt, prompt)
+    rollout = forecast_step(job, H200).parts["rollout"]
+    assert rollout == pytest.approx(expected + decode_step, rel=0.05)

@@ -150,6 +150,19 @@ def _streamed_rollout(job: Job, engines: Engines, prefilled_prompts: int) -> Rol
     return RolloutTime(prefill_seconds + decode_seconds, bound=max(causes, key=causes.__getitem__))
 
 
+def _prefills_per_group(job: Job, server: ServerFlags) -> float:
+    """Return how many of a group's requests compute its prompt.
+
+    SGLang caches a prompt only after its prefill pass, so all copies in that pass are computed. On
+    average a group starts in the middle of a pass.
+    """
+    group_size = job.settings.rollout.n_samples_per_prompt
+    if "disable_radix_cache" in server:
+        return group_size
+    prompts_in_half_a_pass = server.prefill_chunk / 2 / max(1, job.lengths.prompt)
+    return min(group_size, max(1, prompts_in_half_a_pass))
+
+
 def rollout_time(job: Job, hardware: Hardware) -> RolloutTime:
     """Return the time that the job's engines take for one rollout."""
     settings, memory = job.settings, job.memory
@@ -164,9 +177,8 @@ def rollout_time(job: Job, hardware: Hardware) -> RolloutTime:
     )
 
     samples = settings.rollout_samples if settings.loop.streams else settings.started_samples
-    prefilled_prompts = samples
-    if "disable_radix_cache" not in server:
-        prefilled_prompts //= settings.rollout.n_samples_per_prompt
+    groups = samples // settings.rollout.n_samples_per_prompt
+    prefilled_prompts = round(groups * _prefills_per_group(job, server))
     if settings.loop.streams:
         return _streamed_rollout(job, engines, prefilled_prompts)
     return whole_rollout(engines, job.lengths, samples, prefilled_prompts)
