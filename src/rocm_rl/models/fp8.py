@@ -68,7 +68,7 @@ def stored_format(config: Config) -> Fp8Format | None:
     if "fp8" not in str(quantization.get("quant_method")):
         return None
 
-    block_size = quantization.get("weight_block_size")
+    block_size = quantization.get("weight_block_size") or []
     has_known_blocks = block_size in [[block, block] for block in FP8_BLOCK_SIZES]
     is_dynamic = quantization.get("activation_scheme", "dynamic") == "dynamic"
     if quantization["quant_method"] != "fp8" or not has_known_blocks or not is_dynamic:

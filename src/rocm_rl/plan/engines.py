@@ -184,6 +184,8 @@ def _common_env(layout: Layout, inherited: Mapping[str, str], patches: list[str]
         env[PATCHES_VARIABLE] = ",".join(patches)
     if has_fp8_rollouts(settings):
         env[FP8_VARIABLE] = "1"
+        if "SGLANG_FP8_IGNORED_LAYERS" in inherited:  # the trainer would still send those in FP8
+            env["SGLANG_FP8_IGNORED_LAYERS"] = ""
     if settings.images.use_images:
         env |= images.SGLANG_ENV
     if settings.engine.fast_engine:

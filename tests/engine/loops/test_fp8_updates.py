@@ -13,6 +13,8 @@ import torch
 from rocm_rl.engine.model_folder import folder_with_fp8_config
 from rocm_rl.engine.sglang import SglangEngine
 from rocm_rl.engine.transformers_engine import load_plain_model
+from rocm_rl.models.families import FAMILIES
+from rocm_rl.models.fp8_tensors import dequantize, plain_quantize
 from rocm_rl.qualify.self_test.changed_weights import write_changed_weights
 from rocm_rl.rocm.sglang_versions import FP8_VARIABLE, IMPORT_VARIABLE
 from rocm_rl.trainer.weight_update.fp8 import quantize_bucket
@@ -24,9 +26,9 @@ TOKENS = list(range(100, 140))
 
 
 @contextmanager
-def fp8_engine(model, scratch, is_patched=True):
+def fp8_engine(model, scratch, is_patched=True, family=FAMILY):
     installed = {"sglang": importlib.metadata.version("sglang")}
-    plan = jobs.plan("--sglang-quantization fp8", model=jobs.miniature(FAMILY), stack=installed)
+    plan = jobs.plan("--sglang-quantization fp8", model=jobs.miniature(family), stack=installed)
     run = plan.runs[0]
     env = run.env | run.engine.env[0]
     env[IMPORT_VARIABLE] = "tests.engine.loops.shuffling_server"
@@ -111,3 +113,24 @@ def test_an_update_gives_the_bytes_that_sglang_loads_from_a_checkpoint(observed,
         fresh = engine.checksums()[0]
     weights = {name: fresh[name] for name in fresh if not name.endswith(("k_scale", "v_scale"))}
     assert observed["changed"] == weights
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {FAMILY}))
+def test_every_familys_loader_takes_an_update(family, tmp_path):
+    """Each has a loader of its own in SGLang, and Llama's skipped the scales."""
+    model = jobs.miniature(family)
+    with fp8_engine(model, tmp_path, family=family) as engine:
+        fp8 = engine.run.engine.fp8
+        loaded = engine.checksums()
+        engine.scramble()
+        update(engine, model)
+        assert engine.checksums() == loaded
+        log_probs = engine.prefill(TOKENS)
+
+    rounded = {}
+    for name, tensor in HfFolder(model).items():
+        rounded[name] = dequantize(*plain_quantize(tensor, fp8)) if fp8.quantizes(name) else tensor
+    (tmp_path / "rounded").mkdir()
+    write_folder(tmp_path / "rounded", [rounded], model)
+    assert log_probs == pytest.approx(log_probs_in_transformers(tmp_path / "rounded"), abs=1e-3)

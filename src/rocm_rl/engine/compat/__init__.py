@@ -1,7 +1,7 @@
 """Every in-memory patch to SGLang, each with its reason and the releases that it was written for.
 
 Start with `launch.py`, through which every server starts. It installs the plan's source patches,
-`api_key.py`, `text_names.py` and `queued_aborts.py`. `rocm-rl serve` adds
+`api_key.py`, `llama_fp8_scales.py`, `text_names.py` and `queued_aborts.py`. `rocm-rl serve` adds
 `default_adapter.py`, and FP8 rollouts add `fp8_updates.py` with `fp8_loading.py`.
 
 --fast-engine adds `fast_sampler.py`, `fast_decode.py`, and `fused_layers.py` with `dense_step.py`

@@ -15,7 +15,14 @@ from functools import partial
 from typing import Any
 
 from rocm_rl.cluster.compat import import_hooks
-from rocm_rl.engine.compat import api_key, images, mxfp4_loading, queued_aborts, text_names
+from rocm_rl.engine.compat import (
+    api_key,
+    images,
+    llama_fp8_scales,
+    mxfp4_loading,
+    queued_aborts,
+    text_names,
+)
 from rocm_rl.rocm import sglang_patches, shared_gpu
 from rocm_rl.rocm.sglang_versions import FP8_VARIABLE, IMPORT_VARIABLE, PATCHES_VARIABLE
 
@@ -61,6 +68,7 @@ def install() -> None:
     sys.modules.setdefault("megatron", None)  # type: ignore[arg-type]
     api_key.install()
     text_names.install()
+    llama_fp8_scales.install()
     images.install()
     queued_aborts.install()
     mxfp4_loading.install()

@@ -128,6 +128,22 @@
   ours: each weight update is loaded as e4m3fn, and converted once at its end
   signature: e4m3fn weights were cast by value
 
+- id: llama-skips-fp8-block-scales
+  kind: numerics
+  source: https://github.com/sgl-project/sglang/blob/v0.5.17/python/sglang/srt/models/llama.py
+  confirmed: true
+  cause: >-
+    SGLang's Llama renames each weight_scale_inv as it loads it. The scales of a block-wise FP8
+    model are then skipped, and its output is garbage.
+  fix: Serve the model with `rocm-rl serve`, or in bf16.
+  when:
+    - engine: sglang
+      stack.sglang: ">=0.5.17"
+      model.family: llama
+      model.fp8: true
+      sglang.quantization: false
+  ours: our servers keep the name if the model has such a parameter
+
 - id: fp8-experts-shuffled-for-triton
   kind: numerics
   source: https://github.com/sgl-project/sglang/blob/v0.5.17/python/sglang/srt/layers/quantization/fp8.py

@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from rocm_rl.config.errors import UsageError
+from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.fp8 import Fp8Format, stored_format
 from rocm_rl.models.fp8_tensors import quantized
 from rocm_rl.models.shape import Config, read_json_object, shape_of
@@ -19,7 +20,10 @@ class Fp8Export:
 
     def __init__(self, config: Config) -> None:
         """`config` is that of the model that training began from."""
-        block = largest_block(shape_of(config))
+        shape = shape_of(config)
+        if shape.family not in FAMILIES:
+            raise UsageError(f"--dtype fp8 is for these families: {', '.join(FAMILIES)}.")
+        block = largest_block(shape)
         if not block:
             raise UsageError("--dtype fp8: this model's sizes are not multiples of 64.")
         self.format = stored_format(config) or Fp8Format(block=block)
