@@ -19,12 +19,12 @@ LEARNING = (
 
 
 def train(folder, flags, status=0):
-    """Train the miniature on the engine that, with a seed, repeats its samples exactly."""
+    """Train the miniature on greedy samples, since a resume reseeds the engine."""
     model = jobs.miniature("qwen3")
     job = f"""
         --prompt-data {model}/prompts.jsonl --apply-chat-template --engine transformers
         --num-rollout 3 --rollout-max-response-len 16 --global-batch-size 8 --lr 1e-4
-        --lr-decay-style linear --save-interval 1 --ci-save-model-hash
+        --rollout-top-k 1 --lr-decay-style linear --save-interval 1 --ci-save-model-hash
     """
     return jobs.train(folder, f"{job} {flags}", model, status)
 
