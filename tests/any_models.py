@@ -31,7 +31,12 @@ ARCHITECTURES = {
         "shared_expert_intermediate_size": 32,
     },
     "gpt_oss": {**EXPERTS, "num_local_experts": 4, "sliding_window": 8, "head_dim": 64},
-    "olmo2": {"head_dim": 16},
+    "olmo3": {
+        "head_dim": 16,
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "phi3": {"head_dim": 16},
     "granite": {"head_dim": 16, "logits_scaling": 4.0, "attention_multiplier": 0.3},
     "gpt2": {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 512},
     "bloom": {"n_head": 4, "n_layer": 2},  # ALiBi, in an attention of its own

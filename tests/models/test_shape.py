@@ -33,7 +33,7 @@ def test_a_nested_text_model_is_found():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "Cannot train model_type gpt2"),
+        ({"model_type": "novel"}, "Cannot train model_type novel"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "rope_type=dynamic"),
         ({"use_sliding_window": True}, "use_sliding_window=True"),
         ({"hidden_size": "wide"}, "bad hidden"),

@@ -58,7 +58,7 @@ def test_without_an_interval_no_gpu_is_taken():
     [
         ("--eval-num-gpus 3 --eval-num-gpus-per-engine 2", "cannot form engines"),
         ("--eval-num-gpus 1 --debug-rollout-only", "both generates and trains"),
-        ("--eval-num-gpus 1 --eval-hf-dir snapshots", "no snapshot is written"),
+        ("--eval-num-gpus 1 --eval-max-in-flight 2", "no evaluation is queued"),
     ],
 )
 def test_what_cannot_work_is_refused(flags, message):

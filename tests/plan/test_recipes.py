@@ -52,12 +52,10 @@ def test_most_recipes_plan_unchanged(monkeypatch):
             assert "Unknown flag" not in str(refusal)
             continue
         assert "placeholder" not in plan.as_json()  # the key of W&B
-        if (
-            not plan.blocking and "mixed_offload" not in recipe["name"]
-        ):  # their absent file names a second model
+        if not plan.blocking:  # the two of mixed_offload name a file that is not here
             accepted.append(recipe)
-    assert len(accepted) >= 48
-    assert sum(recipe["amd"] for recipe in accepted) >= 24
+    assert len(accepted) >= 60
+    assert sum(recipe["amd"] for recipe in accepted) >= 32
 
 
 def served(folder):

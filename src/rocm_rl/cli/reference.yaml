@@ -12,7 +12,7 @@ flags:
       head is trained and exported on its own, as transformers would load it. A Qwen3.5 that was
       saved through `AutoModelForCausalLM` trains, and is exported, as a text model.
     - >-
-      Refused are `.bin` weights (the error gives a command that converts them), quantised weights other than block-wise FP8,
+      Megatron refuses `.bin` weights (the error gives a command that converts them), quantised weights other than block-wise FP8,
       dynamic RoPE scaling, sliding windows, and a bias on the MLP or on the attention's output.
     - >-
       Latent attention's norms use the config's epsilon, as in SGLang and Megatron. transformers
@@ -419,6 +419,26 @@ flags:
       pool.
   expert_tensor_parallel_size:
     - On a CPU it cannot exceed the TP size.
+  train_backend:
+    - >-
+      FSDP shards each of the decoder's layers. It computes in --dtype, and keeps master weights and
+      gradients in fp32. The model has no dropout. Rank 0 loads the whole model into host memory.
+    - >-
+      It refuses TP, PP, CP, EP, MTP training, routing replay and 16-bit master weights. One case
+      differs: if the plan picks FSDP for a command of Miles that describes its model to Megatron,
+      with --num-layers, it leaves that command's parallel sizes out, and says so.
+    - >-
+      On a GPU, torch.compile fuses the layers of a dense model that packs. --disable-jit-fuser turns
+      that off, as do --ci-test and the ROCm workaround `dynamo-fused-cross-entropy`. A layer with
+      soft-capping, sinks or a window shorter than its samples runs a slower attention in plain torch.
+    - >-
+      LoRA needs the peft package. Each linear layer of the decoder can have an adapter, under
+      transformers' name, but stacked experts cannot. Engines get the merged weights, which are
+      rounded stochastically so that small changes survive. The self-test trains the whole miniature.
+    - >-
+      A miniature of a model without a family has one layer of each kind, and no vision tower unless
+      that is Qwen's. Its sizes are found by the names of the config's keys. If that fails for a
+      model, --skip-self-test still lets it train.
   attention_backend:
     - >-
       The trial offers `auto` on Transformer Engine's layers. It offers `torch` for packed bf16

@@ -9,6 +9,7 @@ TRANSPORT = "the engines get the same weights, by IPC on shared GPUs and else by
 EVERY_TENSOR = "a weight update is checked on every tensor of the model and its draft"
 ROUTING = "requests always go to the engine with the fewest in flight"
 CRITIC_PLACEMENT = "the critic shares the actor's GPUs"
+NO_SNAPSHOT = "the engines of --eval-num-gpus get their weights from the trainer, with no snapshot"
 ALWAYS_OFF = "it is always off"
 
 # Each flag with the reason why it has no effect. None touches numerics, memory or placement.
@@ -43,6 +44,8 @@ WITHOUT_EFFECT = {
     "update_weight_disk_dir": TRANSPORT,
     "update_weight_local_checkpoint_dir": TRANSPORT,
     "check_weight_update_allow_quant_error": "an FP8 update is checked byte for byte",
+    "eval_hf_dir": NO_SNAPSHOT,
+    "eval_keep_snapshots": NO_SNAPSHOT,
     "check_weight_update_selector": EVERY_TENSOR,
     "check_weight_update_skip_list": EVERY_TENSOR,
     "no_masked_softmax_fusion": ALWAYS_OFF,
@@ -114,9 +117,12 @@ MODEL_SWITCHES = (
     "post_self_attn_layernorm",
     "qk_layernorm",
     "rotary_interleaved",
+    "softmax_type",
     "spec",
     "swiglu",
     "untie_embeddings_and_output_weights",
     "use_gated_attention",
     "use_rotary_position_embeddings",
+    "window_attn_skip_freq",
+    "window_size",
 )

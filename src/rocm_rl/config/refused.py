@@ -20,9 +20,9 @@ REFUSED = [
         "The nearest is --use-tis.",
     ),
     RefusedFlags(
-        ["eval_hf_dir", "eval_keep_snapshots", "eval_max_in_flight"],
+        ["eval_max_in_flight"],
         "The engines of --eval-num-gpus get their weights from the trainer, one version at a time, "
-        "so no snapshot is written or queued. The nearest is --eval-overflow-policy.",
+        "so no evaluation is queued. The nearest is --eval-overflow-policy.",
     ),
     RefusedFlags(
         ["opd_top_k_strategy=[!o]*", "opd_top_k_strategy=only?t*"],
@@ -71,9 +71,6 @@ REFUSED = [
             "enable_experimental",
             "model_name",
             "*activation_func_clamp*",
-            "softmax_type",
-            "window_size",
-            "window_attn_skip_freq",
             "custom_model_provider_path",
         ],
         "No family that can be trained here has this architecture. "

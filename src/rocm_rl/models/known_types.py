@@ -36,13 +36,22 @@ def class_name_of(model_type: str) -> str | None:
     return (_model_classes() or {}).get(model_type)
 
 
+def config_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy for transformers to write into. Its files spell infinity as an object."""
+
+    def decode(section: dict[str, Any]) -> Any:
+        return float(section["__float__"]) if section.keys() == {"__float__"} else section
+
+    return json.loads(json.dumps(config), object_hook=decode)
+
+
 def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     """Return the config with the settings that it leaves to transformers. This takes seconds."""
     if not class_name_of(config["model_type"]):
         return config
     from transformers import AutoConfig
 
-    fields = json.loads(json.dumps(config))  # transformers writes into what it is given
+    fields = config_arguments(config)
     parsed = AutoConfig.for_model(fields.pop("model_type"), **fields)
     complete = json.loads(json.dumps(parsed.to_dict(), default=str))
     for section in (complete, complete.get("text_config") or {}):

@@ -17,7 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rocm_rl.config.errors import UsageError
 from rocm_rl.models import fp8_tensors, mxfp4
 from rocm_rl.models.families import TRANSFORMERS_EQUIVALENTS
-from rocm_rl.models.known_types import is_in_transformers
+from rocm_rl.models.known_types import config_arguments, is_in_transformers
 from rocm_rl.models.miniature.latent_norms import with_configured_epsilon
 from rocm_rl.models.shape import Config
 from rocm_rl.models.weight_files import weight_files
@@ -25,8 +25,9 @@ from rocm_rl.models.weight_files import weight_files
 
 def parse_config(folder: Path, config: Config, trust_remote_code: bool = False) -> Any:
     """Return transformers' object for `config`. `folder` has the model's own code, if any."""
-    model_type = TRANSFORMERS_EQUIVALENTS.get(config["model_type"], config["model_type"])
-    fields = {key: value for key, value in copy.deepcopy(config).items() if key != "model_type"}
+    fields = config_arguments(config)
+    stated_type = fields.pop("model_type")
+    model_type = TRANSFORMERS_EQUIVALENTS.get(stated_type, stated_type)
     if model_type in transformers.CONFIG_MAPPING and is_in_transformers(model_type):
         fields.pop("auto_map", None)  # transformers' own class needs no trust
         return transformers.AutoConfig.for_model(model_type, **fields)

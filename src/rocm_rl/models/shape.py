@@ -276,14 +276,20 @@ def with_tied_head(config: Config, tied: bool) -> Config:
 
 
 def config_for_sglang(config: Config) -> Config:
-    """Add `full_attention_interval`, which SGLang needs and transformers does not save."""
+    """Add the keys that SGLang needs, and that transformers does not save."""
     text = text_config(config)
+    needed = {}
     layer_types = text.get("layer_types") or []
-    is_hybrid = "linear_attention" in layer_types and "full_attention" in layer_types
-    if "full_attention_interval" in text or not is_hybrid:
+    if "linear_attention" in layer_types and "full_attention" in layer_types:
+        needed["full_attention_interval"] = layer_types.index("full_attention") + 1
+    if "hidden_activation" in text:
+        needed["hidden_act"] = text["hidden_activation"]
+    rope_by_layer_type = text.get("rope_parameters") or {}
+    if isinstance(rope_by_layer_type.get("full_attention"), dict):
+        needed["rope_theta"] = rope_by_layer_type["full_attention"].get("rope_theta")
+    if needed.keys() <= text.keys():
         return config
-    interval = layer_types.index("full_attention") + 1
-    text = text | {"full_attention_interval": interval}
+    text = text | {key: value for key, value in needed.items() if key not in text}
     if config.get("text_config"):
         return config | {"text_config": text}
     return text

@@ -22,6 +22,7 @@ from rocm_rl.plan.engines import plan_engines
 from rocm_rl.plan.eval_engines import eval_engine_faults, plan_eval_engines
 from rocm_rl.plan.fixes import does_not_fit
 from rocm_rl.plan.forecast.ranges import forecast_of
+from rocm_rl.plan.fsdp import window_warnings
 from rocm_rl.plan.job_warnings import job_warnings
 from rocm_rl.plan.kernel_trials import kernel_notes
 from rocm_rl.plan.layout import MEMORY_FRACTION, Layout, evaluate
@@ -258,6 +259,7 @@ def _assemble_plan(job: ResolvedJob, main: _MainRun) -> Plan:
     lacks_gpus = any(fault.id == "too-few-gpus" for fault in faults)  # for its self-test too
     plan_notes = job.notes + choice.notes + main.notes
     plan_notes += notes.run_notes(job.given_flags, run) + kernel_notes(run)
+    warnings = job_warnings(given, run, job.host) + window_warnings(run, job.config)
     return Plan(
         command=COMMAND + flag_io.render(job.given_flags),
         scale=run.scale,
@@ -268,7 +270,7 @@ def _assemble_plan(job: ResolvedJob, main: _MainRun) -> Plan:
         self_test=None if lacks_gpus else _self_test_run(job, main.layout, given),
         faults=faults,
         avoided=job.workarounds.avoided,
-        warnings=job.workarounds.warnings + job_warnings(given, run, job.host),
+        warnings=job.workarounds.warnings + warnings,
         notes=plan_notes,
         without_effect=flags_without_effect(job.given_flags, run),
         dropped=dropped,

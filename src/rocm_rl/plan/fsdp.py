@@ -1,16 +1,20 @@
 """Plan the FSDP backend: when it is chosen, the flags that go with it, and its rules."""
 
+import shlex
 from collections.abc import Iterator
 
-from rocm_rl.config.flags import Flags, to_settings
+from rocm_rl.config.flags import Flags, render, to_settings, without
 from rocm_rl.config.settings import Settings
 from rocm_rl.config.settings.engine import has_fp8_rollouts
+from rocm_rl.config.settings.fsdp import SPLIT_FLAGS
 from rocm_rl.models.families import FAMILIES, TRANSFORMERS_EQUIVALENTS
-from rocm_rl.models.known_types import is_in_transformers
+from rocm_rl.models.known_types import is_in_transformers, with_defaults
 from rocm_rl.models.parameters import ALSO_COUNTED
 from rocm_rl.models.shape import Config, ModelShape, is_mxfp4, shape_of, text_config
+from rocm_rl.plan.model import Run
 from rocm_rl.plan.parallel_rules import divisors
 from rocm_rl.plan.placement import gpu_counts
+from rocm_rl.plan.trainer_memory import longest_sample
 
 # The kernel of our attention that each --attn-implementation stands for.
 ATTENTION_BACKENDS = {
@@ -19,6 +23,19 @@ ATTENTION_BACKENDS = {
     "sdpa": "sdpa",
     "eager": "sdpa",
 }
+
+
+def _without_split_of_megatron_recipe(flags: Flags) -> tuple[Flags, Flags]:
+    """Drop the parallel sizes of a command that describes its model to Megatron, as Miles' do.
+
+    They were chosen for another trainer, and do not change what is learnt. Return what was dropped.
+    """
+    if "num_layers" not in flags:
+        return flags, {}
+    dropped = {name: flags[name] for name in SPLIT_FLAGS if flags.get(name, 1) > 1}
+    if "decoder_last_pipeline_num_layers" in flags:
+        dropped["decoder_last_pipeline_num_layers"] = flags["decoder_last_pipeline_num_layers"]
+    return without(flags, dropped), dropped
 
 
 def with_backend(flags: Flags, shape: ModelShape) -> tuple[Flags, list[str]]:
@@ -32,6 +49,12 @@ def with_backend(flags: Flags, shape: ModelShape) -> tuple[Flags, list[str]]:
             f"Megatron has no family for model_type {shape.family}, "
             "so FSDP trains transformers' own model."
         )
+        flags, dropped = _without_split_of_megatron_recipe(flags)
+        if dropped:
+            notes.append(
+                f"The command is one for Megatron. Its {shlex.join(render(dropped))} is left out, "
+                "since FSDP shards the model over the same GPUs."
+            )
     if shape.family not in ALSO_COUNTED:
         notes.append("Memory and times are estimated as for Llama's layers at this model's sizes.")
     return flags, notes
@@ -53,6 +76,8 @@ def with_fsdp_flags(flags: Flags) -> Flags:
         "share_prompts": False,
     }
     flags.pop("rematerialize_param_from_master_weight", None)
+    if flags.get("ci_test"):  # it demands that passes with and without gradients round alike
+        flags.setdefault("disable_jit_fuser", True)
     attention = flags.get("attn_implementation")
     if attention:
         flags.setdefault("attention_backend", ATTENTION_BACKENDS[attention])
@@ -94,6 +119,25 @@ def fsdp_model_problems(settings: Settings, config: Config) -> Iterator[str]:
             "The model has a quantization_config, and of quantised weights only FP8 and MXFP4 can "
             "be read. Use its bf16 release."
         )
+
+
+def window_warnings(run: Run, config: Config) -> list[str]:
+    """Warn of a sliding window that samples can outgrow, and that SGLang would leave out."""
+    window = text_config(config).get("sliding_window")
+    on_sglang = run.settings.has_engines and run.engine.kind == "sglang"
+    if not (run.settings.uses_fsdp and on_sglang and run.scale == "full" and window):
+        return []
+    if window >= longest_sample(run.settings, run.shape):
+        return []
+    text = text_config(with_defaults(config))
+    if text.get("layer_types") or not text.get("sliding_window"):
+        return []
+    if text.get("use_sliding_window") is False:
+        return []
+    return [
+        f"SGLang ignores a sliding_window that has no layer_types, so past {window} tokens it "
+        f"samples from another model. Give --rollout-max-context-len {window}."
+    ]
 
 
 def fsdp_problems(settings: Settings, shape: ModelShape) -> Iterator[str]:

@@ -144,6 +144,8 @@ def fsdp_memory(settings: Settings, shape: ModelShape, gpus: int) -> dict[str, i
         layer_backward += largest_layer * gradient_bytes + table * dtype_bytes
         last_reduction = tables * gradient_bytes - activations  # those are gone by then
 
+    if settings.fsdp.dp_replicate_size > 1:  # their all-reduce keeps its inputs
+        layer_backward += parts["gradients"]
     parts["activations"] = activations
     parts["workspace"] = dtype_bytes * gathered + max(head, layer_backward, last_reduction)
     parts["workspace"] += _tower_workspace(settings, shape, tokens)

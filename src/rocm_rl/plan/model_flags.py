@@ -63,6 +63,8 @@ def model_features(shape: ModelShape) -> dict[str, bool]:
         "post_self_attn_layernorm": traits.sandwich_norms,
         "post_mlp_layernorm": traits.sandwich_norms,
         "multi_latent_attention": is_latent,
+        # No family has sinks or a sliding window.
+        **dict.fromkeys(("softmax_type", "window_size", "window_attn_skip_freq"), False),
         "moe_shared_expert_gate": bool(traits.moe and traits.moe.shared_gate),
     }
 
@@ -87,7 +89,7 @@ def _is_number(words: list[str], expected: float) -> bool:
 
 
 def model_flag_problems(flags: Flags, shape: ModelShape) -> Iterator[str]:
-    if shape.family not in FAMILIES:  # another rule refuses the family itself
+    if shape.family not in FAMILIES:  # transformers builds it from config.json alone
         return
     values = model_values(shape)
     features = model_features(shape)

@@ -99,8 +99,9 @@ def trainer_env(
     """Return the further variables of the trainer's ranks. Those of --train-env-vars win."""
     env = NO_DNS | thread_env(settings, host, placement, len(placement.trainer))
     if placement.devices:
-        # Megatron relies on this for the order of its overlapped collectives.
-        env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+        if not settings.uses_fsdp:  # FSDP's gathers need connections of their own to overlap
+            # Megatron relies on this for the order of its overlapped collectives.
+            env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
         if placement.transfer == "ipc":
             env |= ipc_allocator_env(inherited)
         if placement.transfer == "broadcast" or placement.eval_engines:

@@ -71,6 +71,15 @@ def _has_room(memory: Memory, smallest: Memory) -> bool:
     return memory.trainer["activations"] <= ACTIVATION_SHARE * (memory.capacity or 0)
 
 
+def _unrecomputed_candidates(layout: Layout, candidates: list[Flags]) -> list[Flags]:
+    """Return the largest micro-batch. FSDP's layers keep more, so it also tries smaller ones."""
+    if not layout.settings.uses_fsdp or len(candidates) == 1:
+        return candidates[:1]
+    largest, second = (candidate["max_tokens_per_gpu"] for candidate in candidates[:2])
+    budgets = range(largest, second - 1, -2 * TOKEN_MULTIPLE)
+    return [candidates[0] | {"max_tokens_per_gpu": tokens} for tokens in budgets]
+
+
 def _micro_batch_candidates(layout: Layout, peak_tflops: float) -> list[Flags]:
     """Return the flags of each micro-batch to try, from the fastest to the smallest."""
     candidates: list[Flags] = [
@@ -78,9 +87,8 @@ def _micro_batch_candidates(layout: Layout, peak_tflops: float) -> list[Flags]:
         for tokens in _token_budgets(layout.settings, layout.shape, peak_tflops)
     ]
     if not _names_recomputation(layout.flags):
-        # Only the largest budget is tried without recomputation.
         recomputing = [candidate | {"recompute_granularity": "full"} for candidate in candidates]
-        candidates = [candidates[0], *recomputing]
+        candidates = [*_unrecomputed_candidates(layout, candidates), *recomputing]
     return candidates
 
 

@@ -27,6 +27,7 @@ def test_the_list():
         "mimo-7b-mtp": 8,
         "qwen3-30b-a3b-smoke": 8,
         "qwen3-4b-fp8": 2,
+        "qwen3-4b-fsdp": 2,
         "qwen3-4b-ppo": 4,
         "qwen3-4b-smoke": 2,
         "qwen35-9b-lora": 1,
@@ -74,9 +75,8 @@ def test_the_rocm_changes():
 @pytest.mark.parametrize("name", SUITES)
 def test_one_suite_leaves_attention_to_the_trial_and_the_others_test_transformer_engines(name):
     for run in plan(name, "mi300x").runs:
-        assert run.settings.layers.attention_backend == (
-            None if name == "default-kernels" else "auto"
-        )
+        is_open = name == "default-kernels" or run.settings.uses_fsdp
+        assert run.settings.layers.attention_backend == (None if is_open else "auto")
 
 
 def test_a_rehearsal_runs_the_rocm_variant():

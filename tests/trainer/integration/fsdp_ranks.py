@@ -8,6 +8,7 @@ import pickle
 import shlex
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -90,8 +91,23 @@ def _compile(trainer):
     trainer.notes += run_trials(trainer.actor, compiles=True)
 
 
+def _compile_and_fail(trainer):
+    """Let the second layer raise, in the middle of the trial's forward pass."""
+
+    def broken_compile(forward, **options):
+        def fail(*args, **kwargs):
+            raise RuntimeError("no compiler")
+
+        return fail if forward.__self__ is trainer.actor.layers[1] else forward
+
+    with mock.patch("torch.compile", broken_compile):
+        _compile(trainer)
+
+
 def one_pass(model, flags="", prepare=None):
     """Return the log-probs and gradients of one batch, and the trials' notes."""
+    from torch._dynamo.utils import counters
+
     trainer = build(model, flags)
     if prepare:
         globals()[f"_{prepare}"](trainer)
@@ -101,6 +117,7 @@ def one_pass(model, flags="", prepare=None):
         "gradients": trainer.inspector.gradients(own_batches(trainer, samples)[0]),
         "weights": weights_of(trainer),
         "notes": trainer.notes,
+        "compiled_graphs": counters["stats"]["unique_graphs"],
     }
 
 
@@ -173,6 +190,21 @@ def critic_checks(model, folder):
     return {"checks": record.checks, "losses": losses, "hashes": hashes}
 
 
+def on_megatron(model):
+    """Return what `one_pass` and `train` do, from the other backend. Run it as the last case."""
+    from rocm_rl.trainer.compat import megatron_cpu
+    from rocm_rl.trainer.trainer import MegatronTrainer
+
+    megatron_cpu.install()
+    shape = shape_of(read_config(str(model)))
+    trainer = MegatronTrainer(settings_of(model), shape, model, device)
+    batches = [own_batches(trainer, samples_of(step))[0] for step in range(3)]
+    gradients = trainer.inspector.gradients(batches[0])
+    metrics = [trainer.step(step_batches)[0] for step_batches in batches]
+    log_probs = log_probs_of(trainer, samples_of(0))
+    return {"gradients": gradients, "metrics": metrics, "log_probs": log_probs}
+
+
 def taught(model, teacher):
     trainer = build(model, teacher=teacher)
     return log_probs_of(trainer, samples_of(0), "teacher")
@@ -189,6 +221,7 @@ def main(folder, rank):
     argv = shlex.split(f"--hf-checkpoint {jobs.QWEN3} {jobs.JOB} --rehearse {layout}")
     [run] = make_plan(argv, detect_host()).runs
     os.environ.update(run.env | run.trainer_env | {"OMP_NUM_THREADS": "1"})
+    del os.environ["TORCHDYNAMO_DISABLE"]  # only the cases that ask for it compile
     device = distributed.join(run, rank, dist.FileStore(str(folder / "store"), ranks))
 
     results = {}

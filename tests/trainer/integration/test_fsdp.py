@@ -65,13 +65,16 @@ def results(folder):
         cases[override] = ("one_pass", {"model": folder / name, "prepare": override})
     cases["mxfp4"] = ("train", {"model": folder / "mxfp4", "steps": [], "save": folder / "oss"})
     cases["novel"] = ("one_pass", {"model": folder / "novel", "flags": "--trust-remote-code"})
-    cases["taught"] = ("taught", {"model": folder / "olmo2", "teacher": folder / "gemma2"})
+    cases["taught"] = ("taught", {"model": folder / "olmo3", "teacher": folder / "gemma2"})
     cases["critic"] = ("critic_checks", {"model": folder / "gpt2", "folder": folder / "ppo"})
     for name in ADAPTED:
         adapter = folder / f"{name}-adapter"
         cases[f"{name} adapter"] = ("with_adapter", {"model": folder / name, "adapter": adapter})
         training = {"flags": f"--lora-adapter-path {adapter}", "save": folder / f"{name}-lora"}
         cases[f"{name} lora"] = ("train", {"model": folder / name} | training)
+    cases["uncompiled"] = ("one_pass", {"model": folder / "qwen3", "prepare": "compile_and_fail"})
+    cases["qwen3 trained"] = ("train", {"model": folder / "qwen3"})
+    cases["megatron"] = ("on_megatron", {"model": folder / "qwen3"})
     return run_cases(folder / "two", 2, cases)
 
 
@@ -139,6 +142,39 @@ def log_probs_of(model):
 def test_without_its_fallback_a_model_is_wrong(folder, results, model_type, override):
     expected = log_probs_of(reference.load(folder / model_type))
     assert reference.gap(results[override]["log_probs"], expected) > 0.01
+
+
+def test_the_two_backends_agree_on_qwen3(results):
+    megatron = results["megatron"]
+    expected = {name: torch.tensor(array) for name, array in megatron["gradients"].by_name.items()}
+    distance = reference.distance(results["qwen3"]["gradients"].by_name, expected)
+    trained = results["qwen3 trained"]
+    gap = reference.gap(trained["log_probs"], map(torch.tensor, megatron["log_probs"]))
+    print(f"backends: gradient distance {distance:.1e}, log-prob gap after three steps {gap:.1e}")
+    assert distance < 1e-4
+    assert gap < 1e-4
+    for ours, theirs in zip(trained["metrics"], megatron["metrics"], strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
+
+
+def test_a_trial_that_raises_leaves_the_model_whole(folder, results, tmp_path):
+    result = results["uncompiled"]
+    [note] = result["notes"]
+    assert "runs uncompiled. With torch.compile, RuntimeError: no compiler" in note
+    _, gradients = reference.gradients(folder / "qwen3", tmp_path)
+    assert reference.distance(result["gradients"].by_name, gradients) < 1e-4
+
+
+@pytest.mark.slow
+def test_compiled_layers_are_right_and_are_not_compiled_for_each_length(tmp_path):
+    model = any_models.save(tmp_path / "model", "qwen3", num_hidden_layers=3)
+    case = {"model": model, "prepare": "compile", "flags": "--gradient-checkpointing"}
+    result = run_cases(tmp_path / "ranks", 1, {"compiled": ("one_pass", case)})["compiled"]
+    log_probs, gradients = reference.gradients(model, tmp_path / "scratch")
+    assert not result["notes"]
+    assert 0 < result["compiled_graphs"] <= 8  # four pieces of a layer, with and without gradients
+    assert reference.gap(result["log_probs"], log_probs) < 1e-4
+    assert reference.distance(result["gradients"].by_name, gradients) < 1e-4
 
 
 def test_remote_code_with_unused_experts_has_the_right_gradients(folder, results, tmp_path):

@@ -53,7 +53,9 @@ class LayerSettings(Section):
     fused_kernels: bool = flag(
         True, "use our Triton kernels and packed attention. When off, plain torch versions run"
     )
-    disable_jit_fuser: bool = flag(False, "do not compile Megatron's small fused functions")
+    disable_jit_fuser: bool = flag(
+        False, "do not compile Megatron's small fused functions, or FSDP's layers"
+    )
     attention_dropout: Fraction = flag(0.0, "dropout on attention weights")
     hidden_dropout: Fraction = flag(0.0, "dropout on hidden states")
     attention_softmax_in_fp32: bool = flag(

@@ -177,8 +177,20 @@ def _use_torch_gated_norm(layernorm_gated: Any) -> None:
         layernorm_gated.RMSNorm.forward = forward
 
 
+def _use_torch_fused_gated_norm(fused_norm_gate: Any) -> None:
+    """Replace the other gated RMSNorm, which both releases have only as a Triton kernel."""
+
+    def forward(norm: Any, x: Tensor, z: Tensor) -> Tensor:
+        gate = z.sigmoid() if norm.activation == "sigmoid" else F.silu(z)
+        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps) * gate
+
+    fused_norm_gate.FusedRMSNormGated.forward = forward
+
+
 def register() -> None:
     """Give these functions to SGLang under the names of its compiled operators."""
+    fused_norm_gate = "sglang.kernels.ops.attention.fla.fused_norm_gate"
+    import_hooks.after_import(fused_norm_gate, _use_torch_fused_gated_norm)
     operators = {
         "fused_sigmoid_mul_cpu": apply_gate,
         "fused_qk_gemma_rmsnorm_cpu": qk_norm,

@@ -17,6 +17,7 @@ from typing import Any
 from rocm_rl.cluster.compat import import_hooks
 from rocm_rl.engine.compat import (
     api_key,
+    constant_buffers,
     images,
     llama_fp8_scales,
     mxfp4_loading,
@@ -72,6 +73,7 @@ def install() -> None:
     images.install()
     queued_aborts.install()
     mxfp4_loading.install()
+    constant_buffers.install()
 
     patch_names = os.environ.get(PATCHES_VARIABLE, "").split(",")
     _install_source_patches([name for name in patch_names if name])

@@ -23,7 +23,6 @@ MORE_SYNONYMS = {
     "vocab_size": ("vocab_size_per_layer_input", "unpadded_vocab_size"),
 }
 FIXED_VALUES = {
-    r"sliding_window(_size)?|attention_chunk_size|window_size": WINDOW,
     r".*_(interval|period)|_?sliding_window_pattern": MIN_LAYERS,
     r".*_layer_offset|first_k_dense_replace|num_dense_layers|(mamba_)?n_groups": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers|mtp_num_hidden_layers|num_mtp_modules": 0,
@@ -67,7 +66,7 @@ def _keep_each_kind_of_layer(text: Config, layers: int) -> int:
     return len(kept)
 
 
-def _new_sizes(shape: ModelShape, splits: MiniatureSplits) -> dict[str, int]:
+def _new_sizes(text: Config, shape: ModelShape, splits: MiniatureSplits) -> dict[str, int]:
     """Return the miniature's sizes, by patterns of the keys. The first one that matches counts."""
     top_k = shape.experts.num_experts_per_tok if shape.experts else 1
     groups = shape.experts.n_group if shape.experts else 1
@@ -78,6 +77,8 @@ def _new_sizes(shape: ModelShape, splits: MiniatureSplits) -> dict[str, int]:
         "linear_num_key_heads": splits.heads,
         "linear_num_value_heads": 2 * splits.heads,
     }
+    if text.get("layer_types"):  # SGLang applies a window only to the layers that this names
+        sizes["sliding_window|attention_chunk_size"] = WINDOW
     return sizes | FIXED_VALUES
 
 
@@ -108,7 +109,7 @@ def shrink_text_config(
     """Return the miniature's config. `text` must state all of the text model's settings."""
     text = dict(text)
     layers = _keep_each_kind_of_layer(text, shape.layers)
-    new_sizes = _new_sizes(shape, splits)
+    new_sizes = _new_sizes(text, shape, splits)
     for key, value in text.items():
         matching = [size for pattern, size in new_sizes.items() if re.fullmatch(pattern, key)]
         if matching and _is_size(value):

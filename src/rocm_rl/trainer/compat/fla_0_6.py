@@ -8,6 +8,7 @@ every channel is GatedDeltaNet.
 """
 
 import importlib.util
+import inspect
 from typing import Any
 
 from torch import Tensor
@@ -30,6 +31,19 @@ def _fla_refuses_backward(fla_utils: Any) -> bool:
     return importlib.util.find_spec("tilelang") is None
 
 
+def _use_kda_in_transformers() -> None:
+    """Replace the function that transformers takes from FLA as it imports a model."""
+    rules = importlib.import_module("fla.ops.gated_delta_rule")
+
+    def chunk_gated_delta_rule(*args: Any, **options: Any) -> Any:
+        return through_kda(*args, **options)
+
+    # transformers passes only the arguments that the signature names.
+    signature = inspect.signature(rules.chunk_gated_delta_rule)
+    chunk_gated_delta_rule.__signature__ = signature  # type: ignore[attr-defined]
+    rules.chunk_gated_delta_rule = chunk_gated_delta_rule  # type: ignore[attr-defined]
+
+
 def install() -> None:
     from fla import utils as fla_utils
     from megatron.core.ssm import gated_delta_net
@@ -43,3 +57,4 @@ def install() -> None:
         gated_delta_net.chunk_gated_delta_rule = chunk_gated_delta_rule
     if _fla_refuses_backward(fla_utils):
         gated_delta_net.chunk_gated_delta_rule = through_kda
+        _use_kda_in_transformers()

@@ -9,6 +9,9 @@ Start with `trainer.py`, which implements `protocol.Trainer`. Each of its models
     head.py        log-probs from hidden states, without a batch's logits
     weights.py     from a Hugging Face folder into the shards, and back into buckets
     optimizer.py   our Adam on the shards
+    lora.py        PEFT's adapters, and their merging for the engines
+    critic.py      PPO's critic
+    export.py      a checkpoint's tensors, for `rocm-rl export`
     checkpoint.py  saving and loading, in torch's distributed format
     inspector.py   what the self-test and `rocm-rl parity` ask
 """

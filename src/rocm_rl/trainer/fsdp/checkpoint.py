@@ -124,7 +124,9 @@ class FsdpCheckpointer:
         state = dict(self._host_state(self._moments))
 
         def write_shards(group: dist.ProcessGroup) -> None:
-            dcp.save(state, storage_writer=dcp.FileSystemWriter(draft), process_group=group)
+            # To copy ahead, this thread would open the first GPU, which may be another rank's.
+            writer = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
+            dcp.save(state, storage_writer=writer, process_group=group)
 
         self._writer.finish_draft(manifest, write_shards, files or {}, archive)
 

@@ -32,6 +32,9 @@ from rocm_rl.trainer.microbatch import MicroBatch, Predictions, TokenLayout
 from rocm_rl.trainer.model.config import DTYPES
 from rocm_rl.trainer.record import MicroBatches, TrainingRecord
 
+# A layer is compiled for each role and kind of pass. Past its limit, torch would run it uncompiled.
+COMPILED_VARIANTS = 32
+
 Result = TypeVar("Result")
 # It takes a micro-batch and its final hidden states, and returns the loss and a result.
 LastStage = Callable[[MicroBatch, Tensor], tuple[Tensor, Result]]
@@ -147,8 +150,10 @@ class ShardedModel(nn.Module):
 
     def _shard(self) -> None:
         offloads = self.settings.fsdp.fsdp_cpu_offload and self.device.type != "cpu"
+        # With copies of the model, FSDP keeps a second set of gradients through a backward pass.
+        has_copies = self.mesh["replicate"].size() > 1
         options: dict[str, Any] = {
-            "mesh": self.mesh,
+            "mesh": self.mesh if has_copies else self.mesh["shard"],
             "mp_policy": MixedPrecisionPolicy(
                 param_dtype=self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
             ),
@@ -164,6 +169,7 @@ class ShardedModel(nn.Module):
             # Tokens carry their own weights, so the ranks' gradients are summed.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+            unit.set_reshard_after_backward(is_split)
         self.to_empty(device="cpu" if offloads else self.device)
 
     def _units(self) -> list[Any]:
@@ -172,6 +178,8 @@ class ShardedModel(nn.Module):
     def wrap_layers(self, compiled: bool) -> None:
         """Make the layers recompute as the flags say. torch can also fuse their small kernels."""
         flags = self.settings.layers
+        if compiled:
+            torch._dynamo.config.cache_size_limit = COMPILED_VARIANTS
         for index, layer in enumerate(self.layers):
             vars(layer).pop("forward", None)
             forward = torch.compile(layer.forward, dynamic=True) if compiled else layer.forward

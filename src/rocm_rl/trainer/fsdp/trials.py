@@ -145,8 +145,9 @@ def _try_compilation(model: ShardedModel) -> str | None:
     settings = model.settings
     longest = min(longest_sample(settings, model.shape), model.shape.max_positions - 1)
     tokens = min(COMPILED_TOKENS, settings.batching.max_tokens_per_gpu or longest)
-    length = min(tokens // 2, longest)
-    batches = [_records(model, (length,) * (tokens // length))]
+    # If the tokens were as many as the hidden size, torch would take them for the same number.
+    length = max(2, min(tokens // 2 - 1, longest))
+    batches = [_records(model, (length,) * max(1, tokens // length))]
     with torch.no_grad():
         expected = _hidden_states(model, batches)
     model.wrap_layers(compiled=True)

@@ -30,6 +30,8 @@ def gather(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = Non
     """Return a sharded tensor in full, on every rank. A buffer is returned as it is."""
     if not isinstance(tensor, DTensor):
         return tensor
+    if tensor.device_mesh.size() == 1:  # this saves most of a small model's weight update
+        return local_shard(tensor).to(device, dtype)
     return tensor.detach().to(device, dtype).full_tensor()  # type: ignore[attr-defined]
 
 
