@@ -26,8 +26,8 @@ FLAGS = [
     *("--image-processor-kwargs", '{"do_image_splitting": false}'),  # one tile, and not 17
     *("--custom-rm-path", f"{Path(__file__).absolute()}:reward"),
     *("--rollout-batch-size", "2", "--n-samples-per-prompt", "4"),
-    *("--rollout-max-response-len", "1", "--lr", "3e-6", "--num-rollout", "4"),
-    *("--eval-interval", "4", "--n-samples-per-eval-prompt", "32"),
+    *("--rollout-max-response-len", "1", "--lr", "2e-5", "--num-rollout", "8"),
+    *("--eval-interval", "8", "--n-samples-per-eval-prompt", "32"),
 ]
 
 

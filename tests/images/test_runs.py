@@ -1,10 +1,14 @@
 """Whole jobs with images, on the Qwen3.5 miniature and on SmolVLM."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 
 from examples.images import colours
+from rocm_rl.models.vision.processor import ImageProcessor
+from rocm_rl.trainer.weights.hf_folder import HfFolder
 from tests import jobs
 from tests.images.test_rows import write_rows
 
@@ -20,10 +24,10 @@ def screenshot():
 '''
 
 
-def rehearse(folder, flags, status=0):
+def rehearse(folder, flags, model=jobs.QWEN35):
     rows = write_rows(folder, {"prompt": "Replaced by the miniature's own"})
     flags = f"--rehearse --use-images --prompt-data {rows} --num-rollout 2 {flags}"
-    return jobs.train(folder / "run", flags, model=jobs.QWEN35, status=status)
+    return jobs.train(folder / "run", flags, model=model)
 
 
 def test_a_trained_tower_passes_the_self_test_and_resumes(tmp_path):
@@ -38,8 +42,26 @@ def test_a_trained_tower_passes_the_self_test_and_resumes(tmp_path):
     assert min(job.series("rollout/raw_reward")) > 0
     assert re.search('<img src="data:image/jpeg', (job.folder / "report.html").read_text())
 
-    frozen = rehearse(tmp_path, f"--num-rollout 3 {saving}", status=2)
-    assert "resumes only with --train-vision-tower" in frozen.result["error"]
+    with pytest.raises(AssertionError, match="resumes only with --train-vision-tower"):
+        rehearse(tmp_path, f"--num-rollout 3 {saving}")
+    exporting = f"--save-hf {tmp_path}/export"
+    resumed = rehearse(tmp_path, f"--train-vision-tower --num-rollout 3 {saving} {exporting}")
+    assert resumed.series("rollout/step")[-1] == 2
+    assert resumed.series("train/train_rollout_logprob_abs_diff")[-1] < 1e-4
+
+    plan = json.loads((resumed.folder / "plan.json").read_text())
+    start = HfFolder(Path(plan["runs"][0]["settings"]["model"]["hf_checkpoint"]))
+    name = "model.visual.patch_embed.proj.weight"
+    assert not HfFolder(tmp_path / "export")[name].equal(start[name])
+    ImageProcessor(tmp_path / "export")
+
+
+def test_qwen3_vl_with_a_frozen_tower_in_a_streaming_loop(model_folder, tmp_path):
+    flags = "--partial-rollout --num-rollout 3 --use-dynamic-batch-size --self-test"
+    job = rehearse(tmp_path, flags, model=model_folder("qwen3_vl"))
+    assert job.result["engine"] == "sglang"
+    assert job.checks["self_test/engine_images_after_push"]["value"] < 1e-4
+    assert job.series("train/train_rollout_logprob_abs_diff")[0] < 1e-4
 
 
 def test_episodes_whose_tool_returns_an_image(tmp_path):
@@ -52,14 +74,14 @@ def test_episodes_whose_tool_returns_an_image(tmp_path):
 
 
 def test_sft_on_rows_with_images(tmp_path):
-    job = rehearse(tmp_path, "--loss-type sft_loss --num-rollout 4")
+    job = rehearse(tmp_path, "--loss-type sft_loss --n-samples-per-prompt 1 --num-rollout 4")
     losses = job.series("train/loss")
     assert losses[-1] < losses[0]
 
 
 @pytest.mark.parametrize("shuffle_images", [False, True])
 def test_smolvlm_learns_only_if_the_images_hold_the_answer(shuffle_images, tmp_path):
-    before, after = colours.train(tmp_path, [], shuffle_images)
+    before, after = colours.train(tmp_path, ["--dtype", "bf16"], shuffle_images)
     if shuffle_images:
         assert abs(after) < 0.2
     else:
