@@ -48,7 +48,7 @@ def qk_norm_with_gate(
     return q, k, gate.reshape(-1, head_dim).contiguous()
 
 
-def apply_gate(x: Tensor, gate: Tensor) -> Tensor:
+def apply_gate(x: Tensor, gate: Tensor, inplace: bool = True) -> Tensor:
     return x.mul_(gate.reshape(x.shape).sigmoid())
 
 
