@@ -30,7 +30,13 @@ ARCHITECTURES = {
         "moe_intermediate_size": 32,
         "shared_expert_intermediate_size": 32,
     },
-    "gpt_oss": {**EXPERTS, "num_local_experts": 4, "sliding_window": 8, "head_dim": 64},
+    "gpt_oss": {
+        **EXPERTS,
+        "num_local_experts": 4,
+        "sliding_window": 8,
+        "head_dim": 64,
+        "swiglu_limit": 7.0,
+    },
     "olmo3": {
         "head_dim": 16,
         "sliding_window": 8,

@@ -15,6 +15,7 @@ from rocm_rl.config import plugin_flags
 from rocm_rl.config.errors import Problems, UsageError
 from rocm_rl.config.flags import Flags
 from rocm_rl.config.settings import Settings
+from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.parameters import known_parameters
 from rocm_rl.models.shape import is_hub_id, read_config
 from rocm_rl.plan import blockers, notes, processes, rehearsal, rehearsal_layout, tuning
@@ -179,7 +180,8 @@ def _make_run(job: ResolvedJob, layout: Layout) -> Run:
     """Turn a layout into a run, with the command and the environment of each process."""
     host = layout.host
     flags = flag_io.without(layout.flags, ["scale"])
-    if tuning.supports_fast_engine(layout.settings, host):
+    has_family = layout.shape.family in FAMILIES  # --fast-engine has been tested only on these
+    if has_family and tuning.supports_fast_engine(layout.settings, host):
         flags.setdefault("fast_engine", True)
     # The layout is settled by now. Only the command still needs the search's switch.
     layout = replace(layout, flags=flag_io.without(flags, ["layout_search"]))

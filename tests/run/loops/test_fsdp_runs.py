@@ -77,6 +77,23 @@ def test_a_miniature_passes_the_self_test_and_plays_episodes(tmp_path):
         assert run.checks[check]["status"] == "passed"
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--loss-type sft_loss",
+        "--fully-async --use-opd --opd-type megatron --opd-teacher-load {model} --use-kl-loss",
+        "--train-during-rollout --advantage-estimator gspo --lora-rank 4",
+    ],
+)
+def test_other_loops_and_algorithms_rehearse(flags, tmp_path):
+    model = tmp_path / "model"
+    any_models.config_of("granite").save_pretrained(model)
+    job = f"{jobs.JOB} --num-rollout 2 --rehearse {TWO_RANKS} {flags.format(model=model)}"
+    run = train(model, tmp_path / "run", job)
+    assert len(run.series("train/grad_norm")) == 2
+    assert max(run.series("train/grad_norm")) > 0
+
+
 def test_gpt2_raises_its_reward(tmp_path):
     (tmp_path / "reward.py").write_text(REWARD)
     starts = ["The movie was", "I think this is", "Today I feel", "The food here is"]
