@@ -49,7 +49,7 @@ default_false: [
   reset_optimizer_states, rollout_external, rollout_skip_special_tokens, save_local_weight_checksum,
   sglang_disable_cuda_graph, sglang_disable_custom_all_reduce, sglang_disable_radix_cache,
   sglang_enable_deterministic_inference, sglang_enable_dp_attention, sglang_enable_metrics,
-  true_on_policy_mode, update_weight_disk_keep_files, use_critic, use_distributed_post,
+  true_on_policy_mode, update_weight_disk_keep_files, use_distributed_post,
   use_dynamic_global_batch_size, use_fault_tolerance, use_indexer_replay, use_miles_dashboard,
   use_miles_router, use_mlflow, use_persistent_ckpt_worker, use_prometheus,
   use_rollout_indexer_replay, use_session_server, use_stateless_adam, wandb_always_use_train_step,

@@ -70,6 +70,7 @@ def _derived_flags(settings: Settings) -> dict[str, Any]:
         "eval_max_context_len": settings.rollout.rollout_max_context_len,
         "grpo_std_normalization": not algorithm.disable_grpo_std_normalization,
         "rewards_normalization": not algorithm.disable_rewards_normalization,
+        "use_critic": algorithm.has_critic,
         "world_size": gpu_counts(settings)[0],
     }
 
