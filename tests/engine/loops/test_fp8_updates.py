@@ -28,7 +28,10 @@ TOKENS = list(range(100, 140))
 @contextmanager
 def fp8_engine(model, scratch, is_patched=True, family=FAMILY):
     installed = {"sglang": importlib.metadata.version("sglang")}
-    plan = jobs.plan("--sglang-quantization fp8", model=jobs.miniature(family), stack=installed)
+    flags = "--sglang-quantization fp8"
+    if family == "mimo":  # its config class comes with the miniature
+        flags += " --sglang-trust-remote-code"
+    plan = jobs.plan(flags, model=jobs.miniature(family), stack=installed)
     run = plan.runs[0]
     env = run.env | run.engine.env[0]
     env[IMPORT_VARIABLE] = "tests.engine.loops.shuffling_server"
