@@ -4,7 +4,7 @@
 
 It draws the pictures, trains, and prints the reward on other pictures before and after. With
 --shuffle-images a picture says nothing about its row's label, and the reward must stay near 0.
-The sizes suit a CPU. On a GPU, add --num-rollout 20 --eval-interval 20 --rollout-batch-size 8.
+The sizes suit a CPU, where it takes some minutes. --dtype bf16 is faster on most.
 """
 
 import json
@@ -19,15 +19,15 @@ from rocm_rl.cli import main
 COLOURS = ("red", "blue")
 QUESTION = "<image>What color is the circle?"
 SIDE = 128
-ROWS = {"train": 160, "eval": 4}
+ROWS = {"train": 160, "eval": 12}
 FLAGS = [
     *("--hf-checkpoint", "HuggingFaceTB/SmolVLM-256M-Instruct", "--no-save"),
     *("--multimodal-keys", '{"image": "images"}'),
     *("--image-processor-kwargs", '{"do_image_splitting": false}'),  # one tile, and not 17
     *("--custom-rm-path", f"{Path(__file__).absolute()}:reward"),
     *("--rollout-batch-size", "2", "--n-samples-per-prompt", "4"),
-    *("--rollout-max-response-len", "1", "--lr", "2e-5", "--num-rollout", "8"),
-    *("--eval-interval", "8", "--n-samples-per-eval-prompt", "32"),
+    *("--rollout-max-response-len", "1", "--lr", "2e-5", "--num-rollout", "4"),
+    *("--eval-interval", "4", "--n-samples-per-eval-prompt", "16"),
 ]
 
 

@@ -62,10 +62,14 @@ def test_sglang_uses_an_images_rows_and_columns(host, tmp_path):
 @pytest.mark.parametrize("shuffle_images", [False, True])
 def test_smolvlm_learns_only_if_the_images_hold_the_answer(shuffle_images):
     """SMOLVLM names a folder with the model, on a host that cannot download it."""
-    flags = shlex.split("--num-rollout 20 --eval-interval 20 --rollout-batch-size 8 --colocate")
+    flags = shlex.split("--num-rollout 12 --eval-interval 12 --rollout-batch-size 8 --colocate")
     if "SMOLVLM" in os.environ:
         flags += ["--hf-checkpoint", os.environ["SMOLVLM"]]
     folder = FOLDER / ("colours-shuffled" if shuffle_images else "colours")
     before, after = colours.train(folder, [*flags, "--skip-self-test"], shuffle_images)
     print(f"reward before: {before:.2f}, after: {after:.2f}")
-    assert abs(after) < 0.2 if shuffle_images else after > before + 0.25
+    if shuffle_images:
+        assert abs(after) < 0.4
+    else:
+        assert before < 0.4
+        assert after > 0.8

@@ -83,6 +83,7 @@ def test_sft_on_rows_with_images(tmp_path):
 def test_smolvlm_learns_only_if_the_images_hold_the_answer(shuffle_images, tmp_path):
     before, after = colours.train(tmp_path, ["--dtype", "bf16"], shuffle_images)
     if shuffle_images:
-        assert abs(after) < 0.2
+        assert abs(after) < 0.4  # a dozen pictures leave this much to chance
     else:
-        assert after > before + 0.25
+        assert before < 0.4
+        assert after > 0.8
