@@ -42,6 +42,7 @@ QUESTIONS_BY_PREFIX = {
     "parity": "Do engine and trainer compute the same as transformers?",
     "trainer": "Does the trainer compute the same as transformers?",
     "prefill": "Does the engine read a prompt as transformers does?",
+    "engine": "Does the engine read images as transformers does?",
     "decode": "Does the engine generate as transformers does?",
 }
 STATUS_WORDS = {"reported": "measured only", "disabled": "not enforced"}
