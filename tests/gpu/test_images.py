@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from examples.images import colours
 from rocm_rl.engine.sglang import SglangEngine
 from rocm_rl.plan.build import make_plan
 from tests import jobs
 from tests.gpu.running import FOLDER, PORTABLE, run
 from tests.images import vision_models
 from tests.images.test_engines import Comparison
+from tests.images.test_runs import check_colours
 
 
 def test_the_self_test_with_a_trained_tower():
@@ -62,14 +62,8 @@ def test_sglang_uses_an_images_rows_and_columns(host, tmp_path):
 @pytest.mark.parametrize("shuffle_images", [False, True])
 def test_smolvlm_learns_only_if_the_images_hold_the_answer(shuffle_images):
     """SMOLVLM names a folder with the model, on a host that cannot download it."""
-    flags = shlex.split("--num-rollout 12 --eval-interval 12 --rollout-batch-size 8 --colocate")
+    flags = "--num-rollout 12 --eval-interval 12 --rollout-batch-size 8 --colocate --skip-self-test"
     if "SMOLVLM" in os.environ:
-        flags += ["--hf-checkpoint", os.environ["SMOLVLM"]]
+        flags += f" --hf-checkpoint {os.environ['SMOLVLM']}"
     folder = FOLDER / ("colours-shuffled" if shuffle_images else "colours")
-    before, after = colours.train(folder, [*flags, "--skip-self-test"], shuffle_images)
-    print(f"reward before: {before:.2f}, after: {after:.2f}")
-    if shuffle_images:
-        assert abs(after) < 0.4
-    else:
-        assert before < 0.4
-        assert after > 0.8
+    check_colours(folder, flags, shuffle_images)

@@ -2,11 +2,12 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from examples.images import colours
 from rocm_rl.models.vision.processor import ImageProcessor
 from rocm_rl.trainer.weights.hf_folder import HfFolder
 from tests import jobs
@@ -79,11 +80,22 @@ def test_sft_on_rows_with_images(tmp_path):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize("shuffle_images", [False, True])
-def test_smolvlm_learns_only_if_the_images_hold_the_answer(shuffle_images, tmp_path):
-    before, after = colours.train(tmp_path, ["--dtype", "bf16"], shuffle_images)
+def check_colours(folder, flags, shuffle_images):
+    """Run the example with SmolVLM, and judge its rewards before and after training."""
+    command = [sys.executable, jobs.ROOT / "examples/images/colours.py", folder, *flags.split()]
+    if shuffle_images:
+        command.append("--shuffle-images")
+    done = subprocess.run(command, capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
+    before, *_, after = jobs.Finished(folder / "run").series("eval/colours")
+    assert before < 0.4
     if shuffle_images:
         assert abs(after) < 0.4  # a dozen pictures leave this much to chance
     else:
-        assert before < 0.4
         assert after > 0.8
+
+
+@pytest.mark.parametrize("shuffle_images", [False, True])
+def test_smolvlm_learns_only_if_the_images_hold_the_answer(shuffle_images, tmp_path):
+    check_colours(tmp_path, "--dtype bf16", shuffle_images)

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from rocm_rl.config.settings import DataSettings, ImageSettings
-from rocm_rl.engine.transformers_engine import load_plain_model
+from rocm_rl.engine.transformers_engine import _without_gpu_kernels, load_plain_model
 from rocm_rl.models.vision.processor import ImageProcessor
 from rocm_rl.rollout.data.chat import ChatTemplate
 from rocm_rl.rollout.data.image_reader import ImageReader
@@ -73,6 +73,7 @@ def _save_qwen(folder, model_class, config):
     return _save(folder, model_class, config, QWEN_TOKENS, QWEN_PLACEHOLDER, files)
 
 
+@_without_gpu_kernels()
 def qwen3_5(folder, head_dim=32, linear_head_dim=32):
     sections = [2, 1, 1] if head_dim == 32 else [11, 11, 10]
     text = SIZES | {
