@@ -11,24 +11,10 @@ import nox
 ROOT = Path(__file__).resolve().parent
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "unit"]
+# Each file of tests/gpu is a part: test_fast_engine.py is `fast-engine`.
 GPU_PARTS = {
-    name: f"tests/gpu/test_{name.replace('-', '_')}.py"
-    for name in (
-        "kernels",
-        "fast-engine",
-        "trials",
-        "optimizer",
-        "probes",
-        "gradients",
-        "broadcast",
-        "lora",
-        "parity",
-        "streaming",
-        "early-training",
-        "draft-lengths",
-        "self-test",
-        "suites",
-    )
+    file.stem.removeprefix("test_").replace("_", "-"): str(file.relative_to(ROOT))
+    for file in sorted(ROOT.glob("tests/gpu/test_*.py"))
 }
 
 

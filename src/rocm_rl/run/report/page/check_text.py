@@ -34,6 +34,10 @@ QUESTIONS = {
     "gradient": "Does the trainer compute the same gradients as transformers?",
     "gradient_counted_once": "Is each gradient counted once across the GPUs?",
     "gradient_norm_vs_referee": "Is the gradient as large as in transformers?",
+    "critic_values": "Does the critic compute the same values as transformers?",
+    "critic_gradient": "Does the critic get the same gradients as in transformers?",
+    "critic_gradient_counted_once": "Is each of the critic's gradients counted once?",
+    "critic_gradient_norm_vs_referee": "Is the critic's gradient as large as in transformers?",
     "request_errors": "Did the server answer every request?",
     "gsm8k_accuracy": "Does the served model solve enough GSM8K problems?",
 }
