@@ -45,6 +45,7 @@ ARCHITECTURES = {
     "phi3": {"head_dim": 16},
     "granite": {"head_dim": 16, "logits_scaling": 4.0, "attention_multiplier": 0.3},
     "gpt2": {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 512},
+    "phi": {"head_dim": 16},  # its head has a bias, which starts at zero
     "bloom": {"n_head": 4, "n_layer": 2},  # ALiBi, in an attention of its own
 }
 WITH_OTHER_KEYS = ("gpt2", "bloom")

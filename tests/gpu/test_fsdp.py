@@ -50,7 +50,7 @@ def test_passes_and_steps(ranks, tmp_path):
 
 
 def test_a_model_without_a_family_passes_the_self_test(tmp_path):
-    any_models.config_of("gpt_oss").save_pretrained(tmp_path)
+    any_models.config_of("gpt_oss", initializer_range=0.02).save_pretrained(tmp_path)
     finished = run("train", "fsdp-gpt-oss", f"--hf-checkpoint {tmp_path} --colocate --self-test")
     assert finished.checks["self_test/gradient"]["status"] == "passed"
     assert finished.checks["weight_update_equal"]["status"] == "passed"

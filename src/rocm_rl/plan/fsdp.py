@@ -101,7 +101,7 @@ def _engines_start_like_trainer(settings: Settings) -> bool:
 
 def fsdp_model_problems(settings: Settings, config: Config) -> Iterator[str]:
     """Yield what keeps transformers from loading the model, as far as its config shows."""
-    model_type = config["model_type"]
+    model_type: str = config["model_type"]
     if not is_in_transformers(TRANSFORMERS_EQUIVALENTS.get(model_type, model_type)):
         if "AutoModelForCausalLM" not in (config.get("auto_map") or {}):
             yield (

@@ -80,7 +80,7 @@ def test_a_miniature_passes_the_self_test_and_plays_episodes(tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--loss-type sft_loss",
+        "--loss-type sft_loss --n-samples-per-prompt 1",
         "--fully-async --use-opd --opd-type megatron --opd-teacher-load {model} --use-kl-loss",
         "--train-during-rollout --advantage-estimator gspo --lora-rank 4",
     ],

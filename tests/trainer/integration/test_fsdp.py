@@ -17,6 +17,7 @@ FALLBACKS = {
     "gemma2": ["its own head"],
     "granite": ["its own head"],
     "qwen3_next": ["carries its state from one sequence into the next"],
+    "phi": ["its own head"],
     "bloom": ["its own eager attention"],
 }
 # A model on which each trial must fail, and the case that takes the fast path all the same.

@@ -42,12 +42,12 @@ class GradientReference:
         self.shape = shape_of(read_config(str(folder)))
         self.model = load_plain_model(folder, dtype, settings.fsdp.trust_remote_code)
         self.trunk = self.model.get_decoder()
-        self.layers = list(pretrained.layers_of(self.model))
+        self.layers: list[Any] = list(pretrained.layers_of(self.model))
         self.mtp = None
         if settings.algorithm.enable_mtp_training:
             self.mtp = self._load_mtp(folder, dtype)
             self.layers.append(self.mtp.block)
-        self.moe_blocks = {}
+        self.moe_blocks: dict[int, Any] = {}
         for index, layer in enumerate(self.layers):
             if self.shape.has_experts(index) and not settings.uses_fsdp:  # it replays no routing
                 self.moe_blocks[index] = layer.mlp
@@ -104,7 +104,7 @@ class GradientReference:
 
         If rounding chose, a few different routes would hide every other error.
         """
-        if not self.moe_blocks:
+        if not self.moe_blocks or not self.shape.experts:
             return
         top_k = self.shape.experts.num_experts_per_tok
         routes = np.full((len(sample.tokens) - 1, len(self.layers), top_k), -1, np.int16)

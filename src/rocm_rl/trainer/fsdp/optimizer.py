@@ -31,8 +31,8 @@ class FsdpOptimizer:
             name: local_shard(weight).view(-1) for name, weight in self.parameters.items()
         }
 
-        decayed = []
-        undecayed = []
+        decayed: list[Tensor] = []
+        undecayed: list[Tensor] = []
         for name, shard in self._shards.items():
             is_norm_or_bias = self.parameters[name].ndim == 1 or name.endswith("bias")
             (undecayed if is_norm_or_bias else decayed).append(shard)

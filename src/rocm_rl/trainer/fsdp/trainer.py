@@ -1,9 +1,10 @@
 """One rank of the FSDP backend: its models, scoring passes and optimizer steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -69,7 +70,7 @@ class FsdpTrainer:
 
         self.checkpointer = FsdpCheckpointer(*self._optimizers)
         self.inspector = FsdpInspector(self)
-        self._loss = ActorLoss(settings, self.actor.shape)
+        self._loss: Callable[..., Any] = ActorLoss(settings, self.actor.shape)
         self._offloader = Offloader(device, settings)
         self._stored_in_fp32 = weights.fp32_names(folder)
         self._earlier_sums: list[dict[str, Tensor]] = []  # of the micro-batches in `accumulate`
@@ -94,7 +95,7 @@ class FsdpTrainer:
         self, batches: MicroBatches, role: RoleName = "actor", before_step: bool = False
     ) -> Scores:
         is_base_model = role == "reference" and self.actor.has_adapters
-        model = self.actor if is_base_model else self.models[role]
+        model: Any = self.actor if is_base_model else self.models[role]
         with lora.adapters_disabled(model.hf) if is_base_model else nullcontext():
             scores = model.run(batches, partial(score_tokens, self.settings, model, rotary=None))
         return split_by_sample(torch.cat(scores, dim=1), batches)

@@ -134,6 +134,9 @@ def _choose_head(model: ShardedModel, batch: MicroBatch, hidden: Tensor) -> tupl
     rows = hidden[:, 0]
     logits = model.hf(input_ids=batch.input_ids, use_cache=False).logits[0]
     no_loss = rows.new_zeros(())
+    # A bias that is still zero does not show in the results, but it needs its gradient.
+    if getattr(model.hf.get_output_embeddings(), "bias", None) is not None:
+        return no_loss, own_head if is_correct(own_head, rows, logits) else None
     if not is_correct(own_head, rows, logits):
         return no_loss, chunked_head if is_correct(chunked_head, rows, logits) else None
     large_rows = rows * (LOGIT_SIZE / logits.float().std()).item()
@@ -189,7 +192,7 @@ def run_trials(model: ShardedModel, compiles: bool) -> list[str]:
 
     fallbacks = _choose_attention_and_packing(model)
     if isinstance(head, OwnHead):
-        fallbacks.append("runs its own head, since our chunked one gives other log-probs")
+        fallbacks.append("runs its own head, which is more than a product with one matrix")
     # Python loops over experts, or over the chunks of a recurrence, would compile for every batch.
     if compiles and model.packs and not model.shape.experts:
         reason = _failure(model, partial(_try_compilation, model))
