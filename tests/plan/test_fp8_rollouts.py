@@ -14,6 +14,7 @@ from rocm_rl.plan.fp8_rollouts import partial_blocks
 from rocm_rl.plan.layout import Layout
 from rocm_rl.plan.search.space import LAYOUT_FLAGS, Gpus, engine_choices
 from rocm_rl.rocm.host import target_host
+from rocm_rl.rocm.sglang_versions import PATCHED_SERVER_MODULE
 from rocm_rl.run.checks.gap_watch import GapWatch
 from tests import fp8_models, jobs, tiny_models
 
@@ -39,6 +40,19 @@ def test_a_flag_and_a_checkpoint_give_the_same_engines(tmp_path):
     assert by_flag.runs[0].memory == by_checkpoint.runs[0].memory
     assert any("starts from the FP8 weights" in note for note in by_checkpoint.notes)
     assert not jobs.plan(f"{FP8} --no-use-tis").runs[0].settings.algorithm.use_tis
+
+
+@pytest.mark.parametrize("flag", ["--no-fast-engine", "--sglang-enable-deterministic-inference"])
+def test_sglangs_own_kernels_still_get_the_hooks_that_quantise(flag):
+    plan = jobs.plan(f"{FP8} {flag}", "mi300x")
+    assert plan.runs[0].engine.module == PATCHED_SERVER_MODULE
+    assert plan.self_test.engine.module == PATCHED_SERVER_MODULE
+
+
+def test_an_fp8_checkpoint_gets_the_hooks_even_without_a_trainer(tmp_path):
+    checkpoint = folder_with(tmp_path, Fp8Format().added_to(read_config(jobs.QWEN3)))
+    plan = jobs.plan("--no-fast-engine --debug-rollout-only", "mi300x", checkpoint)
+    assert plan.runs[0].engine.module == PATCHED_SERVER_MODULE
 
 
 def test_the_layers_take_half_the_memory_and_decoding_is_faster():
