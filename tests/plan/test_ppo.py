@@ -73,6 +73,11 @@ def test_a_critics_flag_without_a_critic_is_refused(flag):
         jobs.plan(flag)
 
 
+def test_an_algorithm_of_ones_own_cannot_have_a_critic():
+    with pytest.raises(UsageError, match="cannot have a critic"):
+        jobs.plan(f"{PPO} --custom-algorithm-path rocm_rl.algorithms.grpo.GRPO")
+
+
 def test_ppo_does_not_train_during_the_rollout():
     assert jobs.plan("", "mi355x:8").runs[0].settings.loop.train_during_rollout
     assert not jobs.plan(PPO, "mi355x:8").runs[0].settings.loop.train_during_rollout

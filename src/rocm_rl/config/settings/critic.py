@@ -48,6 +48,8 @@ class CriticSettings(Section):
         if not job.algorithm.has_critic:
             for name in self.changed_flags():
                 yield f"{option(name)} needs --advantage-estimator ppo."
+        elif job.algorithm.custom_algorithm_path:
+            yield "An algorithm of your own cannot have a critic. Drop --advantage-estimator ppo."
 
     def components(self, job: "Settings") -> Iterator[Component]:
         yield Component(
