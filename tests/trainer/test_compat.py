@@ -1,5 +1,8 @@
 """What we run in place of a dependency's faulty code, and the trials that decide it."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +12,21 @@ from rocm_rl.trainer.compat.megatron_grad_norm import l2_norm
 from rocm_rl.trainer.compat.megatron_permute import permute, sort_chunks, unpermute
 from rocm_rl.trainer.kernels import causal
 from rocm_rl.trainer.model import permute_fusion
+
+ON_META_DEVICE = """
+import torch
+from rocm_rl.trainer.compat import megatron_cpu
+
+megatron_cpu._patch_tensors()
+with torch.device("meta"):
+    print(torch.tensor([]).device, torch.empty(1).device)
+"""
+
+
+def test_the_cpu_shim_leaves_the_meta_device_working():
+    """Otherwise transformers loads a model whose RoPE frequencies are uninitialised memory."""
+    devices = subprocess.check_output([sys.executable, "-c", ON_META_DEVICE], text=True)
+    assert devices.split() == ["meta", "meta"]
 
 
 def test_the_gradient_norm_takes_mixed_types_and_keeps_its_precision():

@@ -79,6 +79,9 @@ def _patch_tensors() -> None:
             return result.replace("torch.", "torch.cuda.")
         return result
 
+    # torch lists its factories when a device context is first used, and would not know ours.
+    with torch.device("meta"):
+        torch.empty(0)
     for name in FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name)))
     _patch(
