@@ -12,7 +12,8 @@ EVERY_SIDE = "--colocate --no-save --skip-self-test"
 NO_OFFLOAD = "--no-offload-train --no-offload-rollout"
 # The workarounds of a plan for an MI300X that change which of the trainer's kernels run.
 MI300X_WORKAROUNDS = """--disable-jit-fuser --train-env-vars {"TORCHDYNAMO_DISABLE":"1"}"""
-IN_PLACE = f"--partial-rollout --pause-generation-mode in_place --max-staleness 8 {NO_OFFLOAD}"
+FP8 = "--sglang-quantization fp8"
+FP8_CACHE = "--sglang-kv-cache-dtype fp8_e4m3"
 # The 9B sides are tuned to fit 80 GB.
 ENGINE_9B = """
     --sglang-max-total-tokens 70000 --sglang-max-running-requests 129 --sglang-disable-radix-cache
@@ -32,9 +33,13 @@ LORA_9B = """
 """
 # For each workload, the flags that each side adds to the workload's own. The first is the default.
 SIDES = {
-    "long": {"ours": ""},
-    "long-random": {"streaming": "--partial-rollout", "in-place": IN_PLACE, "ours": ""},
-    "learning": {"ours": "", "streaming": "--partial-rollout", "in-place": IN_PLACE},
+    "long": {"ours": "", "fp8": f"{FP8} {FP8_CACHE}", "fsdp": "--train-backend fsdp"},
+    "long-random": {"streaming": "--partial-rollout", "ours": ""},
+    "learning": {
+        "ours": "",
+        "streaming": "--partial-rollout",
+        "streaming-fp8": f"--partial-rollout {FP8}",
+    },
     "short": {"ours": f"{NO_OFFLOAD} {MI300X_WORKAROUNDS} --sglang-mem-fraction-static 0.5"},
     "9b": {
         "ours": f"{ENGINE_9B} {ALL_WEIGHTS_9B}",

@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 ALONE = {"megatron-core": "0.16.1", "fla-core": "0.5.0", "flash-linear-attention": "0.5.0"}
-TOOLS = ["nox", "pytest", "pytest-timeout", "hypothesis", "tensorboardX", "wandb"]
+TOOLS = ["nox", "pytest", "pytest-timeout", "hypothesis", "tensorboardX", "wandb", "peft"]
 
 
 def canonical(name: str) -> str:

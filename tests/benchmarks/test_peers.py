@@ -103,7 +103,10 @@ def test_the_peers_attention_equals_sdpa(layout, monkeypatch):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("long --sides verl-async", "long has the sides ours, trl, verl, not verl-async"),
+        (
+            "long --sides verl-async",
+            "long has the sides ours, fp8, fsdp, trl, verl, not verl-async",
+        ),
         ("learning --sides verl-async", "The side verl-async needs --verl-python"),
         ("learning", "learning needs a model's folder"),
         ("long --sides trl --trl-python python --lr 1", "--lr would go to rocm-rl train"),
