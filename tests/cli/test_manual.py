@@ -1,4 +1,4 @@
-"""The manual's generated page is current, and its links and flags exist."""
+"""The manual's generated page is current, its links and flags exist, and it stays short."""
 
 import re
 import runpy
@@ -12,6 +12,8 @@ from rocm_rl.config.flags import FIELDS
 from tests import jobs
 
 PAGES = sorted([*jobs.ROOT.glob("*.md"), *jobs.ROOT.glob("docs/*.md")])
+GENERATED_PAGES = ("flags.md", "faults.md")
+WORD_LIMIT = 20_000
 
 
 def anchors_of(page):
@@ -46,3 +48,10 @@ def test_every_link_leads_somewhere(page):
         if not target.exists() or (anchor and anchor not in anchors_of(target)):
             broken.append(f"{path}#{anchor}")
     assert broken == []
+
+
+def test_the_manual_is_within_its_word_limit():
+    pages = [jobs.ROOT / "README.md", *jobs.ROOT.glob("docs/*.md")]
+    written = [page for page in pages if page.name not in GENERATED_PAGES]
+    words = sum(len(page.read_text().split()) for page in written)
+    assert words < WORD_LIMIT, "Cut repetition, or move a flag's details to cli/reference.yaml"
