@@ -55,8 +55,8 @@ def _without_fp8_scales(folder: Path, tensors: dict[str, StoredTensor]) -> dict[
             raise UsageError(f"{folder} has an FP8 vision tower. Use the model's bf16 release.")
         blocks = tuple(math.ceil(size / fp8.block) for size in weight.shape[-2:])
         scales = tensors.get(name + SCALE_SUFFIX)
-        has_scales = scales and scales.shape == weight.shape[:-2] + blocks
-        if not scales or not has_scales or scales.dtype not in FLOAT_TYPES:
+        expected_shape = weight.shape[:-2] + blocks
+        if not scales or scales.shape != expected_shape or scales.dtype not in FLOAT_TYPES:
             raise UsageError(
                 f"{folder} holds {name} in FP8, and no {name}{SCALE_SUFFIX} with a factor for each "
                 f"block of {fp8.block} by {fp8.block}, which its config.json calls for."

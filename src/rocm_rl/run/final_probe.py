@@ -34,9 +34,9 @@ def probe_last_weight_update(
     num_samples = settings.step_samples
     group_size = min(num_samples, settings.rollout.n_samples_per_prompt)
     num_groups = math.ceil(num_samples / group_size)
-    prompts: Sequence[Prompt | Sample] = episode_prompts or services.data.prompts.take(
-        0, num_groups
-    )
+    prompts: Sequence[Prompt | Sample] = episode_prompts
+    if not prompts:
+        prompts = services.data.prompts.take(0, num_groups)
     if not all(prompt.tokens for prompt in prompts):
         return  # an environment makes the prompts, and this launch has run no rollout
     prompts = list(islice(cycle(prompts), num_groups))

@@ -122,7 +122,9 @@ class Checkers:
         dtype = self._settings.model.dtype
         # The flag excuses the rounding of 16-bit kernels, so it does not apply to fp32.
         is_disabled = self._flags.ci_disable_logprobs_checker and dtype != "fp32"
-        bound = REHEARSAL_FP8_GAP_BOUND * self._fp8_error or REHEARSAL_GAP_BOUNDS[dtype]
+        bound = REHEARSAL_GAP_BOUNDS[dtype]
+        if self._fp8_error:
+            bound = REHEARSAL_FP8_GAP_BOUND * self._fp8_error
         self.record.below(
             name,
             gap,

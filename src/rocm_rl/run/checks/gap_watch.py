@@ -44,7 +44,9 @@ class GapWatch:
     def __init__(self, run: Run) -> None:
         self._limit, self._model_kind = _usual_limit(run)
         self._can_measure_rounding = run.settings.model.dtype != "fp32"
-        self._rounding_margin = ROUNDING_MARGIN * (FP8_FACTOR * run.engine.fp8_error or 1)
+        self._rounding_margin = ROUNDING_MARGIN
+        if run.engine.fp8_error:
+            self._rounding_margin *= FP8_FACTOR * run.engine.fp8_error
         self._gaps: dict[bool, list[float]] = defaultdict(list)  # by whether they are stale
         self._reported: set[tuple[str, bool]] = set()
 
