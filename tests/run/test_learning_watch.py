@@ -7,11 +7,13 @@ from rocm_rl.run.checks.learning_watch import LearningWatch
 from tests import jobs
 
 
-def warnings_of(rollouts, status="completed", best_reward=1.0, worst_reward=0.0, mixed=1.0):
+def warnings_of(
+    rollouts, status="completed", best_reward=1.0, worst_reward=0.0, mixed=1.0, flags=""
+):
     """Return the warnings. Each rollout is an entropy, and how many of ten samples are right."""
     warnings = []
     watch = LearningWatch(
-        jobs.plan("--num-rollout 20", target="mi300x:8").runs[0], 0, warnings.append
+        jobs.plan(f"--num-rollout 20 {flags}", target="mi300x:8").runs[0], 0, warnings.append
     )
     for number, (entropy, right) in enumerate(rollouts):
         rewards = [best_reward] * right + [worst_reward] * (10 - right)
@@ -50,3 +52,10 @@ def test_a_task_may_be_solved_from_the_start_as_after_a_resume(worst_reward, bes
     rollouts = [(1.0, 9)] * 3 + [(0.01, 9)] * 3
     warnings = warnings_of(rollouts, best_reward=best_reward, worst_reward=worst_reward)
     assert ("entropy has collapsed" in warnings) == warns
+
+
+@pytest.mark.parametrize(("right", "warns"), [(3, False), (0, True)])
+def test_ppo_learns_from_cut_responses_without_mixed_groups(right, warns):
+    flags = "--advantage-estimator ppo --n-samples-per-prompt 1"
+    warnings = warnings_of([(1.0, right)] * 5, "truncated", mixed=0.0, flags=flags)
+    assert ("cut off" in warnings) == warns

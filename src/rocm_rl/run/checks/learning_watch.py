@@ -7,7 +7,7 @@ text or None. `LearningWatch` collects the statistics, and shows each warning on
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median, pvariance, variance
 
 from rocm_rl.plan.model import Run
@@ -255,7 +255,11 @@ class LearningWatch:
 
         is_early = len(self._history) < self._num_early_rollouts
         unanswered = self._unanswered(samples) if is_early else []
-        self._history.append(_rollout_stats(groups, metrics, len(unanswered)))
+        stats = _rollout_stats(groups, metrics, len(unanswered))
+        if not self._settings.algorithm.has_group_baseline:  # then the rollout is one group
+            rewards_differ = stats.max_reward > self._worst_sample.reward
+            stats = replace(stats, mixed=float(rewards_differ))
+        self._history.append(stats)
         if is_early and self._can_judge_setup():
             self._judge_setup(samples, unanswered)
         self._warn_once("entropy", _entropy_warning(self._history))
