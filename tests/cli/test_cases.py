@@ -8,7 +8,7 @@ from rocm_rl import Sample, UsageError
 from rocm_rl.config.settings import DataSettings
 from rocm_rl.rocm import log_scan
 from rocm_rl.rocm.diagnosis import diagnose
-from rocm_rl.rollout.data.prompts import PromptDataset
+from rocm_rl.rollout.data.dataset import PromptDataset
 from rocm_rl.rollout.rewards.rules import RewardRule
 from tests import jobs
 from tests.rollout.agents.scripted import tokenizer_of

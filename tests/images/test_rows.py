@@ -17,7 +17,7 @@ from rocm_rl.cli.api.keywords import prompt_file
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import DataSettings
 from rocm_rl.models.vision.image import EXIF_ORIENTATION, Image, data_url
-from rocm_rl.rollout.data.prompts import PromptDataset
+from rocm_rl.rollout.data.dataset import PromptDataset
 from tests.images.vision_models import (
     IMAGE_TOKEN,
     Reference,

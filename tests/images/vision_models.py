@@ -12,8 +12,9 @@ from rocm_rl.config.settings import DataSettings, ImageSettings
 from rocm_rl.engine.transformers_engine import _without_gpu_kernels, load_plain_model
 from rocm_rl.models.vision.processor import ImageProcessor
 from rocm_rl.rollout.data.chat import ChatTemplate
+from rocm_rl.rollout.data.dataset import PromptDataset
 from rocm_rl.rollout.data.image_reader import ImageReader
-from rocm_rl.rollout.data.prompts import PromptDataset, ReadOptions
+from rocm_rl.rollout.data.prompts import ReadOptions
 from tests import tiny_models
 
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]

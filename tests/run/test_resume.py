@@ -9,7 +9,7 @@ import pytest
 
 from rocm_rl.cli.api import child
 from rocm_rl.config.errors import UsageError
-from rocm_rl.rollout.data.prompts import PromptDataset
+from rocm_rl.rollout.data.dataset import PromptDataset
 from rocm_rl.rollout.snapshot import Cursor, Entry, Snapshot
 from rocm_rl.run.launch import resume, run_record
 from tests import jobs

@@ -11,11 +11,11 @@ from rocm_rl.config.hub import fetch_file
 from rocm_rl.config.job_file.reading import flags_over_files
 from rocm_rl.config.settings import ImageSettings
 from rocm_rl.rollout.data import fields
+from rocm_rl.rollout.data.dataset import split_slice
 from rocm_rl.rollout.data.image_column import likely_image_key, with_row_images
 from rocm_rl.rollout.data.image_parts import replace_images
 from rocm_rl.rollout.data.image_reader import load_images
 from rocm_rl.rollout.data.messages import CannotRender, Messages
-from rocm_rl.rollout.data.prompts import split_slice
 from rocm_rl.rollout.data.rows import Row, read_rows
 
 KEY_FLAGS = ("input_key", "label_key", "metadata_key", "tool_key")

@@ -16,7 +16,7 @@ from rocm_rl.config.job_file.reading import flags_over_files
 from rocm_rl.config.miles_imports import provide_miles_imports
 from rocm_rl.config.settings import RuleName, Settings
 from rocm_rl.rollout.data import fields
-from rocm_rl.rollout.data.prompts import split_slice
+from rocm_rl.rollout.data.dataset import split_slice
 from rocm_rl.rollout.data.records import describe_place
 from rocm_rl.rollout.data.rows import Row, read_rows
 from rocm_rl.rollout.event_loop import EventLoop

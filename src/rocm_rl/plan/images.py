@@ -13,9 +13,9 @@ from rocm_rl.models.shape import Config
 from rocm_rl.models.vision.config import has_vision_tower
 from rocm_rl.rocm.sglang_versions import IMAGES_VARIABLE, pillow_processor_flag
 from rocm_rl.rollout.data import fields
+from rocm_rl.rollout.data.dataset import split_slice
 from rocm_rl.rollout.data.image_column import likely_image_key, multimodal_keys_flag
 from rocm_rl.rollout.data.image_parts import image_sources
-from rocm_rl.rollout.data.prompts import split_slice
 from rocm_rl.rollout.data.rows import read_rows
 
 PEEKED_ROWS = 100

@@ -31,7 +31,7 @@ from rocm_rl.plan.job_warnings import LORA_LR_FACTOR
 from rocm_rl.plan.placement import data_parallel_size, gpu_counts
 from rocm_rl.rollout.agents.openenv_tools import peek_at_tools
 from rocm_rl.rollout.agents.tools import load_tools
-from rocm_rl.rollout.data.prompts import split_slice
+from rocm_rl.rollout.data.dataset import split_slice
 
 # A miniature is right half of the time, so a group this large nearly always has mixed rewards.
 GROUP_SIZE = 8

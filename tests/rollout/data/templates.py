@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from rocm_rl.config.settings import DataSettings
-from rocm_rl.rollout.data.prompts import PromptDataset, ReadOptions
+from rocm_rl.rollout.data.dataset import PromptDataset
+from rocm_rl.rollout.data.prompts import ReadOptions
 from tests import jobs
 from tests.rollout.agents.scripted import GLM_STOPS, published_template
 

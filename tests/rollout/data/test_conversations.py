@@ -9,7 +9,8 @@ from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import DataSettings
 from rocm_rl.rollout.data.chat import ChatTemplate
 from rocm_rl.rollout.data.conversations import ConversationEncoder
-from rocm_rl.rollout.data.prompts import PromptDataset, ReadOptions
+from rocm_rl.rollout.data.dataset import PromptDataset
+from rocm_rl.rollout.data.prompts import ReadOptions
 from tests.rollout.agents.scripted import GLM_STOPS, QWEN_STOPS, tokenizer_of
 
 TEMPLATES = {

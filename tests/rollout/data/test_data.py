@@ -4,7 +4,8 @@ import pytest
 
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import DataSettings
-from rocm_rl.rollout.data.prompts import PromptDataset, ReadOptions
+from rocm_rl.rollout.data.dataset import PromptDataset
+from rocm_rl.rollout.data.prompts import ReadOptions
 
 ROWS = [{"prompt": "é" * (n + 1), "label": str(n)} for n in range(5)]
 CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -10,7 +10,8 @@ from rocm_rl.cli import main
 from rocm_rl.config.eval_sets import eval_sets_of
 from rocm_rl.config.settings import DataSettings, EvaluationSettings
 from rocm_rl.config.yaml_files import read_yaml
-from rocm_rl.rollout.data.prompts import PromptDataset, ReadOptions, split_slice
+from rocm_rl.rollout.data.dataset import PromptDataset, split_slice
+from rocm_rl.rollout.data.prompts import ReadOptions
 from tests.rollout.agents.scripted import tokenizer_of
 
 TOOL = {"type": "function", "function": {"name": "lookup", "parameters": {}}}

@@ -9,7 +9,7 @@ import pytest
 
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import DataSettings
-from rocm_rl.rollout.data.prompts import PromptDataset
+from rocm_rl.rollout.data.dataset import PromptDataset
 from rocm_rl.run.launch.data_warnings import data_warnings
 from tests import jobs
 from tests.rollout.data.templates import (

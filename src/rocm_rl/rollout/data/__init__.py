@@ -1,6 +1,7 @@
 """Turns a user's data file into tokenised prompts, or into conversations for SFT.
 
-Start at `prompts.py`, which uses the rest in three steps:
+Start at `dataset.py`, which checks and orders the rows, and at `prompts.py`, which makes one row's
+prompt. They use the rest in three steps:
 
 1. File -> rows. `rows.py` is the entry. `formats.py` picks a reader: JSONL, `json_documents.py`,
    `tables.py` or `parquet.py`.

@@ -1,7 +1,8 @@
 """The run's prompts in training order, as groups of samples that have no response yet."""
 
 from rocm_rl.config.settings import Settings
-from rocm_rl.rollout.data.prompts import Prompt, PromptDataset
+from rocm_rl.rollout.data.dataset import PromptDataset
+from rocm_rl.rollout.data.prompts import Prompt
 from rocm_rl.rollout.sample import Group
 from rocm_rl.rollout.sampler import new_group
 

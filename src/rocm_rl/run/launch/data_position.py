@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rocm_rl.config.errors import UsageError
 from rocm_rl.config.settings import Settings
-from rocm_rl.rollout.data.prompts import row_order
+from rocm_rl.rollout.data.dataset import row_order
 from rocm_rl.rollout.snapshot import Cursor, Snapshot
 
 

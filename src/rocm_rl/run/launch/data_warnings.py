@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from rocm_rl.config.settings import Settings
 from rocm_rl.rollout.data.chat import ChatTemplate
+from rocm_rl.rollout.data.dataset import PromptDataset
 from rocm_rl.rollout.data.fields import (
     has_label_field,
     is_blank,
@@ -14,7 +15,6 @@ from rocm_rl.rollout.data.fields import (
     metadata_of,
 )
 from rocm_rl.rollout.data.messages import Messages
-from rocm_rl.rollout.data.prompts import PromptDataset
 from rocm_rl.rollout.data.records import describe_place
 from rocm_rl.rollout.data.rows import Row
 from rocm_rl.rollout.data.thinking import reasoning_and_answer

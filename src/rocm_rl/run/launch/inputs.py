@@ -12,10 +12,11 @@ from rocm_rl.models.vision.processor import ImageProcessor
 from rocm_rl.plan.model import Run
 from rocm_rl.plan.named_files import require_files
 from rocm_rl.rollout.data.chat import ChatTemplate
+from rocm_rl.rollout.data.dataset import PromptDataset, split_slice
 from rocm_rl.rollout.data.fields import conversation_of, label_of, messages_of
 from rocm_rl.rollout.data.image_reader import ImageReader
 from rocm_rl.rollout.data.messages import Tools
-from rocm_rl.rollout.data.prompts import Prompt, PromptDataset, ReadOptions, split_slice
+from rocm_rl.rollout.data.prompts import Prompt, ReadOptions
 from rocm_rl.rollout.data.rows import read_rows
 from rocm_rl.rollout.filters import group_filter
 from rocm_rl.rollout.miles.convert import Converter

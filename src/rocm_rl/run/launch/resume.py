@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rocm_rl.config.settings import Settings
-from rocm_rl.rollout.data.prompts import PromptDataset
+from rocm_rl.rollout.data.dataset import PromptDataset
 from rocm_rl.rollout.snapshot import Cursor, Snapshot, read_snapshot
 from rocm_rl.run.launch.data_position import RowOrder, in_new_order, rows_to_train, total_rollouts
 from rocm_rl.run.launch.run_record import (

@@ -18,7 +18,7 @@ from rocm_rl.config.settings.episodes import is_mcp_server
 from rocm_rl.config.user_code import PICKLE
 from rocm_rl.plan.search.resumed import layout_record
 from rocm_rl.rollout.agents.mcp_server import listed_schemas
-from rocm_rl.rollout.data.prompts import PromptDataset
+from rocm_rl.rollout.data.dataset import PromptDataset
 
 RunRecord = dict[str, Any]
 
