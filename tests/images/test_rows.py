@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import io
 import json
 import struct
 import zlib
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -205,3 +207,22 @@ def test_pixels_are_upright_opaque_and_within_the_limit():
     grey = file_of(PIL.Image.new("I;16", (8, 8), 0x8000))
     assert Image.of(grey, 1024).pixels().getpixel((0, 0)) == (128, 128, 128)
     assert Image.of(file_of(noise(256, 64)), 1024).pixels().size == (64, 16)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_a_photo_is_turned_as_pillow_turns_it(orientation):
+    exif = PIL.Image.Exif()
+    exif[EXIF_ORIENTATION] = orientation
+    photo = file_of(noise(32, 16), "jpeg", exif=exif)
+    expected = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(photo)))
+    assert Image.of(photo, 1024).pixels().tobytes() == expected.tobytes()
+
+
+def test_a_photo_is_turned_whatever_else_its_camera_wrote():
+    """Pillow cannot write such a tag, and its own function for turning a photo tries to."""
+    resolution_unit, short, text = 0x0128, 3, 2
+    orientation = struct.pack(">HHIH2x", EXIF_ORIENTATION, short, 1, 6)
+    unit_as_text = struct.pack(">HHI4s", resolution_unit, text, 3, b"mm")
+    exif = b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 2) + orientation + unit_as_text + bytes(4)
+    photo = file_of(noise(32, 16), "jpeg", exif=exif)
+    assert Image.of(photo, 1024).pixels().size == (16, 32)

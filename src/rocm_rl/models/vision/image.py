@@ -13,13 +13,24 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import PIL.Image
-import PIL.ImageOps
+from PIL.Image import Transpose
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 MAX_FILE_BYTES = 32 << 20
 MAX_STORED_PIXELS = 64_000_000  # a small file can decode to gigabytes
 MAX_ASPECT_RATIO = 100
 EXIF_ORIENTATION = 0x0112
+# What makes an image upright, for each orientation. Pillow's `exif_transpose` also writes the other
+# tags again, and raises for those that a camera has stored with an unusual type.
+UPRIGHT_TURNS = {
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
 SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError)  # what Pillow raises for damage
 
@@ -65,10 +76,13 @@ class Image:
     def pixels(self) -> PIL.Image.Image:
         """Decode the image: upright, in RGB and at its size. Raises `BadImage`."""
         stored = _open(self.data)
+        orientation = _orientation(stored)
         try:
-            pixels = _to_rgb(PIL.ImageOps.exif_transpose(stored))
+            pixels = _to_rgb(stored)
         except DECODING_ERRORS as error:
             raise BadImage(f"is damaged ({error})") from None
+        if orientation in UPRIGHT_TURNS:
+            pixels = pixels.transpose(UPRIGHT_TURNS[orientation])
         pixels.info = {}  # whoever reads these pixels must not turn or mask them again
         return pixels.resize(self.size, PIL.Image.Resampling.BICUBIC)
 
@@ -127,13 +141,16 @@ def _open(data: bytes) -> PIL.Image.Image:
     return stored
 
 
-def _upright_size(stored: PIL.Image.Image) -> tuple[int, int]:
-    """Return the size as the image is shown. A camera stores a portrait photo on its side."""
+def _orientation(stored: PIL.Image.Image) -> int | None:
     try:
-        orientation = stored.getexif().get(EXIF_ORIENTATION)
+        return stored.getexif().get(EXIF_ORIENTATION)
     except DECODING_ERRORS as error:
         raise BadImage(f"is damaged ({error})") from None
-    if orientation in SIDEWAYS_ORIENTATIONS:
+
+
+def _upright_size(stored: PIL.Image.Image) -> tuple[int, int]:
+    """Return the size as the image is shown. A camera stores a portrait photo on its side."""
+    if _orientation(stored) in SIDEWAYS_ORIENTATIONS:
         return stored.height, stored.width
     return stored.size
 
