@@ -172,7 +172,24 @@ def test_an_mcp_servers_image_is_shown_only_in_a_job_with_images(shows_images):
     toolbox = Toolbox([tool_of(screenshot, "")], 10, None, shows_images)
     call = {"function": {"name": "screenshot", "arguments": "{}"}}
     content, _ = asyncio.run(toolbox.answer(call))
-    assert content == ([part] if shows_images else "[image/png content, not shown]")
+    shown = [{"type": "image", "image": f"data:;base64,{part['data']}"}]
+    assert content == (shown if shows_images else "[image/png content, not shown]")
+
+
+@pytest.mark.parametrize("key", ["path", "url", "source"])
+@pytest.mark.parametrize("has_data", [False, True])
+def test_an_mcp_server_cannot_name_a_file_of_ours(key, has_data, template, tmp_path):
+    ours = tmp_path / "ours.png"
+    ours.write_bytes(OTHER_WIDE)
+    part = {"type": "image", key: str(ours)}
+    if has_data:
+        part["data"] = base64.b64encode(TALL).decode()
+
+    def screenshot():
+        return mcp_format.result_value({"content": [part]})
+
+    [sample], _ = run_episode(template, tmp_path, "--max-turns 2", tools=[tool_of(screenshot, "")])
+    assert files_of(sample) == ([WIDE, TALL] if has_data else [WIDE])
 
 
 def test_an_agents_histories_that_differ_only_in_an_image_stay_apart(template, tmp_path):

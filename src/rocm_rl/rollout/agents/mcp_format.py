@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rocm_rl.config import secrets
-from rocm_rl.rollout.data.image_parts import Part, has_images, is_image_part, text_part
+from rocm_rl.rollout.data.image_parts import Part, has_images, image_part, text_part
 from rocm_rl.rollout.user_function import UserCodeFailed
 
 
@@ -60,12 +60,17 @@ def result_text(result: Any) -> str:
 def result_value(result: Any) -> str | ResultWithImages:
     """Return a call's result as text, or with its images if it has any."""
     text = result_text(result)
-    if not _has_content_parts(result) or not has_images(result["content"]):
+    if not _has_content_parts(result):
         return text
-    parts = [
-        part if is_image_part(part) else text_part(_part_text(part)) for part in result["content"]
-    ]
-    return ResultWithImages(parts, text)
+    parts = [_shown_part(part) for part in result["content"]]
+    return ResultWithImages(parts, text) if has_images(parts) else text
+
+
+def _shown_part(part: dict[str, Any]) -> Part:
+    """Take only an image's own bytes from a server. A path would name a file of ours."""
+    if part["type"] == "image" and isinstance(part.get("data"), str):
+        return image_part(f"data:;base64,{part['data']}")
+    return text_part(_part_text(part))
 
 
 def _has_content_parts(result: Any) -> bool:
