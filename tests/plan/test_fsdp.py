@@ -103,6 +103,22 @@ def test_trusted_code_reaches_the_engines_and_the_miniature(tmp_path):
     assert run.miniature["auto_map"] == {"AutoModelForCausalLM": f"{tmp_path}--novel.Novel"}
 
 
+def test_a_known_model_cannot_bring_code_into_its_miniature():
+    """transformers has no language model of the text part's type, so that code would run."""
+    text = MISTRAL_7B | OWN_CODE | {"model_type": "qwen2_vl_text"}
+    miniature = shrink_config({"model_type": "qwen2_vl", "text_config": text}, 1, 1, 1, 1)
+    assert "auto_map" not in miniature
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_a_config_does_not_choose_the_attention_kernel(key, tmp_path):
+    """Some published configs name a package that need not be installed."""
+    config = pretrained.parse_config(tmp_path, MISTRAL_7B | {key: "flash_attention_2"})
+    with torch.device("meta"):
+        model = pretrained.new_model(config, torch.bfloat16)
+    assert model.config._attn_implementation == "sdpa"
+
+
 def test_the_state_is_sharded_over_each_copys_gpus(tmp_path):
     model = model_folder(tmp_path)
 

@@ -9,6 +9,8 @@ from typing import Any
 
 MODEL_TABLES = ("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES")
 IRRELEVANT_KEYS = ("transformers_version", "_name_or_path", "id2label", "label2id")
+# These name the kernel that the model's authors ran, which need not be installed here.
+KERNEL_KEYS = ("attn_implementation", "_attn_implementation")
 
 
 @cache
@@ -37,10 +39,12 @@ def class_name_of(model_type: str) -> str | None:
 
 
 def config_arguments(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy for transformers to write into. Its files spell infinity as an object."""
+    """Return a copy for transformers to write into, without a choice of kernel."""
 
     def decode(section: dict[str, Any]) -> Any:
-        return float(section["__float__"]) if section.keys() == {"__float__"} else section
+        if section.keys() == {"__float__"}:  # transformers' files spell infinity as an object
+            return float(section["__float__"])
+        return {key: value for key, value in section.items() if key not in KERNEL_KEYS}
 
     return json.loads(json.dumps(config), object_hook=decode)
 

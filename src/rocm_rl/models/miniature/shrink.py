@@ -97,6 +97,8 @@ def _shrink_any_model(config: Config, splits: MiniatureSplits) -> Config:
     class_name = class_name_of(miniature["model_type"])
     if class_name:
         miniature["architectures"] = [class_name]
+    # The plan asks for --trust-remote-code only if transformers lacks the whole model's type.
+    if class_name or class_name_of(config["model_type"]):
         miniature.pop("auto_map", None)
     # Some of these models insist on a first token.
     return miniature | TOKEN_IDS | {"bos_token_id": SPECIAL_TOKENS.index(PAD)}
