@@ -1,7 +1,12 @@
 """An FP8 KV cache in the plan, in the limit on the log-prob gap, and in a rehearsal."""
 
-import pytest
+from types import SimpleNamespace
 
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rocm_rl.engine.compat import cpu_fp8_cache
 from rocm_rl.run.checks.gap_watch import GapWatch
 from tests import jobs
 
@@ -32,6 +37,31 @@ def test_a_cpu_rehearses_an_fp8_cache_and_leaves_out_other_types():
     assert run_of(f"--rehearse {E5M2}", "cpu").engine.fp8_cache == "fp8_e5m2"
     in_fp4 = run_of("--rehearse --sglang-kv-cache-dtype nvfp4", "cpu")
     assert "--kv-cache-dtype" not in in_fp4.engine.args
+
+
+class LikeTorch29(TorchDispatchMode):
+    """The Docker image's torch cannot index an FP8 tensor on a CPU."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator == torch.ops.aten.index.Tensor:
+            assert args[0].dtype != torch.float8_e4m3fn
+        return operator(*args, **(kwargs or {}))
+
+
+def test_a_cpu_reads_the_cache_without_indexing_fp8():
+    class Backend:
+        def _run_sdpa_forward_extend(self, query, output, keys, values, slots):
+            return keys[slots].float(), values[slots].float()
+
+        _run_sdpa_forward_decode = _run_sdpa_forward_extend
+
+    cpu_fp8_cache._index_caches_as_bytes(SimpleNamespace(TorchNativeAttnBackend=Backend))
+    cache = torch.arange(8.0).view(4, 2).to(torch.float8_e4m3fn)
+    for attend in (Backend()._run_sdpa_forward_extend, Backend()._run_sdpa_forward_decode):
+        with LikeTorch29():
+            keys, values = attend(None, None, cache, cache[:, :1], torch.tensor([3, 0]))
+        assert keys.tolist() == [[6, 7], [0, 1]]
+        assert values.tolist() == [[6], [0]]
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from rocm_rl.cluster.compat import import_hooks
-from rocm_rl.engine.compat import cpu_attention, cpu_fp8_cache, launch
+from rocm_rl.engine.compat import cpu_attention, launch
 from rocm_rl.models.shape import read_config
 from rocm_rl.rocm.detect import cpu_engine_packages
 
@@ -141,6 +141,8 @@ def main() -> None:
     after_import("sglang.srt.models.qwen2_moe", _use_torch_shared_expert_gate)
     after_import("sglang.srt.state_capturer.routed_experts", _copy_routed_experts)
     if "--kv-cache-dtype" in sys.argv:
+        from rocm_rl.engine.compat import cpu_fp8_cache
+
         cpu_fp8_cache.install()
     if "--enable-lora" in sys.argv:
         from rocm_rl.engine.compat import cpu_lora
