@@ -103,6 +103,16 @@ def test_trusted_code_reaches_the_engines_and_the_miniature(tmp_path):
     assert run.miniature["auto_map"] == {"AutoModelForCausalLM": f"{tmp_path}--novel.Novel"}
 
 
+@pytest.mark.parametrize(
+    ("model_type", "miniature_type"), [("qwen2_5_vl", "qwen3_5"), ("mistral3", "mistral")]
+)
+def test_a_vision_model_on_text_has_a_miniature(model_type, miniature_type, tmp_path):
+    """Qwen2.5-VL's text part is no language model of its own, so another model stands in."""
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    [run] = jobs.plan("--rehearse", model=tmp_path).runs
+    assert run.miniature["model_type"] == miniature_type
+
+
 def test_a_known_model_cannot_bring_code_into_its_miniature():
     """transformers has no language model of the text part's type, so that code would run."""
     text = MISTRAL_7B | OWN_CODE | {"model_type": "qwen2_vl_text"}

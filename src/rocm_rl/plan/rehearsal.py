@@ -20,6 +20,7 @@ from rocm_rl.models.miniature.images import STAND_IN_MODEL, for_images, has_qwen
 from rocm_rl.models.miniature.shrink import (
     VOCAB,
     miniature_folder,
+    needs_its_tower,
     shrink_config,
     teacher_of,
     with_code_of,
@@ -116,7 +117,8 @@ def _miniature_config(settings: Settings, config: Config) -> Config:
         engine_tp = lcm(engine_tp, settings.evaluation.eval_num_gpus_per_engine)
     # With twice the heads, each engine rank has whole blocks of FP8 wherever the real model's has.
     engine_ways = 2 * engine_tp if has_fp8_rollouts(settings) else engine_tp
-    if settings.images.use_images and not has_qwen_tower(config):
+    sees_through_other_tower = settings.images.use_images and not has_qwen_tower(config)
+    if sees_through_other_tower or needs_its_tower(config):
         config = read_config(STAND_IN_MODEL)
     miniature = shrink_config(
         config,

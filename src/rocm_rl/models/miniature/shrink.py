@@ -89,6 +89,15 @@ def has_known_blocks(config: Config) -> bool:
     return shape_of(config).family in FAMILIES or has_qwen_tower
 
 
+def needs_its_tower(config: Config) -> bool:
+    """Say whether transformers builds the model only with a tower, which cannot be shrunk."""
+    if has_known_blocks(config) or not config.get("vision_config"):
+        return False
+    if not class_name_of(config["model_type"]):  # it brings its own classes
+        return False
+    return not class_name_of(text_config(with_defaults(config))["model_type"])
+
+
 def _shrink_any_model(config: Config, splits: MiniatureSplits) -> Config:
     text = text_config(with_defaults(config))
     miniature = shrink_text_config(text, shape_of(text), splits, VOCAB, MAX_POSITIONS)
