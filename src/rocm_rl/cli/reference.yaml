@@ -59,8 +59,9 @@ flags:
       image inside a row counts towards the row's 4 MiB. Every image is decoded at the start. It is
       turned upright, and a transparent ground becomes white.
     - >-
-      A tool may return a Pillow image or an image part, alone or in a list with text. So may an MCP
-      server. An environment or an agent sends messages with image parts. `sample.prompt` and
+      A tool may return a Pillow image or an image part, alone or in a list with text. So may the
+      tools of an MCP or OpenEnv server, in base64.
+      An environment or an agent sends messages with image parts. `sample.prompt` and
       `sample.messages` have them in OpenAI's layout, with data URLs.
     - >-
       If the model samples an image's or a video's token, its turn ends there. SGLang reuses a

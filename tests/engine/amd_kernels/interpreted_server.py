@@ -33,6 +33,7 @@ def _wiped_and_loaded_again(bucket, model, expert_map):
 
 
 load_into, CachedBucket.load_into = CachedBucket.load_into, _wiped_and_loaded_again
+sglang_cpu.install_hooks()
 sglang_cpu.allow_imports()
 exact_fp8.install()
 # An older SGLang registers models that transformers now has.
@@ -69,4 +70,4 @@ if os.environ.get("SHUFFLED_FP8"):  # as if SGLang had shuffled them without a s
     fp8_linears.weight_of = lambda linear: replace(weight_of(linear), values=linear.weight.flip(0))
 fast_server.install_in_http_process()
 fast_server.install_in_worker()  # on a CPU, workers are forked
-sglang_cpu.main()
+sglang_cpu.serve()

@@ -16,9 +16,11 @@ def announced_reserve(batch, steps):
 
 multi_step._reserve = announced_reserve
 multi_step.StepClock.steps_in_burst = lambda clock: multi_step.MAX_STEPS
+sglang_cpu.install_hooks()
 sglang_cpu.allow_imports()
 # An older SGLang registers models that transformers now has.
 importlib.import_module("transformers").AutoConfig.register = lambda *args, **kwargs: None
-import_hooks.after_import("sglang.srt.server_args", lambda module: quiet_steps.install())
+importlib.import_module("sglang.srt.server_args")
+quiet_steps.install()
 import_hooks.after_import("sglang.srt.managers.scheduler", multi_step.patch_scheduler)
-sglang_cpu.main()
+sglang_cpu.serve()

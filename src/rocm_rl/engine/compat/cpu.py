@@ -132,7 +132,8 @@ def _fork_workers() -> None:
     multiprocessing.set_start_method = lambda *args, **kwargs: None
 
 
-def main() -> None:
+def install_hooks() -> None:
+    """Install the patches that must be there before SGLang is imported."""
     launch.install()
     cpu_attention.install()
     after_import = import_hooks.after_import
@@ -149,6 +150,8 @@ def main() -> None:
 
         cpu_lora.install()
 
+
+def serve() -> None:
     allow_imports()
     from rocm_rl.engine.compat import cpu_delta_net, cpu_fp8
 
@@ -168,4 +171,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    install_hooks()
+    serve()

@@ -7,7 +7,7 @@ from typing import Any
 from rocm_rl.rollout.agents import openenv_tools
 from rocm_rl.rollout.agents.env import Env, Step, ToolStep
 from rocm_rl.rollout.agents.openenv_session import ServerFull, ServerReply, Session
-from rocm_rl.rollout.agents.tools import error_reply, reply_text, tool_message
+from rocm_rl.rollout.agents.tools import error_reply, shown_content, tool_message
 from rocm_rl.rollout.data.fields import prompt_keys
 from rocm_rl.rollout.data.messages import Message, Messages
 from rocm_rl.rollout.user_function import UserCodeFailed, with_retries
@@ -21,8 +21,9 @@ ASK_FOR_JSON = "Answer each time with one JSON object of this schema, and nothin
 class OpenEnv(Env):
     """Forwards `reset`, `step` and the model's tool calls to an OpenEnv server."""
 
-    def __init__(self, url: str, input_key: str | None) -> None:
+    def __init__(self, url: str, input_key: str | None, shows_images: bool = False) -> None:
         self._url = url
+        self._shows_images = shows_images
         self._prompt_keys = prompt_keys(input_key)
         self._session = Session(url)
         self._action_schema: dict[str, Any] = {}
@@ -84,11 +85,11 @@ class OpenEnv(Env):
             result = await call_tool(self._session, name, json.loads(call["function"]["arguments"]))
             reward += result.reward
             try:
-                text = reply_text(result.checked_text())
+                content = shown_content(result.checked_value(), self._shows_images)
             except UserCodeFailed as failure:
                 failures.append((name, str(failure)))
-                text = error_reply(name, failure.summary)
-            replies.append(tool_message(call, text))
+                content = error_reply(name, failure.summary)
+            replies.append(tool_message(call, content))
             if result.done:
                 break
         return ToolStep(replies, reward, result.done, failures=failures)

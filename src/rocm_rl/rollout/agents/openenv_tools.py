@@ -11,20 +11,21 @@ from rocm_rl.rollout.agents.openenv_session import LIST_TOOLS, Session
 from rocm_rl.rollout.user_function import UserCodeFailed
 
 PEEK_SECONDS = 10
+Value = str | mcp_format.ResultWithImages
 
 
 @dataclass(frozen=True)
 class CallResult:
-    text: str
+    value: Value
     is_error: bool
     reward: float = 0.0
     done: bool = False
 
-    def checked_text(self) -> str:
-        """Return the text, or raise if it is an error message."""
+    def checked_value(self) -> Value:
+        """Return the value, or raise if it is an error message."""
         if self.is_error:
-            raise mcp_format.tool_failure(self.text)
-        return self.text
+            raise mcp_format.tool_failure(str(self.value))
+        return self.value
 
 
 def actions_are_calls(action_schema: dict[str, Any]) -> bool:
@@ -76,8 +77,9 @@ async def call_as_step(session: Session, name: str, arguments: dict[str, Any]) -
     if "result" not in observation:  # the environment has answered with a class of its own
         fields = {key: value for key, value in observation.items() if key != "metadata"}
         observation = {"result": fields}
-    text, is_error = _text_and_failure(observation)
-    return CallResult(text, is_error, reply.data.get("reward") or 0.0, bool(reply.data.get("done")))
+    value, is_error = _value_and_failure(observation)
+    reward = reply.data.get("reward") or 0.0
+    return CallResult(value, is_error, reward, done=bool(reply.data.get("done")))
 
 
 async def call_directly(session: Session, name: str, arguments: dict[str, Any]) -> CallResult:
@@ -87,14 +89,16 @@ async def call_directly(session: Session, name: str, arguments: dict[str, Any]) 
     reply = await session.exchange("mcp", request)
     if reply.is_error:
         raise UserCodeFailed(f"{session.name} failed in a tool call: {reply.describe_error()}")
-    return CallResult(*_text_and_failure(reply.data))
+    return CallResult(*_value_and_failure(reply.data))
 
 
-def _text_and_failure(outcome: dict[str, Any]) -> tuple[str, bool]:
+def _value_and_failure(outcome: dict[str, Any]) -> tuple[Value, bool]:
     """Read a `result` or an `error`, which both kinds of call return."""
     error = outcome.get("error")
     if error:
         message = error.get("message") if isinstance(error, dict) else error
         return str(message), True
     result = outcome.get("result")
-    return mcp_format.result_text(result), mcp_format.is_error(result)
+    if mcp_format.is_error(result):
+        return mcp_format.result_text(result), True
+    return mcp_format.result_value(result), False

@@ -183,6 +183,13 @@ def reply_content(value: Any) -> str | list[Part]:
     return parts
 
 
+def shown_content(value: Any, shows_images: bool) -> str | list[Part]:
+    """Return what the model sees of a tool's value. Only a job with images sees those."""
+    if shows_images:
+        return reply_content(value.parts if isinstance(value, ResultWithImages) else value)
+    return reply_text(value.text if isinstance(value, ResultWithImages) else value)
+
+
 def error_reply(name: str, cause: str) -> str:
     """Return the text that tells the model why its call of a tool failed."""
     return reply_text(f"Error in {name}: {cause[:2000]}")
@@ -214,7 +221,7 @@ class Toolbox:
         arguments = json.loads(tool_call["function"]["arguments"])
         try:
             value = await self.tools[name].call_with_timeout(self.timeout, arguments)
-            return self._content_of(value), False
+            return shown_content(value, self.shows_images), False
         except ServerUnavailable:
             raise
         except UserCodeTimedOut as failure:
@@ -225,11 +232,6 @@ class Toolbox:
             if not failure.summary.startswith(WRONG_ARGUMENTS):
                 self.log_failure(name, str(failure))
             return error_reply(name, failure.summary), True
-
-    def _content_of(self, value: Any) -> str | list[Part]:
-        if self.shows_images:
-            return reply_content(value.parts if isinstance(value, ResultWithImages) else value)
-        return reply_text(value.text if isinstance(value, ResultWithImages) else value)
 
     def log_failure(self, name: str, text: str) -> None:
         self._errors.add(f"The tool {name}", MODEL_SEES_ERROR, text)

@@ -73,7 +73,7 @@ def _load_env(settings: Settings) -> Callable[[], Env] | None:
     if not name:
         return None
     if settings.episodes.on_openenv:
-        return partial(OpenEnv, name, settings.data.input_key)
+        return partial(OpenEnv, name, settings.data.input_key, settings.images.use_images)
     if "://" in name:
         raise UsageError(
             "--env takes an OpenEnv server by its WebSocket URL, as in ws://HOST:PORT/ws."

@@ -83,6 +83,21 @@ def test_an_mcp_environments_tools_are_listed_and_called(server, path):
     assert "The tool refuse failed 8 times" in "".join(job.warnings)
 
 
+@pytest.mark.parametrize("path", ["adder", "own-call", "any-action"])
+def test_a_job_with_images_sees_a_tools_image(server, path):
+    async def screenshot_reply():
+        env = openenv.OpenEnv(f"{server}/{path}/ws", input_key=None, shows_images=True)
+        tool_call = {"id": "1", "function": {"name": "screenshot", "arguments": "{}"}}
+        try:
+            await env.reset({})
+            step = await env.step({"tool_calls": [tool_call]})
+        finally:
+            await env.close()
+        return step.messages[0]["content"]
+
+    assert asyncio.run(screenshot_reply()) == [{"type": "image", "image": "data:;base64,iVBOR/8="}]
+
+
 def test_a_call_may_earn_the_reward_and_end_the_episode(server):
     script = calls_then_five(call("submit", answer=5), call("add", a=2, b=3))
     with scripted_job(script, "--env", f"{server}/adder/ws") as job:
