@@ -24,6 +24,7 @@ from rocm_rl.run.policy_update import PolicyUpdate
 from rocm_rl.run.report.timings import Timings
 from rocm_rl.run.state import LoopState
 from rocm_rl.trainer.batching import schedule_samples
+from rocm_rl.trainer.inspector import _under_hf_names
 from rocm_rl.trainer.record import records_of
 from tests import jobs
 from tests.trainer.integration.ranks import _add_random_routing, _gather_nonempty
@@ -141,7 +142,7 @@ def train_rollout(run, trainer, arrivals):
 
     def record_gradients():
         gradients = optimizer.gather_gradients(trainer.actor.entries)
-        result.gradients = trainer.inspector._under_hf_names(gradients)
+        result.gradients = _under_hf_names(gradients, trainer.actor.rules, trainer.device)
         return optimizer.grad_norm(), 0.0
 
     groups = make_groups(run)
