@@ -52,7 +52,9 @@ def validate(model: type[Model], value: Any, location: tuple[str | int, ...] = (
         return model.model_validate(value)
     except ValidationError as error:
         details = error.errors()[0]
-        field = ".".join(map(str, (*location, *details["loc"])))
+        # In a union, pydantic also names the class that it tried, which is no part of the request.
+        path = [str(step) for step in (*location, *details["loc"])]
+        field = ".".join(step for step in path if not step.startswith("_"))
         raise RequestRefused(f"rocm-rl cannot serve this {field}: {details['msg']}.") from None
 
 

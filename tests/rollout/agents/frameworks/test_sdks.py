@@ -189,10 +189,10 @@ def test_what_cannot_be_served_is_refused_by_name():
         "resp_other": {"previous_response_id": "resp_other"},
         "tools.0.type": {"tools": [{"type": "web_search"}]},
         "conversation": {"conversation": "conv_1"},
-        "content.0.type": {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+        "content.0.type": {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
     }
     refused_messages = {
-        "'image'": {"messages": [{"role": "user", "content": [image]}]},
+        "--use-images": {"messages": [{"role": "user", "content": [image]}]},
         "cannot continue": {"messages": [*QUESTION, {"role": "assistant", "content": "It is"}]},
         "tools.0.type": {"tools": [{"type": "bash_20250124", "name": "bash"}]},
     }
