@@ -90,7 +90,9 @@ def _attend_with_sdpa(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tens
     heads_per_kv_head = q.shape[1] // k.shape[1]
     k = k.repeat_interleave(heads_per_kv_head, dim=1)  # not every fused kernel takes grouped heads
     v = v.repeat_interleave(heads_per_kv_head, dim=1)
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    q = q.transpose(0, 1)[None]
+    k = k.transpose(0, 1)[None]
+    v = v.transpose(0, 1)[None]
     out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scoring.scale)
     return out[0].transpose(0, 1)
 
@@ -105,7 +107,9 @@ def _attend_packed(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
     if is_plain and use_fused_kernel(q) and k.shape == v.shape:
         kernel = select_attention_kernel(_sequences.backend, q, k)
         if kernel:
-            q, k, v = (x.contiguous() for x in (q, k, v))
+            q = q.contiguous()
+            k = k.contiguous()
+            v = v.contiguous()
             return kernel(q, k, v, _sequences.cu_seqlens, longest, scoring.scale, None)
     attend_one = _attend_with_sdpa if is_plain else _attend_by_blocks
     sequences = zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
@@ -131,7 +135,9 @@ def attend(
     _sequences.windows_seen.add(sliding_window)
     rows, _, tokens, head_dim = query.shape
     scoring = Scoring(scaling or head_dim**-0.5, sliding_window, softcap, sinks=s_aux)
-    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    q = query.transpose(1, 2).flatten(0, 1)
+    k = key.transpose(1, 2).flatten(0, 1)
+    v = value.transpose(1, 2).flatten(0, 1)
     return _attend_packed(q, k, v, scoring).unflatten(0, (rows, tokens)).contiguous(), None
 
 
