@@ -50,6 +50,34 @@ def test_an_abort_in_the_step_that_ended_it_adds_nothing(tokens, status, kept):
     assert (sample.status, sample.response_tokens) == (status, kept)
 
 
+class LimitFirstEngines(FakeEngines):
+    """As SGLang 0.5.17, these report the token limit even if the last step has a stop token.
+
+    They write four tokens a step, as with speculative decoding.
+    """
+
+    async def _complete(self, request, aborts, version):
+        completion = await super()._complete(request, aborts, version)
+        num_left = request.sampling.max_new_tokens - len(completion.tokens)
+        if num_left >= 4:
+            return completion
+        tokens = completion.tokens + [9] * num_left
+        return Completion(tokens, [-1.0] * len(tokens), truncated=True, weight_version=version)
+
+
+@pytest.mark.parametrize("length", [62, 64])
+@pytest.mark.parametrize(
+    "flags",
+    ["--rollout-max-response-len 64", "--rollout-max-response-len 200 --rollout-stop never"],
+    ids=["response", "chunk"],
+)
+def test_a_stop_token_in_the_step_that_reaches_a_limit_ends_it(flags, length):
+    with generation(settings_of(flags), LimitFirstEngines(lambda index: length)) as job:
+        [sample] = job.run(job.finish_group(group_at(0, size=1), job.sampler.training))
+    assert sample.response_tokens == [*range(1, length), STOP]
+    assert sample.status == "completed"
+
+
 def test_older_tokens_are_masked_on_request_but_not_for_a_mere_evaluation():
     flags = "--partial-rollout --mask-offpolicy-in-partial-rollout"
     sample, _ = written(([7], 0, "update"), ([8], 1, "evaluation"), ([STOP], 1, None), flags=flags)

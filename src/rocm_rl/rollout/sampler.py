@@ -239,15 +239,18 @@ class Sampler:
         if completion.aborted:
             # In the step that it aborts, the engine skips the checks that would end the response.
             tokens = tokens[: self._tokens_left(sample, sampling)]
+        elif not completion.truncated:
+            sample.status = "completed"
+        elif not (sampling.stop and tokens):  # with stop strings, only a chunk has ended
+            sample.status = "truncated"
+
+        # SGLang 0.5.17 also overlooks a stop token in the step that reaches the token limit.
+        if completion.aborted or completion.truncated:
             for position, token in enumerate(tokens):
                 if token in sampling.stop_token_ids:
                     tokens = tokens[: position + 1]
                     sample.status = "completed"
                     break
-        elif not completion.truncated:
-            sample.status = "completed"
-        elif not (sampling.stop and tokens):  # with stop strings, only a chunk has ended
-            sample.status = "truncated"
 
         if sampling.stop:
             length = self._length_up_to_stop_string(sample, tokens, sampling.stop)
