@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import signal
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -109,3 +110,42 @@ def test_sglang(family, model_folder, tmp_path):
     folder = model_folder(family)
     with running_sglang(folder, tmp_path) as engine:
         Comparison(engine, folder).check()
+
+
+@pytest.mark.slow
+class TestWhileSglangReadsTheImagesOfABatch:
+    """SGLang sends each request to its scheduler before it reads the next one's images."""
+
+    GROUP_SIZE = 64
+
+    @pytest.fixture(scope="class")
+    def comparison(self, model_folder, tmp_path_factory):
+        folder = model_folder("qwen3_vl")
+        with running_sglang(folder, tmp_path_factory.mktemp("engine")) as engine:
+            comparison = Comparison(engine, folder)
+            comparison.largest_gap([WIDE, TALL])  # a server's first request is slow
+            yield comparison
+
+    def test_the_first_response_may_end(self, comparison):
+        request = comparison.request([WIDE, TALL])
+        request = replace(request, sampling=replace(SAMPLING, max_new_tokens=1))
+        for completion in comparison.generate([request] * self.GROUP_SIZE):
+            assert len(completion.tokens) == 1
+            assert comparison.gap(request, completion, [WIDE, TALL]) < 1e-4
+
+    def test_an_abort_may_arrive(self, comparison):
+        engine = comparison.engine
+        request = comparison.request([WIDE, TALL])
+
+        async def abort_as_the_pool_does():
+            generation = asyncio.ensure_future(engine.generate([request] * self.GROUP_SIZE))
+            while not generation.done():
+                await asyncio.to_thread(engine.abort)
+                await asyncio.sleep(0.005)
+            return await generation
+
+        completions = comparison.loop.run_until_complete(abort_as_the_pool_does())
+        assert any(completion.aborted for completion in completions)
+        for completion in completions:
+            if completion.tokens:
+                assert comparison.gap(request, completion, [WIDE, TALL]) < 1e-4

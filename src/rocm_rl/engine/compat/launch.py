@@ -23,6 +23,7 @@ from rocm_rl.engine.compat import (
     mxfp4_loading,
     queued_aborts,
     text_names,
+    unsent_requests,
 )
 from rocm_rl.rocm import sglang_patches, shared_gpu
 from rocm_rl.rocm.sglang_versions import FP8_VARIABLE, IMPORT_VARIABLE, PATCHES_VARIABLE
@@ -72,6 +73,7 @@ def install() -> None:
     llama_fp8_scales.install()
     images.install()
     queued_aborts.install()
+    unsent_requests.install()
     mxfp4_loading.install()
     constant_buffers.install()
 
