@@ -22,6 +22,7 @@ GLM = "srt/models/glm4_moe.py"
 GLM_LITE = "srt/models/glm4_moe_lite.py"
 EAGLE = "srt/speculative/eagle_utils.py"
 EXPERT_LORA = "srt/lora/lora_moe_runners.py"
+STREAMER = "srt/managers/scheduler_components/output_streamer.py"
 
 FIXED_UPSTREAM = "sound"  # as plan.json and the catalogue's conditions spell it
 STATES = ("unknown", "unpatched", "patched", FIXED_UPSTREAM)  # the worst first
@@ -215,6 +216,16 @@ ROUTER_FORWARD_PATCHED = """
 """
 FP32_ROUTER = "(config.n_routed_experts, config.hidden_size), dtype=torch.float32"
 
+# A request that was retracted before its first token is reported with no tokens. SGLang counts one
+# log-prob as sent all the same, so the first token's is never sent.
+LOG_PROBS_SENT = """
+                logprob_end = max(len(output_ids_), 1)
+"""
+LOG_PROBS_SENT_PATCHED = """
+                # rocm-rl: a retracted request may have no log-prob yet.
+                logprob_end = max(len(output_ids_), 0 if req.is_retracted else 1)
+"""
+
 PATCHES = {
     "sglang_rope": [Edit(DEEPSEEK, {ROPE: ROPE_PATCHED})],
     "sglang_eagle": [
@@ -246,6 +257,13 @@ PATCHES = {
         Edit(GLM_LITE, {ROUTER_FORWARD: ROUTER_FORWARD_PATCHED}, upstream_fix=FP32_ROUTER),
         Edit(GLM, {ROUTER_WEIGHT: ROUTER_WEIGHT_PATCHED}, upstream_fix=FP32_ROUTER),
         Edit(GLM, {ROUTER_FORWARD: ROUTER_FORWARD_PATCHED}, upstream_fix=FP32_ROUTER),
+    ],
+    "sglang_first_log_prob": [
+        Edit(
+            STREAMER,
+            {LOG_PROBS_SENT: LOG_PROBS_SENT_PATCHED},
+            upstream_fix="len(output_ids_) if req.is_retracted else",
+        )
     ],
 }
 
@@ -338,7 +356,7 @@ def _patches_for(package: Path) -> list[str]:
 
 def _patch_single_file(path: Path) -> Iterator[PatchResult]:
     """Patch a file by its name. A name that we do not know stands for deepseek_v2.py."""
-    files_by_name = {Path(file).name: file for file in (EAGLE, EXPERT_LORA, GLM, GLM_LITE)}
+    files_by_name = {Path(file).name: file for patch in PATCHES for file in files_of(patch)}
     file = files_by_name.get(path.name, DEEPSEEK)
     for patch in PATCHES:
         if file not in files_of(patch):

@@ -51,6 +51,12 @@ def test_an_images_preset_yields_and_the_users_own_variable_wins(monkeypatch):
     assert not actions(f"{SERVER} {jobs.GLM47}", "h100")
 
 
+def test_a_job_on_an_unpatched_sglang_is_told_of_the_lost_log_prob():
+    fault = "first-log-prob-lost-on-retraction"
+    assert actions(f"{MILES} {jobs.QWEN3}", "h100")[fault] == "advised"
+    assert fault not in actions(f"{MILES} {jobs.QWEN3}", "h100", {"sglang": "1.0.1"})
+
+
 @pytest.mark.parametrize(
     ("command", "fault", "action", "harmless"),
     [

@@ -80,7 +80,13 @@ def texts(folder):
     return {file: (folder / file).read_text() for file in FILES}
 
 
-FIXED_IN_1_0_1 = {"sglang_eagle", "sglang_eagle_ranks", "sglang_expert_lora", "sglang_router"}
+FIXED_IN_1_0_1 = {
+    "sglang_eagle",
+    "sglang_eagle_ranks",
+    "sglang_expert_lora",
+    "sglang_router",
+    "sglang_first_log_prob",
+}
 
 
 @pytest.mark.parametrize(
@@ -107,7 +113,7 @@ def test_a_package_that_has_some_patches_gets_the_rest(tmp_path):
             path = partly_patched / file
             path.write_text(sglang_patches.patched(name, file, path.read_text()))
     assert patch(fresh).returncode == 0
-    assert patch(partly_patched).stdout.count("Patched") == 2
+    assert patch(partly_patched).stdout.count("Patched") == 3
     assert texts(partly_patched) == texts(fresh)
 
 

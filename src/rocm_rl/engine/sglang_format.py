@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rocm_rl.config.errors import RunError
 from rocm_rl.rollout.completion import Completion, Request, Sampling
 
 # These fields of `Sampling` are not among SGLang's sampling parameters, or have another form.
@@ -58,6 +59,8 @@ def parse_completion(meta: dict[str, Any]) -> Completion:
     abort_reason = None
     if finish_reason["type"] == "abort":
         abort_reason = finish_reason.get("message") or "no reason given"
+    if tokens or not abort_reason:  # a refused request counts a token, and has no log-probs
+        _require_all_tokens(len(tokens), meta["completion_tokens"])
 
     # SGLang's releases have different names for these two counts.
     drafts_proposed = meta.get("spec_num_proposed_drafts", meta.get("spec_draft_token_num", 0))
@@ -76,6 +79,16 @@ def parse_completion(meta: dict[str, Any]) -> Completion:
         cached_tokens=meta.get("cached_tokens", 0),
         top=_parse_top_log_probs(meta.get("output_top_logprobs")),
     )
+
+
+def _require_all_tokens(num_received: int, num_generated: int) -> None:
+    """We read the tokens from the log-probs, so a missing log-prob would change the response."""
+    if num_received < num_generated:
+        raise RunError(
+            f"SGLang generated {num_generated} tokens, and sent the log-probs of only "
+            f"{num_received}. Use SGLang 0.5.17 or 1.0.1, or give "
+            "--sglang-disable-overlap-schedule."
+        )
 
 
 def _parse_routed_experts(encoded: str | None) -> np.ndarray | None:

@@ -91,7 +91,7 @@ def test_responses_end_where_they_should_with_the_right_log_probs(client, log):
             assert not set(completion.tokens[:-1]) & set(STOP_TOKENS)
     assert any(completion.tokens[-1] in STOP_TOKENS for completion in completions[1::2])
     assert "burst of 8 with overlap True" in log.read_text()
-    assert "#retracted_reqs: 1" in log.read_text()
+    assert "retracted before its first token" in log.read_text()
     assert_no_slot_is_lost(client)
 
 

@@ -28,6 +28,8 @@ from rocm_rl.engine.compat import (
 from rocm_rl.rocm import sglang_patches, shared_gpu
 from rocm_rl.rocm.sglang_versions import FP8_VARIABLE, IMPORT_VARIABLE, PATCHES_VARIABLE
 
+ALWAYS_PATCHED = ["sglang_first_log_prob"]  # any job can meet these faults, so no plan lists them
+
 
 def module_of(file: str) -> str:
     """Return the module name of a file, given its path inside the sglang package."""
@@ -78,7 +80,7 @@ def install() -> None:
     constant_buffers.install()
 
     patch_names = os.environ.get(PATCHES_VARIABLE, "").split(",")
-    _install_source_patches([name for name in patch_names if name])
+    _install_source_patches(ALWAYS_PATCHED + [name for name in patch_names if name])
 
     if os.environ.get(FP8_VARIABLE):
         from rocm_rl.engine.compat import fp8_updates  # it imports torch

@@ -116,6 +116,23 @@
   patch: sglang_router
   signature: (of before the push|from before the weight update), the router's
 
+- id: first-log-prob-lost-on-retraction
+  kind: numerics
+  source: https://github.com/sgl-project/sglang/pull/26510
+  confirmed: true
+  cause: >-
+    With its KV pool full, SGLang 0.5.17 can retract a request just after its prefill. It then never
+    sends the first token's log-prob. A client that reads its tokens from the log-probs trains on a
+    response without its first token. NVIDIA is affected too.
+  fix: Run `rocm-rl patch`, or give the server --disable-overlap-schedule.
+  when:
+    - framework: other # our own engines always have the patch
+      layers: true
+      stack.sglang: "<1"
+      host.sglang_first_log_prob: {not: sound}
+  patch: sglang_first_log_prob
+  signature: SGLang generated \d+ tokens, and sent the log-probs of only
+
 - id: quick-reduce-quantises-rollouts
   kind: numerics
   source: https://github.com/sgl-project/sglang/blob/v0.5.17/docker/rocm.Dockerfile
