@@ -121,7 +121,16 @@ def test_the_entropy_ceiling_is_enforced_as_in_miles():
 
 @pytest.mark.parametrize(
     ("changes", "flags"),
-    [({"rollout/mixed_groups": 0.5}, ""), ({}, "--entropy-coef 0.01"), ({}, "--kl-coef 0.1")],
+    [
+        ({"rollout/mixed_groups": 0.5}, ""),
+        ({}, "--entropy-coef 0.01"),
+        ({}, "--kl-coef 0.1"),
+        # Under these, a group of equal rewards still has advantages.
+        ({}, "--advantage-estimator reinforce_plus_plus --normalize-advantages"),
+        ({}, "--advantage-estimator ppo"),
+        ({}, "--disable-rewards-normalization"),
+        ({}, "--use-opd --rm-url http://127.0.0.1:1/generate"),
+    ],
 )
 def test_short_responses_may_train_the_policy_beside_the_mtp_layer(changes, flags):
     checks, _ = check_all(changes | {"train/max_grad_outside_mtp": 0.3}, flags)

@@ -239,7 +239,8 @@ class Checkers:
         algorithm = self._settings.algorithm
         has_regularizer = algorithm.entropy_coef or algorithm.kl_loss_coef or algorithm.kl_coef
         all_rewards_tied = bool(self._mixed_fractions) and self._mixed_fractions[-1] == 0
-        if all_rewards_tied and not has_regularizer and not algorithm.has_critic:
+        has_no_advantages = all_rewards_tied and self._settings.compares_within_groups
+        if has_no_advantages and not has_regularizer:
             self.record.equal(
                 "mtp_only_gradient",
                 metrics["train/max_grad_outside_mtp"],
