@@ -1,11 +1,19 @@
 """GAE and the value loss, against values that can be worked out by hand."""
 
+from unittest.mock import MagicMock
+
 import numpy as np
 import pytest
 import torch
 
 from rocm_rl.algorithms.ppo import apply_gae, value_loss
+from rocm_rl.config.errors import StepRefused
 from rocm_rl.rollout.sample import Episode, Sample
+from rocm_rl.rollout.sources.base import Rollout
+from rocm_rl.run.early_training import Accumulated
+from rocm_rl.run.policy_update import PolicyUpdate
+from rocm_rl.run.report.timings import Timings
+from rocm_rl.run.state import LoopState
 from tests import jobs
 
 
@@ -88,3 +96,24 @@ def test_a_value_that_has_moved_too_far_towards_its_return_has_no_gradient():
     assert terms["value_loss"].tolist() == [0.75**2, 0.5**2, 2**2]
     assert terms["value_clipfrac"].tolist() == [0, 1, 1]
     assert values.grad.tolist() == [-1.5, 0, -4]
+
+
+def test_earlier_rollouts_can_be_saved_after_the_actor_refuses_its_first_step():
+    run = jobs.plan("--advantage-estimator ppo").runs[0]
+    roles = MagicMock(run=run)
+    roles.trainers.sample_multiple = 1
+    roles.trainers.values.return_value = [np.zeros(2, np.float32)]
+    roles.step.side_effect = StepRefused("The loss is nan.")
+    state = LoopState.starting_at(3)
+    update = PolicyUpdate(
+        roles=roles,
+        state=state,
+        checkers=MagicMock(),
+        learning_watch=None,
+        recorder=MagicMock(),
+        timings=Timings(run),
+    )
+    with pytest.raises(StepRefused):
+        update.train(3, Rollout([[scored([0, 0], reward=1.0)]], seconds=0), Accumulated())
+    roles.trainers.step_critic.assert_called_once()
+    assert not state.is_mid_rollout

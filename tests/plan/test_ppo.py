@@ -96,3 +96,19 @@ def test_a_rehearsal_and_the_self_test_train_both_models():
     for run in (plan.runs[0], plan.self_test):
         assert run.settings.critic.num_critic_only_steps == 1
         assert run.settings.critic.critic_load is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--critic-lr 0.1", "will wreck the critic"),
+        ("--critic-lr 0", "the critic never learns"),
+        ("--rollout-top-k 1", "never tries another response"),
+        (
+            "--n-samples-per-prompt 1 --dynamic-sampling-filter-path check_reward_nonzero_std",
+            "rejects every group",
+        ),
+    ],
+)
+def test_flags_under_which_ppo_cannot_learn_are_warned_of(flags, warning):
+    assert warning in " ".join(jobs.plan(f"{PPO} {flags}").warnings)

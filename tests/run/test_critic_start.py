@@ -42,6 +42,11 @@ def test_a_command_that_resumes_itself_may_name_a_folder_that_is_still_empty(tmp
     assert start("--critic-load values --critic-save values", tmp_path) is None
 
 
+def test_a_critic_is_loaded_even_if_critic_save_names_its_folder(tmp_path):
+    warm = saved(tmp_path / "warm", critic_steps=1)
+    assert start(f"--critic-load {warm.parent} --critic-save {warm.parent}", tmp_path) == warm
+
+
 def test_a_checkpoint_without_a_critic_is_refused(tmp_path):
     checkpoint = saved(tmp_path, critic_steps=None)
     with pytest.raises(UsageError, match="holds no critic"):

@@ -8,6 +8,7 @@ from rocm_rl.plan.memory import admits_by_length
 from rocm_rl.plan.model import Placement, Run
 from rocm_rl.plan.named_files import absent_files
 from rocm_rl.rocm.host import Host
+from rocm_rl.rollout.filters import MIXED_REWARDS
 
 MIN_LR = 1e-9
 MAX_LR = 1e-3
@@ -61,6 +62,12 @@ def _zero_advantage_warnings(settings: Settings) -> Iterator[str]:
     rollout = settings.rollout
     if rollout.n_samples_per_prompt == 1 and settings.compares_within_groups:
         yield "With one sample a prompt every GRPO advantage is 0. Raise --n-samples-per-prompt."
+    filter_path = rollout.dynamic_sampling_filter_path or ""
+    if rollout.n_samples_per_prompt == 1 and filter_path.rpartition(".")[2] == MIXED_REWARDS:
+        yield (
+            f"With one sample a prompt, {MIXED_REWARDS} rejects every group. "
+            "Drop --dynamic-sampling-filter-path."
+        )
 
     greedy_flags = []
     if rollout.rollout_top_k == 1:
@@ -69,11 +76,11 @@ def _zero_advantage_warnings(settings: Settings) -> Iterator[str]:
         greedy_flags.append(f"--rollout-top-p {rollout.rollout_top_p:g}")
     if rollout.rollout_temperature < NEARLY_GREEDY:
         greedy_flags.append(f"--rollout-temperature {rollout.rollout_temperature:g}")
+    outcome = "a group's responses are the same and every advantage is 0"
+    if not settings.algorithm.has_group_baseline:
+        outcome = "the model never tries another response"
     for flag in greedy_flags:
-        yield (
-            f"{flag} samples greedily, so a group's responses are the same "
-            "and every advantage is 0. Drop it."
-        )
+        yield f"{flag} samples greedily, so {outcome}. Drop it."
 
 
 def _learning_rate_warnings(settings: Settings) -> Iterator[str]:
@@ -86,6 +93,11 @@ def _learning_rate_warnings(settings: Settings) -> Iterator[str]:
             f"The learning rate, --lr {lr:g}, will wreck the model in a few steps. "
             "RL usually takes about 1e-6."
         )
+    critic_lr = settings.critic.critic_lr
+    if critic_lr and critic_lr > max_lr:
+        yield f"--critic-lr {critic_lr:g} will wreck the critic. It usually takes about 1e-5."
+    if critic_lr == 0 and not settings.critic.critic_load:
+        yield "Under --critic-lr 0 the critic never learns. Raise it, or give --critic-load."
     if settings.optimizer.main_params_dtype == "fp16" and lr < FP16_SPACING:
         yield (
             f"--main-params-dtype fp16 is coarser than the steps of --lr {lr:g}. "

@@ -122,13 +122,15 @@ class PolicyUpdate:
         self.recorder.screen.service(f"rollout {rollout_id}", summary)
 
     def _step_critic(self, batch: list[Sample]) -> Metrics:
-        """Train the critic for one step, if the job has one."""
+        """Train the critic for one step, if the job has one.
+
+        If the actor's first step then fails, the earlier rollouts can still be saved. A critic that
+        is a step ahead does no harm, and losing them would.
+        """
         if not self.settings.algorithm.has_critic:
             return {}
         with self.timings.timed("critic"):
-            metrics = self.roles.trainers.step_critic(batch)
-        self.state.is_mid_rollout = True
-        return metrics
+            return self.roles.trainers.step_critic(batch)
 
     def report_without_training(self, rollout_id: int, rollout: Rollout) -> Metrics:
         """Log and return a rollout's metrics, in a job that has no trainer."""

@@ -10,7 +10,7 @@ class LoopState:
     trained_rollouts: int
     saved_rollouts: int  # as of the latest checkpoint
     weight_version: int  # of the engines: the number of rollouts that their weights were trained on
-    # Some of a rollout's optimizer steps have run, and others have not. It cannot be saved then.
+    # The actor has made some of a rollout's optimizer steps, but not all. It cannot be saved then.
     is_mid_rollout: bool = False
 
     @classmethod

@@ -29,13 +29,15 @@ def find_critic_start(run: Run, run_dir: Path, resumed: Path | None) -> Path | N
         return None
 
     folder = folder_of(settings.critic.critic_load, run_dir)
-    # A command that resumes itself names these folders before anything is in them.
-    own_folders = (settings.critic.critic_save, settings.checkpoints.load)
-    if not folder or folder in [folder_of(name, run_dir) for name in own_folders]:
+    if not folder:
         return None
 
     is_model_folder = (folder / "config.json").exists()
     checkpoint = store.find(folder) if folder.is_dir() and not is_model_folder else None
+    # A command that resumes itself names these folders before anything is in them.
+    own_folders = (settings.critic.critic_save, settings.checkpoints.load)
+    if not checkpoint and folder in [folder_of(name, run_dir) for name in own_folders]:
+        return None
     if not checkpoint or not _holds_critic(checkpoint):
         raise UsageError(
             f"--critic-load {folder} holds no checkpoint of a PPO job. "
