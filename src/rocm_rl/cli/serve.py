@@ -82,7 +82,12 @@ def _identify(options: argparse.Namespace) -> ServedModel:
         return ServedModel(base, checkpoint, None if is_merged else manifest.lora)
     if (folder / peft.CONFIG).exists():
         base = options.hf_checkpoint or _base_of_adapter(folder)
-        lora_flags = peft.flags_of(folder, shape_of(read_config(base)))
+        shape = shape_of(read_config(base))
+        try:
+            lora_flags = peft.flags_of(folder, shape)
+        except UsageError as error:
+            advice = "If rocm-rl trained it, serve its checkpoint folder instead."
+            raise UsageError(f"{error} {advice}") from None
         return ServedModel(base, folder, LoraSettings(**lora_flags, lora_type="canonical_lora"))
     if options.hf_checkpoint:
         raise UsageError(
@@ -92,7 +97,7 @@ def _identify(options: argparse.Namespace) -> ServedModel:
 
 
 def _prepare_folder(
-    model: ServedModel, allow_changed: bool, on_gpu: bool, stack: ExitStack, screen: Screen
+    model: ServedModel, allow_changed: bool, plan: CommandPlan, stack: ExitStack, screen: Screen
 ) -> tuple[Path, list[str]]:
     """Return the folder that SGLang loads, and its further arguments. `stack` removes copies."""
     base = fetch_model(model.base)
@@ -109,7 +114,9 @@ def _prepare_folder(
     with screen.progress("writing the model"):
         if model.lora:
             return served.base_with_adapter(model.trained, model.lora, base, scratch)
-        return served.whole_model(model.trained, base, scratch, on_gpu), []
+        on_gpu = bool(plan.host.gpu)
+        trust_remote_code = "--trust-remote-code" in plan.runs[0].argv
+        return served.whole_model(model.trained, base, scratch, on_gpu, trust_remote_code), []
 
 
 def _serve(
@@ -180,9 +187,8 @@ def main(argv: list[str]) -> int:
     for line in (*plan_text.brief_lines(plan), *plan.warnings):
         screen.say(line)
     with interrupt_on_signal(), ExitStack() as stack:
-        on_gpu = bool(plan.host.gpu)
         folder, arguments = _prepare_folder(
-            model, options.allow_changed_weights, on_gpu, stack, screen
+            model, options.allow_changed_weights, plan, stack, screen
         )
         _serve(plan, folder, arguments, options.port, screen)
     return 0

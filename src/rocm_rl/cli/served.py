@@ -34,10 +34,14 @@ def require_same_base(trained: Path, base: Path) -> None:
         )
 
 
-def whole_model(checkpoint: Path, source: Path, scratch: Path, on_gpu: bool) -> Path:
+def whole_model(
+    checkpoint: Path, source: Path, scratch: Path, on_gpu: bool, trust_remote_code: bool
+) -> Path:
     """Export a checkpoint of a whole model, and return its folder."""
     dtype = torch.bfloat16 if on_gpu else None  # SGLang would run an fp32 model in fp16 there
-    export.write_model(checkpoint, store.verify(checkpoint), source, scratch, dtype)
+    export.write_model(
+        checkpoint, store.verify(checkpoint), source, scratch, dtype, trust_remote_code
+    )
     return scratch
 
 

@@ -31,6 +31,12 @@ def parse_config(folder: Path, config: Config, trust_remote_code: bool = False) 
     if model_type in transformers.CONFIG_MAPPING and is_in_transformers(model_type):
         fields.pop("auto_map", None)  # transformers' own class needs no trust
         return transformers.AutoConfig.for_model(model_type, **fields)
+    has_own_code = "AutoModelForCausalLM" in (fields.get("auto_map") or {})
+    if has_own_code and not trust_remote_code:
+        raise UsageError(
+            f"model_type {stated_type} is Python code that comes with the model. "
+            "If you trust it, give --trust-remote-code."
+        )
     stored = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     return type(stored).from_dict(fields, name_or_path=str(folder))
 

@@ -7,6 +7,12 @@ from rocm_rl.config.flags import Flags, option
 from rocm_rl.models.families import FAMILIES
 from rocm_rl.models.shape import ModelShape
 
+# On both backends routing stays as it was pretrained: no balancing loss, and a frozen bias.
+ROUTING_VALUES: dict[str, float | None] = {
+    "moe_aux_loss_coeff": 0,
+    "moe_router_bias_update_rate": 0,
+}
+
 
 def model_values(shape: ModelShape) -> dict[str, float | None]:
     """Return the number that each flag must have. A flag with None, or no entry, is not checked."""
@@ -21,9 +27,7 @@ def model_values(shape: ModelShape) -> dict[str, float | None]:
         "rotary_base": shape.rope_theta,
         "rotary_percent": shape.rotary_percent,
         "mtp_num_layers": shape.mtp_layers,
-        # Routing stays as it was pretrained: no balancing loss, and a frozen bias.
-        "moe_aux_loss_coeff": 0,
-        "moe_router_bias_update_rate": 0,
+        **ROUTING_VALUES,
     }
     latent = shape.latent
     if latent:
@@ -89,11 +93,11 @@ def _is_number(words: list[str], expected: float) -> bool:
 
 
 def model_flag_problems(flags: Flags, shape: ModelShape) -> Iterator[str]:
-    if shape.family not in FAMILIES:  # transformers builds it from config.json alone
-        return
-    values = model_values(shape)
-    features = model_features(shape)
-    choices = model_choices(shape)
+    # Without a family we know too little of the model. The plan lists its flags as unused.
+    has_family = shape.family in FAMILIES
+    values = model_values(shape) if has_family else ROUTING_VALUES
+    features = model_features(shape) if has_family else {}
+    choices = model_choices(shape) if has_family else {}
     for name, words in flags.items():
         value = values.get(name)
         if value is not None and not _is_number(words, value):

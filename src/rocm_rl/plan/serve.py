@@ -24,6 +24,8 @@ from rocm_rl.rocm.sglang_versions import (
 )
 
 DEFAULT_ADAPTER = "rocm_rl.engine.compat.default_adapter"
+# The patched server always avoids this fault, so it has no source patch to ask for.
+LLAMA_FP8_FAULT = "llama-skips-fp8-block-scales"
 OWNED_FLAGS = processes.SET_AT_LAUNCH | {"model_path": "the command's first word"}
 
 
@@ -73,10 +75,11 @@ def plan_serve(
     patches = _patches_to_apply(plan, host, skipped)
     if patches:
         variables[PATCHES_VARIABLE] = ",".join(patches.values())
-    if host.gpu and (patches or lora):
+    if host.gpu and (patches or lora or shape.fp8):
         module = PATCHED_SERVER_MODULE
+    applied = {*patches, LLAMA_FP8_FAULT}
     faults = [
-        describe_fault(fault.id, "applied", fix=PATCHED_AT_START) if fault.id in patches else fault
+        describe_fault(fault.id, "applied", fix=PATCHED_AT_START) if fault.id in applied else fault
         for fault in plan.faults
     ]
     [run] = plan.runs

@@ -14,11 +14,12 @@ from rocm_rl.algorithms.grpo import has_built_in_advantages
 from rocm_rl.algorithms.ppo import apply_gae
 from rocm_rl.algorithms.terms import add_loss_terms, terms_applied_by
 from rocm_rl.config.flags import Flags, is_passthrough, option
-from rocm_rl.config.foreign import MODEL_SWITCHES, WITHOUT_EFFECT
+from rocm_rl.config.foreign import MODEL_SWITCHES, MODEL_VALUES, WITHOUT_EFFECT
 from rocm_rl.config.settings import AlgorithmSettings, Component, Settings
 from rocm_rl.config.settings.algorithm_rules import unused_option_problems
 from rocm_rl.config.settings.layers import NO_TRANSFORMER_ENGINE
 from rocm_rl.config.user_code import load_function
+from rocm_rl.models.families import FAMILIES
 from rocm_rl.plan.attention_kernels import OWN_ATTENTION
 from rocm_rl.plan.model import Run
 
@@ -67,7 +68,10 @@ def _host_components(flags: Flags, run: Run) -> Iterator[Component]:
 
 def flags_without_effect(flags: Flags, run: Run) -> dict[str, str]:
     """Return each of the given flags that has no effect on the run, with the reason."""
-    reasons = dict.fromkeys(MODEL_SWITCHES, "config.json describes the model") | WITHOUT_EFFECT
+    model_flags: tuple[str, ...] = MODEL_SWITCHES
+    if run.shape.family not in FAMILIES:  # for a family, the values are checked against the model
+        model_flags += MODEL_VALUES
+    reasons = dict.fromkeys(model_flags, "config.json describes the model") | WITHOUT_EFFECT
     if flags.get("num_iters_per_train_update", 1) > 1:
         reasons["num_iters_per_train_update"] = "a global batch is fetched whole"
     for component in [*_host_components(flags, run), *run.settings.components()]:

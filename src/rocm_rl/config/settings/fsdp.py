@@ -93,3 +93,8 @@ class FsdpSettings(Section):
             is_on=not job.uses_fsdp,
             why_off="it is Megatron's, and FSDP trains",
         )
+        yield Component(
+            reads=["recompute_granularity"],
+            is_on=not job.uses_fsdp or job.layers.recompute_granularity != "selective",
+            why_off="FSDP recomputes only whole layers, under --recompute-granularity full",
+        )

@@ -120,7 +120,7 @@ def write_model(
     files: Iterable[dict[str, Tensor]] = (cast.apply(bucket) for bucket in read_buckets())
     if fp8_export:
         files = fp8_export.quantize(files)
-        note = "FP8 rounds away small changes. Evaluate this export, and keep the checkpoint."
+        note = fp8_export.note
     num_tensors = write_folder(out, files, side_files.tokenizer_folder(manifest, source))
     is_tied = shape.tied and not has_separate_head(out)
     side_files.update_config(out, is_tied, _dtype_name(cast.target_dtype))

@@ -1,4 +1,4 @@
-"""Write an export in block-wise FP8, as transformers, SGLang and vLLM load it."""
+"""Write an export in block-wise FP8, the format of DeepSeek's and Qwen's FP8 releases."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -28,6 +28,9 @@ class Fp8Export:
             raise UsageError("--dtype fp8: this model's sizes are not multiples of 64.")
         self.format = stored_format(config) or Fp8Format(block=block)
         self._kept_modules: list[str] = []
+        self.note = "FP8 rounds away small changes. Evaluate this export, and keep the checkpoint."
+        if shape.family == "llama":
+            self.note += " SGLang by itself skips an FP8 Llama's scales, so use `rocm-rl serve`."
 
     def quantize(self, files: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
         for tensors in files:
