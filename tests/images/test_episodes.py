@@ -19,7 +19,7 @@ from rocm_rl.rollout.agents import mcp_format
 from rocm_rl.rollout.agents.agent import checked_agent
 from rocm_rl.rollout.agents.env import Env, Step
 from rocm_rl.rollout.agents.tool_calls import Parsed, ToolCallParser
-from rocm_rl.rollout.agents.tools import Toolbox, tool_of
+from rocm_rl.rollout.agents.tools import Toolbox, shown_content, tool_of
 from rocm_rl.rollout.buffer import Buffer
 from rocm_rl.rollout.completion import Completion
 from rocm_rl.rollout.event_loop import EventLoop
@@ -28,6 +28,7 @@ from rocm_rl.rollout.miles.dumps import Dumps, load_groups
 from rocm_rl.rollout.rewards.grader import Grader
 from rocm_rl.rollout.sampler import Sampler, new_group
 from rocm_rl.rollout.snapshot import FILE, read_snapshot
+from rocm_rl.rollout.user_function import UserCodeFailed
 from rocm_rl.run.launch import user_parts
 from rocm_rl.run.report.page.writer import write_page
 from rocm_rl.run.report.sample_files import shown_line, write_samples
@@ -176,6 +177,30 @@ def test_an_mcp_servers_image_is_shown_only_in_a_job_with_images(shows_images):
     assert content == (shown if shows_images else "[image/png content, not shown]")
 
 
+def test_an_mcp_servers_structured_content_stays_beside_its_image():
+    part = {"type": "image", "data": "AAAA"}
+    value = mcp_format.result_value({"content": [part], "structuredContent": {"x": 3}})
+    assert shown_content(value, shows_images=True)[1] == {"type": "text", "text": '{"x": 3}'}
+
+
+def shown_from_callers_process(value, shows_images):
+    def look():
+        return value
+
+    objects = CallersObjects(reward=None, env=None, tools=[look], agent=None)
+    return shown_content(asyncio.run(objects.tool("look", {})), shows_images)
+
+
+@pytest.mark.parametrize("show", [shown_content, shown_from_callers_process])
+def test_a_python_tools_image_needs_a_job_with_images(show):
+    for value in (noise(8, 8), ["Here:", {"type": "image", "image": TALL}]):
+        assert show(value, True)[-1]["type"] == "image"
+        with pytest.raises(UserCodeFailed, match="only with --use-images"):
+            show(value, False)
+    search_results = [{"type": "image", "url": "https://example.com/a.png"}, {"type": "page"}]
+    assert json.loads(show(search_results, False)) == search_results
+
+
 @pytest.mark.parametrize("key", ["path", "url", "source"])
 @pytest.mark.parametrize("has_data", [False, True])
 def test_an_mcp_server_cannot_name_a_file_of_ours(key, has_data, template, tmp_path):
@@ -220,6 +245,19 @@ def test_an_agents_histories_that_differ_only_in_an_image_stay_apart(template, t
     assert len({tuple(sample.prompt_tokens) for sample in samples}) == 1
     assert samples[2].trained(samples[2].rollout_log_probs).tolist() == [-2, -2, -4, -4]
     assert "must be a data URL" in refusals[0]
+
+
+def test_an_agent_is_told_that_the_limit_on_images_ended_its_episode(model_folder, tmp_path):
+    template = template_of(model_folder("qwen3_vl"), max_images_per_sample=1)
+    replies = []
+
+    def agent(base_url, prompt):
+        for messages in (prompt, [*prompt, {"role": "assistant", "content": "5"}, *prompt]):
+            reply = httpx.post(f"{base_url}/v1/chat/completions", json={"messages": messages})
+            replies.append(reply.json())
+
+    run_episode(template, tmp_path, "", agent=checked_agent(agent, "agent="))
+    assert "--max-images-per-sample" in replies[1]["error"]["message"]
 
 
 def test_a_saved_group_resumes_only_with_the_same_image(template, tmp_path):

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from rocm_rl.config.errors import UsageError
 from rocm_rl.models.miniature.images import IMAGES_KEY
@@ -56,6 +58,8 @@ def test_sglang_is_set_up_to_agree_with_the_trainer(version, flag):
         (f"{KEYS} --train-backend megatron", jobs.QWEN35, "Megatron trains on text only"),
         (f"{KEYS} --sglang-rl-on-policy-target fsdp", jobs.QWEN35, "wrong positions"),
         (f"{KEYS} --train-vision-tower --lora-rank 8", jobs.QWEN35, "LoRA leaves the vision tower"),
+        (f"{KEYS} --use-opd --opd-teacher-load {jobs.QWEN3}", jobs.QWEN35, "would not see the"),
+        ("""--multimodal-keys '{"image": ""}'""", jobs.QWEN35, "needs the name of a field"),
         ("--train-vision-tower", jobs.QWEN35, "needs images"),
         ("""--multimodal-keys '{"video": "clips"}'""", jobs.QWEN35, 'only "image" is supported'),
     ],
@@ -90,3 +94,17 @@ def test_the_tower_is_in_the_memory_and_the_forecast():
     seconds = [run["forecast"]["step_seconds"][0] for run in runs]
     assert memory[0] < memory[1] < memory[2]
     assert seconds[0] < seconds[1] < seconds[2]
+
+
+def test_the_forecast_counts_the_towers_multiply_adds_as_torch_does():
+    vision = read_config(jobs.QWEN35)["vision_config"]
+    shape = shape_of(read_config(jobs.QWEN35))
+    patches = 4096
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        layer = torch.nn.TransformerEncoderLayer(
+            vision["hidden_size"], vision["num_heads"], vision["intermediate_size"]
+        )
+        layer(torch.empty(patches, 1, vision["hidden_size"]))
+    expected = vision["depth"] * counter.get_total_flops() / 2
+    multiply_adds = shape.tower.multiply_adds(patches // 4, shape.hidden)
+    assert multiply_adds == pytest.approx(expected, rel=0.1)

@@ -68,6 +68,7 @@ LAYOUTS = {
     "verl": {"prompt": "<image>What?", "images": [{"image": "wide.png"}]},
     "ShareGPT": {"prompt": [{"from": "human", "value": "<image>What?"}], "images": ["wide.png"]},
     "TRL": with_part({"type": "image"}) | {"images": ["wide.png"]},
+    "padded": with_part({"type": "image", "image": "", "text": ""}) | {"images": ["wide.png"]},
     "Qwen": with_part(image("wide.png")),
     "transformers": with_part({"type": "image", "path": "wide.png"}),
     "OpenAI": with_part({"type": "image_url", "image_url": {"url": WIDE_URL}}),
@@ -108,6 +109,31 @@ def test_parquet_and_csv_give_the_same_data_as_jsonl(template, tmp_path):
     assert dataset(template, tmp_path / "rows.jsonl").digests != expected.digests
 
 
+def test_rows_of_text_may_stand_between_rows_with_images(template, tmp_path):
+    no_images = [None, float("nan"), "", [None], {"bytes": None, "path": None}]
+    path = write_rows(
+        tmp_path, LAYOUTS["no tag"], *({"prompt": "?", "images": x} for x in no_images)
+    )
+    with path.open("a") as file:
+        print(json.dumps({"prompt": "?", "label": "1"}), file=file)
+    assert [len(prompt.images) for prompt in dataset(template, path).take(0, 7)] == [1] + [0] * 6
+
+
+def test_a_row_with_its_image_under_another_name_is_not_taken_for_text(template, tmp_path):
+    path = write_rows(tmp_path)
+    path.write_text(json.dumps({"prompt": "?", "label": "1", "image": "wide.png"}))
+    with pytest.raises(UsageError, match=r"line 1: no field 'images'.* it has 'image'"):
+        dataset(template, path)
+
+
+def test_a_photo_in_parquet_may_be_larger_than_a_row_of_text(template, tmp_path):
+    photo = WIDE + bytes(9 << 20)  # a decoder ignores what follows the image
+    row = {"prompt": "?", "label": "1", "images": [{"bytes": photo, "path": None}]}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "rows.parquet")
+    [placed] = first_prompt(template, tmp_path / "rows.parquet").images
+    assert placed.image.size == (48, 16)
+
+
 def test_rows_from_python_may_hold_pillow_images_bytes_and_paths(template, tmp_path, monkeypatch):
     monkeypatch.chdir(write_rows(tmp_path).parent)
     (tmp_path / "inputs").mkdir()
@@ -137,6 +163,9 @@ FAULTS = [
     (embedded(file_of(noise(404, 4))), "at most 100 times the other"),
     ({"prompt": "<image><image>", "images": ["wide.png"]}, "2 <image>, and 'images' has 1"),
     ({"prompt": "<image>"}, "1 <image>, and 'images' has 0"),
+    ({"prompt": "<image>", "images": [None]}, "1 <image>, and 'images' has 0"),
+    (LAYOUTS["Qwen"] | {"images": ["wide.png"]}, "images of their own, and no <image>"),
+    (with_part({"type": "video", "video": "a.mp4", "text": ""}), "text parts and image parts"),
     ({"prompt": "?", "images": ["wide.png"] * 17}, "17 images, and --max-images-per-sample is 16"),
     ({"prompt": "<|image_pad|>", "images": ["wide.png"]}, "the model's own token for an image"),
     ({"prompt": [user("?"), user() | {"role": "assistant", "content": [image("a")]}]}, "assistant"),

@@ -12,7 +12,7 @@ from rocm_rl.config.job_file.reading import flags_over_files
 from rocm_rl.config.settings import ImageSettings
 from rocm_rl.rollout.data import fields
 from rocm_rl.rollout.data.dataset import split_slice
-from rocm_rl.rollout.data.image_column import likely_image_key, with_row_images
+from rocm_rl.rollout.data.image_column import has_image_field, likely_image_key, with_row_images
 from rocm_rl.rollout.data.image_parts import replace_images
 from rocm_rl.rollout.data.image_reader import load_images
 from rocm_rl.rollout.data.messages import CannotRender, Messages
@@ -26,9 +26,12 @@ def main(argv: list[str]) -> int:
     file, part = split_slice(options.file)
     num_blank = 0
     likely_key = None
+    missing_image_key = options.images.image_key
     for row in read_rows(fetch_file(file), fields.header_keys(options.input_key), part):
         prompt = fields.messages_of(row, options.input_key, options.tool_key)
         prompt = _with_image_sizes(row, prompt, options.images)
+        if missing_image_key and has_image_field(row, missing_image_key):
+            missing_image_key = None
         label = fields.label_of(row, options.label_key, required=False)
         if not fields.has_label_field(row, options.label_key):
             likely_key = likely_key or fields.likely_label_key(row)
@@ -50,6 +53,8 @@ def main(argv: list[str]) -> int:
             f"give --label-key {likely_key}.",
             file=sys.stderr,
         )
+    if missing_image_key:
+        print(f"No row has the field {missing_image_key!r} of --multimodal-keys.", file=sys.stderr)
     return 0
 
 

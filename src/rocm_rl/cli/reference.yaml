@@ -56,11 +56,13 @@ flags:
       is never fetched.
     - >-
       A file may have 32 MiB and 64 million pixels, and one side may be 100 times the other. An
-      image inside a row counts towards the row's 4 MiB. Every image is decoded at the start. It is
-      turned upright, and a transparent ground becomes white.
+      image inside a row counts towards the row's 4 MiB, or 64 MiB in Parquet that has a column of
+      bytes. Every image is decoded at the start. It is turned upright, and a transparent ground
+      becomes white.
     - >-
       A tool may return a Pillow image or an image part, alone or in a list with text. So may the
-      tools of an MCP or OpenEnv server, in base64.
+      tools of an MCP or OpenEnv server, in base64. Without this flag, a Python tool that returns a
+      Pillow image or an image's bytes fails.
       An environment or an agent sends messages with image parts. `sample.prompt` and
       `sample.messages` have them in OpenAI's layout, with data URLs.
     - >-
@@ -76,6 +78,12 @@ flags:
       The field holds one image or a list, also as Hugging Face's `{"bytes", "path"}`. If the prompt
       has no `<image>`, the images go before the user's first text. Without the flag, a prompt with
       `<image>` takes the field `images` or `image`.
+    - >-
+      A row without the field is text. A training file in which no row has it is refused. A job
+      warns if it leaves a field `images` or `image` unread, unless you give `--no-use-images`.
+  image_processor_kwargs:
+    - >-
+      An exported model has them in its processor's config. A PEFT adapter cannot carry them.
   train_vision_tower:
     - >-
       The tower includes its projector, and takes the same learning rate. A checkpoint resumes only
@@ -376,6 +384,9 @@ flags:
       The critic takes the other optimizer flags from the actor. With `--lora-rank` it trains its own
       adapters and its head. On Megatron those share the actor's frozen weights. It replays no routing.
     - >-
+      The critic steps before the actor. If the actor's first step of a rollout fails, the job saves
+      the earlier rollouts, with a critic that is one step ahead.
+    - >-
       Its head starts with a standard deviation of 1 over the hidden size, so its first values are
       near 0. Miles' 0.02 needs a longer warm-up.
   num_critic_only_steps:
@@ -385,8 +396,8 @@ flags:
   critic_load:
     - >-
       Only the critic's weights are taken. A job that resumes from `--load` continues its own critic,
-      and a checkpoint without one cannot resume under PPO. The flag has no effect if it names the
-      folder of `--load` or `--critic-save`.
+      and a checkpoint without one cannot resume under PPO. The flag may name the folder of
+      `--load` or `--critic-save` while that holds no checkpoint yet.
   target_modules:
     - >-
       Names are separated by commas or spaces, and `*` is a wildcard. The embedding, the output

@@ -150,6 +150,11 @@ def _teacher_layout_problems(
     """Yield what keeps a teacher from running in the trainer, with the student's layout."""
     if teacher.vocab < student.vocab:
         yield f"It has {teacher.vocab} tokens, and the student has {student.vocab}."
+    if settings.images.use_images and student.tower:
+        if not teacher.tower:
+            yield "It has no vision tower, so it would not see the images."
+        elif teacher.tower.pixels_per_token != student.tower.pixels_per_token:
+            yield "Its vision tower makes another number of tokens of an image than the student's."
     if settings.uses_fsdp:
         return
     yield from family_problems(teacher)

@@ -79,7 +79,7 @@ async def callers_reward(args: Any, sample: Any) -> Any:
     return await _caller.ask("reward", args, sample)
 
 
-async def callers_tool(name: str, arguments: dict[str, Any]) -> str:
+async def callers_tool(name: str, arguments: dict[str, Any]) -> Any:
     return await _caller.ask("tool", name, arguments)
 
 

@@ -12,7 +12,7 @@ from rocm_rl.cli.api.images import with_images_as_text
 from rocm_rl.config.errors import UsageError
 from rocm_rl.rollout.agents.agent import KEYWORDS, checked_agent
 from rocm_rl.rollout.agents.env import Env, Step, checked_step, env_factory
-from rocm_rl.rollout.agents.tools import reply_content, tools_of
+from rocm_rl.rollout.agents.tools import is_image, items_of, reply_text, tools_of
 from rocm_rl.rollout.miles.convert import callers_sample_adapter
 from rocm_rl.rollout.rewards.function import RewardFunction
 from rocm_rl.rollout.user_function import UserCodeFailed, UserFunction, json_fallback
@@ -56,7 +56,12 @@ class CallersObjects:
 
     async def tool(self, name: str, arguments: dict[str, Any]) -> Any:
         result = await UserFunction(self.tools[name].run).call(arguments)
-        return reply_content(result)
+        if not any(map(is_image, items_of(result))):
+            return reply_text(result)
+        # Only the job knows whether its model sees images.
+        if is_image(result):
+            return result
+        return [item if is_image(item) else _portable(item) for item in result]
 
     async def agent(self, *values: Any) -> Any:
         assert self.agent_function

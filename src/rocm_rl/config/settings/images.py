@@ -42,6 +42,8 @@ class ImageSettings(Section):
     def find_problems(self, job: "Settings") -> Iterator[str]:
         for medium in sorted(self.multimodal_keys.keys() - {"image"}):
             yield f'--multimodal-keys: only "image" is supported, and not "{medium}".'
+        if self.image_key == "":
+            yield '--multimodal-keys needs the name of a field, as in {"image": "images"}.'
         if not self.use_images:
             if self.multimodal_keys:
                 yield "--multimodal-keys cannot go with --no-use-images. Drop one."

@@ -14,6 +14,10 @@ class TowerShape(BaseModel):
     patch_size: PositiveInt
     patches_per_token: PositiveInt
 
+    @property
+    def pixels_per_token(self) -> int:
+        return self.patch_size**2 * self.patches_per_token
+
     def parameters(self, text_hidden: int) -> int:
         """Return the weights of the blocks, and of a projector of two layers."""
         block = 4 * self.hidden**2 + 2 * self.hidden * self.ffn
@@ -21,11 +25,11 @@ class TowerShape(BaseModel):
         projector = min(merged, text_hidden) * (merged + text_hidden)
         return self.layers * block + projector
 
-    def forward_flops(self, tokens: float, text_hidden: int) -> float:
-        """Return the FLOPs for one image of so many tokens."""
+    def multiply_adds(self, tokens: float, text_hidden: int) -> float:
+        """Return the multiply-adds of a forward pass over one image of so many tokens."""
         patches = tokens * self.patches_per_token
-        attention = 4 * self.layers * self.hidden * patches
-        return patches * (2 * self.parameters(text_hidden) + attention)
+        attention = 2 * self.layers * self.hidden * patches
+        return patches * (self.parameters(text_hidden) + attention)
 
     def activations(self, tokens: float, is_trained: bool) -> float:
         """Return the most values that exist at once. A trained tower keeps each block's input."""

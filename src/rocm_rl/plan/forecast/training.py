@@ -192,8 +192,8 @@ class TrainerTimes:
         shape = self.job.shape
         if not (shape.tower and self.settings.images.use_images):
             return 0
-        flops = shape.tower.forward_flops(self.job.lengths.prompt, shape.hidden)
-        return self._compute(self.samples * flops)
+        multiply_adds = shape.tower.multiply_adds(self.job.lengths.prompt, shape.hidden)
+        return self._compute(self.samples * multiply_adds)
 
     def _recomputed_share(self) -> float:
         """Return the share of the layers whose forward pass runs twice."""

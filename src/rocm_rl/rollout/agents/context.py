@@ -253,7 +253,7 @@ class Context:
         without_images = replace_images(messages, lambda part: {})
         characters = sum(len(str(message)) for message in without_images)
         is_too_long = characters > MAX_CHARS_PER_TOKEN * max(64, tokens_left)
-        if is_too_long or self._has_too_many_images(sample, messages):
+        if is_too_long or self.has_too_many_images(sample, messages):
             self._end_at_token_limit(sample)
             return False
 
@@ -288,7 +288,7 @@ class Context:
         sample.messages = [*sample.messages, *with_data_urls(messages, images)]
         return True
 
-    def _has_too_many_images(self, sample: Sample, messages: Messages) -> bool:
+    def has_too_many_images(self, sample: Sample, messages: Messages) -> bool:
         reader = self.template.images
         count = len(sample.images) + len(image_sources(messages))
         return reader is not None and count > reader.settings.max_images_per_sample

@@ -50,11 +50,16 @@ def result_text(result: Any) -> str:
         return json.dumps(result, ensure_ascii=False)
 
     lines = [_part_text(part) for part in result["content"]]
+    return "\n".join(lines + _structured_lines(result))
+
+
+def _structured_lines(result: dict[str, Any]) -> list[str]:
+    """Return a result's structured content, unless it has text, which then repeats that."""
     structured = result.get("structuredContent", result.get("structured_content"))
     has_text = any(part["type"] == "text" for part in result["content"])
-    if structured is not None and not has_text:  # otherwise the text already repeats it
-        lines.append(json.dumps(structured, ensure_ascii=False))
-    return "\n".join(lines)
+    if structured is None or has_text:
+        return []
+    return [json.dumps(structured, ensure_ascii=False)]
 
 
 def result_value(result: Any) -> str | ResultWithImages:
@@ -63,6 +68,7 @@ def result_value(result: Any) -> str | ResultWithImages:
     if not _has_content_parts(result):
         return text
     parts = [_shown_part(part) for part in result["content"]]
+    parts += map(text_part, _structured_lines(result))
     return ResultWithImages(parts, text) if has_images(parts) else text
 
 

@@ -221,7 +221,10 @@ class Session:
                 messages=messages[:known_count],
                 tools=tools,
             )
-        if not self._context.observe(sample, messages[known_count:]):
+        new_messages = messages[known_count:]
+        if not self._context.observe(sample, new_messages):
+            if self._context.has_too_many_images(sample, new_messages):
+                raise self._end_at_token_limit("--max-images-per-sample")
             raise self._end_at_token_limit()
         reply_end.is_continued = True
         return sample
@@ -245,7 +248,7 @@ class Session:
         self._context.episode.ended_by = "turn_limit"
         return RequestRefused(message, code="turn_limit")
 
-    def _end_at_token_limit(self) -> RequestRefused:
+    def _end_at_token_limit(self, flag: str = "--rollout-max-context-len") -> RequestRefused:
         self._context.episode.ended_by = "token_limit"
-        message = "The episode has reached --rollout-max-context-len."
+        message = f"The episode has reached {flag}."
         return RequestRefused(message, code="context_length_exceeded")

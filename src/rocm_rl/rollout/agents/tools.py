@@ -17,7 +17,7 @@ from rocm_rl.config.user_code import load_function, load_object
 from rocm_rl.rollout.agents.mcp_format import ResultWithImages
 from rocm_rl.rollout.agents.mcp_server import McpServer, ServerUnavailable, listed_schemas
 from rocm_rl.rollout.agents.tool_schemas import WRONG_ARGUMENTS, TypedFunction
-from rocm_rl.rollout.data.image_parts import Part, image_part, is_image_part, text_part
+from rocm_rl.rollout.data.image_parts import Part, image_part, is_image_part, source_of, text_part
 from rocm_rl.rollout.failures import ErrorLog
 from rocm_rl.rollout.user_function import (
     UserCodeFailed,
@@ -163,18 +163,29 @@ def reply_text(value: Any) -> str:
     return text.encode(errors="replace").decode()  # a tokenizer rejects lone surrogates
 
 
-def _is_image(value: Any) -> bool:
+def is_image(value: Any) -> bool:
     return isinstance(value, PIL.Image.Image) or is_image_part(value)
 
 
-def reply_content(value: Any) -> str | list[Part]:
+def items_of(value: Any) -> list[Any]:
+    """Return the items of a tool's value, any of which may be an image."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _has_pixels(item: Any) -> bool:
+    """Say whether an item is surely an image. A search result may be a part with only a URL."""
+    source = source_of(item) if is_image_part(item) else item
+    return is_image(item) and isinstance(source, PIL.Image.Image | bytes)
+
+
+def _reply_content(value: Any) -> str | list[Part]:
     """Return a tool's value as text, or as parts if it is an image or a list with one."""
-    items = value if isinstance(value, list | tuple) else [value]
-    if not any(map(_is_image, items)):
+    items = items_of(value)
+    if not any(map(is_image, items)):
         return reply_text(value)
     parts = []
     for item in items:
-        if _is_image(item):
+        if is_image(item):
             parts.append(item if isinstance(item, dict) else image_part(item))
         elif isinstance(item, dict) and item.get("type") == "text":
             parts.append(text_part(reply_text(item.get("text"))))
@@ -185,9 +196,15 @@ def reply_content(value: Any) -> str | list[Part]:
 
 def shown_content(value: Any, shows_images: bool) -> str | list[Part]:
     """Return what the model sees of a tool's value. Only a job with images sees those."""
+    if isinstance(value, ResultWithImages):
+        value = value.parts if shows_images else value.text
     if shows_images:
-        return reply_content(value.parts if isinstance(value, ResultWithImages) else value)
-    return reply_text(value.text if isinstance(value, ResultWithImages) else value)
+        return _reply_content(value)
+    if any(map(_has_pixels, items_of(value))):
+        raise UserCodeFailed(
+            "it returned an image, and the model sees those only with --use-images"
+        )
+    return reply_text(value)
 
 
 def error_reply(name: str, cause: str) -> str:

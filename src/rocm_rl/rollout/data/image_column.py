@@ -1,7 +1,9 @@
 """Puts the images of a row's own field, which --multimodal-keys names, into its messages."""
 
+import math
 from typing import Any
 
+from rocm_rl.config.errors import UsageError
 from rocm_rl.rollout.data.cells import is_missing_value, parse_cell
 from rocm_rl.rollout.data.image_parts import (
     Part,
@@ -33,10 +35,16 @@ def with_row_images(row: Row, messages: Messages, image_key: str | None) -> Mess
             raise row.error(f"the prompt has a place for an image, and no image. Give {flag}")
         return messages
 
-    sources = _sources_in(row, image_key)
+    _refuse_other_spelling(row, image_key)
+    sources = sources_in(row, image_key)
     messages = [_with_tags_as_parts(message) for message in messages]
     places = sum(source is None for source in image_sources(messages))
     if sources and not places:
+        if image_sources(messages):  # the field may only repeat them
+            raise row.error(
+                f"the messages have images of their own, and no {IMAGE_TAG} for those of "
+                f"{image_key!r}. Drop --multimodal-keys, or add {IMAGE_TAG} for each"
+            )
         return _with_images_first(messages, sources)
     if places != len(sources):
         raise row.error(
@@ -60,13 +68,39 @@ def multimodal_keys_flag(image_key: str) -> str:
     return f"""--multimodal-keys '{{"image": "{image_key}"}}'"""
 
 
-def _sources_in(row: Row, image_key: str) -> list[Any]:
+def has_image_field(row: Row, image_key: str) -> bool:
+    try:
+        row.get(image_key)
+    except UsageError:
+        return False
+    return True
+
+
+def _refuse_other_spelling(row: Row, image_key: str) -> None:
+    """A row without the field counts as text, unless its images seem to be in another field."""
+    if has_image_field(row, image_key):
+        return
+    other_key = row.find(*COMMON_IMAGE_KEYS)
+    if other_key and sources_in(row, other_key):
+        raise row.error(f"no field {image_key!r} of --multimodal-keys; it has {other_key!r}")
+
+
+def _is_empty(source: Any) -> bool:
+    """Say whether this is one of the ways in which tables and pandas write "no image"."""
+    if isinstance(source, str):
+        return not source.strip() or is_missing_value(source, in_table=True)
+    if isinstance(source, dict):
+        return not any(source.values())
+    return source is None or (isinstance(source, float) and math.isnan(source))
+
+
+def sources_in(row: Row, image_key: str) -> list[Any]:
+    """Return the images in a row's field. A row without the field has only text."""
+    if not has_image_field(row, image_key):
+        return []
     value = parse_cell(row.get(image_key))
-    if isinstance(value, str) and (not value.strip() or is_missing_value(value, in_table=True)):
-        return []
-    if value is None:
-        return []
-    return list(value) if isinstance(value, list) else [value]
+    sources = value if isinstance(value, list) else [value]
+    return [source for source in sources if not _is_empty(source)]
 
 
 def _parts_of(content: Any) -> list[Part]:

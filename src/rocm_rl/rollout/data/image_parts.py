@@ -51,13 +51,14 @@ def source_of(part: Part) -> Any:
     holder = part.get("source") or part  # Anthropic nests what MCP has in the part itself
     if not isinstance(holder, dict):
         return holder
-    if isinstance(holder.get("data"), str):
+    if holder.get("data") and isinstance(holder["data"], str):
         return f"data:;base64,{holder['data']}"
     for key in SOURCE_KEYS:
         source = holder.get(key)
         if isinstance(source, dict) and "url" in source:
             return source["url"]
-        if source is not None:
+        is_blank = isinstance(source, str) and not source  # a table gives each part every key
+        if source is not None and not is_blank:
             return source
     return None
 

@@ -4,13 +4,15 @@ import json
 from typing import Any
 
 from rocm_rl.config.errors import UsageError
-from rocm_rl.rollout.data.image_parts import IMAGE_MARK, is_image_part
+from rocm_rl.rollout.data.image_parts import IMAGE_MARK, IMAGE_PART_TYPES, is_image_part
 
 Message = dict[str, Any]
 Messages = list[Message]
 Tools = list[dict[str, Any]]
 
 TOOL_ROLES = ("tool", "observation")  # GLM-4 calls a tool's result an observation
+# A table may give such a part an empty `text` too.
+MEDIA_PART_TYPES = (*IMAGE_PART_TYPES, "video", "video_url", "audio", "audio_url", "input_audio")
 
 
 class CannotRender(UsageError):
@@ -42,7 +44,9 @@ def text_of(content: Any) -> str:
 
 
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+    if not isinstance(part, dict) or part.get("type") in MEDIA_PART_TYPES:
+        return False
+    return isinstance(part.get("text"), str)
 
 
 def arguments_of(call: dict[str, Any]) -> Any:

@@ -115,10 +115,14 @@ def _sft_data_warnings(
         )
 
 
+def sampled_rows(prompts: PromptDataset) -> list[Row]:
+    stride = max(1, len(prompts) // CHECKED_ROWS)
+    return [prompts.row(index) for index in range(0, len(prompts), stride)]
+
+
 def data_warnings(prompts: PromptDataset, settings: Settings) -> list[str]:
     """Return the warnings about an RL job's prompts, judged by a sample of the rows."""
-    stride = max(1, len(prompts) // CHECKED_ROWS)
-    rows = [prompts.row(index) for index in range(0, len(prompts), stride)]
+    rows = sampled_rows(prompts)
     return [
         *_label_warnings(rows, prompts, settings),
         *_template_warnings(prompts, settings),

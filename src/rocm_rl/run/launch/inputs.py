@@ -26,6 +26,7 @@ from rocm_rl.rollout.sampler import stop_tokens
 from rocm_rl.rollout.snapshot import Snapshot
 from rocm_rl.run.launch import resume
 from rocm_rl.run.launch.data_warnings import data_warnings
+from rocm_rl.run.launch.image_checks import image_warnings, require_image_field
 from rocm_rl.run.launch.sources import Sources, check_checkpoints
 from rocm_rl.run.launch.user_parts import load_user_parts
 from rocm_rl.run.report.screen import Screen
@@ -235,6 +236,8 @@ def _read_eval_set(
     settings = sources.run.settings
     prompts = _read_prompts(_eval_file(settings, eval_set, tools), sources, template, screen)
     _check_eval_size(settings, eval_set, len(prompts))
+    for warning in image_warnings(prompts, sources.run):
+        screen.warn(warning)
     return prompts
 
 
@@ -263,9 +266,12 @@ def read_inputs(run: Run, sources: Sources, tools: Tools, screen: Screen) -> Inp
 
     prompts = _read_prompts(_training_file(settings, tools), sources, template, screen)
     screen.service("data", f"{len(prompts)} prompts")
+    require_image_field(prompts, run)
+    warnings = image_warnings(prompts, run)
     if settings.has_engines:
-        for warning in data_warnings(prompts, settings):
-            screen.warn(warning)
+        warnings += data_warnings(prompts, settings)
+    for warning in warnings:
+        screen.warn(warning)
 
     eval_sets = [
         (eval_set, _read_eval_set(eval_set, sources, template, tools, screen))

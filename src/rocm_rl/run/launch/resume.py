@@ -96,6 +96,7 @@ def _manifest_fields(
     return sources.manifest_fields() | {
         "stop_tokens": _stop_tokens(settings, sources, prompts),
         "chat_template": own_template,
+        "image_options": settings.images.image_processor_kwargs if prompts.template.images else {},
     }
 
 

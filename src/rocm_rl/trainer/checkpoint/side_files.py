@@ -21,6 +21,8 @@ from rocm_rl.trainer.checkpoint.store import Manifest
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+PROCESSOR_CONFIG = "processor_config.json"
+IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"
 TEMPLATE_FILES = (CHAT_TEMPLATE, "chat_template.json")
@@ -65,7 +67,7 @@ def update_config(folder: Path, tied: bool, dtype: str) -> None:
 
 
 def add_trained_settings(folder: Path, manifest: Manifest) -> None:
-    """Give the folder the checkpoint's chat template, stop tokens and RoPE scaling."""
+    """Give the folder the checkpoint's chat template, stop tokens, RoPE and image options."""
     if (folder / CONFIG).exists():  # an adapter's folder has none
         original = read_json_object(folder / CONFIG)
         config = with_trained_rope(original, manifest.config)
@@ -74,6 +76,23 @@ def add_trained_settings(folder: Path, manifest: Manifest) -> None:
     if manifest.chat_template is not None:
         set_chat_template(folder, manifest.chat_template)
     add_stop_tokens(folder, manifest.stop_tokens, manifest.config)
+    if manifest.image_options:
+        set_image_options(folder, manifest.image_options)
+
+
+def set_image_options(folder: Path, options: Config) -> None:
+    """Make the folder's processor prepare an image as it was prepared in training."""
+    for_images = dict(options)
+    if (folder / PROCESSOR_CONFIG).exists():
+        config = read_json_object(folder / PROCESSOR_CONFIG)
+        for name in options.keys() & config.keys():  # the processor's own, as image_seq_len is
+            config[name] = for_images.pop(name)
+        if "image_processor" in config:  # transformers 5 stores that part here
+            config["image_processor"] |= for_images
+        _write_json(folder / PROCESSOR_CONFIG, config)
+    if (folder / IMAGE_PROCESSOR_CONFIG).exists():
+        config = read_json_object(folder / IMAGE_PROCESSOR_CONFIG)
+        _write_json(folder / IMAGE_PROCESSOR_CONFIG, config | for_images)
 
 
 def set_chat_template(folder: Path, template: str) -> None:

@@ -46,6 +46,7 @@ class Manifest(BaseModel, frozen=True):
     # The folder of --hf-checkpoint. Under --ref-load, `source` is another.
     tokenizer_source: str | None = None
     chat_template: str | None = None  # the text of --chat-template-path
+    image_options: dict[str, Any] = {}  # those of --image-processor-kwargs
     stop_tokens: list[int] = []  # tokens that the model was trained to end its turns with
     # The fingerprints of weights that the checkpoint depends on and does not hold, by their role.
     fingerprints: dict[str, str] = {}
