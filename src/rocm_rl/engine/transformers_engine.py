@@ -41,16 +41,17 @@ GPU_KERNEL_PACKAGES = ("fla", "causal_conv1d")
 def _without_gpu_kernels() -> Iterator[None]:
     """Hide packages that transformers uses wherever they are installed, even for CPU tensors.
 
-    It looks for them as it imports a model.
+    It looks for them as it imports a model. Megatron may have imported them before that.
     """
-    hidden = [name for name in GPU_KERNEL_PACKAGES if name not in sys.modules]
-    for name in hidden:
+    imported = {name: sys.modules[name] for name in GPU_KERNEL_PACKAGES if name in sys.modules}
+    for name in GPU_KERNEL_PACKAGES:
         sys.modules[name] = None  # type: ignore[assignment]  # importing it now fails
     try:
         yield
     finally:
-        for name in hidden:
+        for name in GPU_KERNEL_PACKAGES:
             del sys.modules[name]
+        sys.modules.update(imported)
 
 
 @_without_gpu_kernels()
