@@ -158,6 +158,11 @@ def test_gpt_oss_is_planned_with_its_experts_in_bf16():
     assert plan.runs[0].memory.engine["weights"] == pytest.approx(2 * 21e9, rel=0.05)
 
 
+def test_on_a_cpu_sglang_does_not_choose_its_expert_kernel(tmp_path):
+    engine = jobs.plan(model=model_folder(tmp_path, **EXPERTS)).runs[0].engine
+    assert "--moe-runner-backend triton" in " ".join(engine.args)
+
+
 def test_a_smaller_micro_batch_is_preferred_to_recomputation(tmp_path):
     sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16}
     model = model_folder(tmp_path, **sizes, num_hidden_layers=28, head_dim=128)

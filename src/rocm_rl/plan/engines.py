@@ -146,6 +146,9 @@ def _default_flags(layout: Layout, evaluation: LayoutEvaluation) -> dict[str, ob
         flags["disable_radix_cache"] = has_recurrent_state
         # SGLang's plain attention does not read the smaller pool of a sliding window's layers.
         flags["disable_hybrid_swa_memory"] = settings.uses_fsdp
+        if settings.uses_fsdp and layout.shape.experts:
+            # Where triton_kernels is installed, SGLang would give gpt-oss those even on a CPU.
+            flags["moe_runner_backend"] = "triton"
 
     if on_gpu and layout.is_rehearsal:
         flags["max_total_tokens"] = processes.SMALL_POOL

@@ -11,7 +11,7 @@ from rocm_rl.config.server_flags import ServerFlags
 from rocm_rl.config.settings import DataSettings, Settings
 from rocm_rl.models.shape import Config
 from rocm_rl.models.vision.config import has_vision_tower
-from rocm_rl.rocm.sglang_versions import IMAGES_VARIABLE, pillow_processor_flag
+from rocm_rl.rocm.sglang_versions import IMAGES_VARIABLE, host_pixels_flag, pillow_processor_flag
 from rocm_rl.rollout.data import fields
 from rocm_rl.rollout.data.dataset import split_slice
 from rocm_rl.rollout.data.image_column import likely_image_key, multimodal_keys_flag
@@ -32,7 +32,8 @@ SGLANG_ENV = {
 
 def sglang_flags(version: str) -> dict[str, object]:
     """Return the flags under which SGLang prepares an image exactly as the trainer does."""
-    return pillow_processor_flag(version) | {"enable_precise_embedding_interpolation": True}
+    flags = pillow_processor_flag(version) | host_pixels_flag(version)
+    return flags | {"enable_precise_embedding_interpolation": True}
 
 
 def _flags_from_data(data: DataSettings) -> Flags:

@@ -66,6 +66,14 @@ def pillow_processor_flag(version: str) -> dict[str, object]:
     return {"disable_fast_image_processor": True}
 
 
+def host_pixels_flag(version: str) -> dict[str, object]:
+    """Return the flag that makes a server pass pixels between its processes in host memory.
+
+    On NVIDIA, 0.5.17 would set 1 GiB of the GPU aside for that, which Pillow's pixels never use.
+    """
+    return {"mm_feature_transport": "cpu"} if is_release(version, "0.5.17") else {}
+
+
 def has_update_sessions(version: str) -> bool:
     """Say whether a weight update must be within /begin_weight_update and /end_weight_update."""
     return _is_at_least(version, "0.5.23")
