@@ -17,7 +17,7 @@ PASSES = {
     "gemma2": ("gemma2", UNCOMPILED),
     "gpt_oss": ("gpt_oss", UNCOMPILED),
 }
-OFFLOADS = ("--fsdp-cpu-offload", "--optimizer-cpu-offload")
+STEPS = ("", "--fsdp-cpu-offload", "--optimizer-cpu-offload")
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -27,26 +27,31 @@ def test_passes_and_steps(ranks, tmp_path):
         name: ("one_pass", {"model": models[model], "flags": flags})
         for name, (model, flags) in PASSES.items()
     }
-    for flag in ("", *OFFLOADS):
+    for flag in STEPS:
         cases[flag] = ("train", {"model": models["qwen3"], "flags": f"{UNCOMPILED} {flag}"})
     results = run_cases(tmp_path / "ranks", ranks, cases)
 
-    assert results["triton"]["compiled_graphs"]
+    errors = {}
     for name, (model, _) in PASSES.items():
         result = results[name]
         log_probs, gradients = reference.gradients(models[model], tmp_path / f"{name}-scratch")
         gap = reference.gap(result["log_probs"], log_probs)
         distance = reference.distance(result["gradients"].by_name, gradients)
-        print(name, gap, distance, result["notes"], result["compiled_graphs"])
-        assert all("its own head" in note for note in result["notes"])
-        has_experts = model == "gpt_oss"  # rounding sends a few tokens to other experts
-        assert gap < (0.3 if has_experts else 0.05)
-        assert distance < (0.4 if has_experts else 0.1)
+        errors[name] = (gap, distance)
+        print(f"{name}: log-prob gap {gap:.4f}, gradient distance {distance:.4f}")
+        print(f"  {result['compiled_graphs']} graphs so far; notes: {result['notes']}")
+    expected_norms = reference.train(reference.load(models["qwen3"]))
+    norms = {flag: [row["train/grad_norm"] for row in results[flag]["metrics"]] for flag in STEPS}
+    print(f"gradient norms: {norms}; transformers': {expected_norms}")
 
-    norms = reference.train(reference.load(models["qwen3"]))
-    for flag in ("", *OFFLOADS):
-        measured = [row["train/grad_norm"] for row in results[flag]["metrics"]]
-        assert measured == pytest.approx(norms, rel=0.05)
+    for name, (gap, distance) in errors.items():
+        assert all("its own head" in note for note in results[name]["notes"]), name
+        has_experts = name == "gpt_oss"  # rounding sends a few tokens to other experts
+        assert gap < (0.3 if has_experts else 0.05), name
+        assert distance < (0.4 if has_experts else 0.1), name
+    assert results["triton"]["compiled_graphs"]
+    for flag in STEPS:
+        assert norms[flag] == pytest.approx(expected_norms, rel=0.05), flag
 
 
 def test_a_model_without_a_family_passes_the_self_test(tmp_path):

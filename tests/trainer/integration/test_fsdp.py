@@ -161,7 +161,8 @@ def test_the_two_backends_agree_on_qwen3(results):
 def test_a_trial_that_raises_leaves_the_model_whole(folder, results, tmp_path):
     result = results["uncompiled"]
     [note] = result["notes"]
-    assert "runs uncompiled. With torch.compile, RuntimeError: no compiler" in note
+    assert "runs uncompiled" in note
+    assert "RuntimeError: no compiler" in note
     _, gradients = reference.gradients(folder / "qwen3", tmp_path)
     assert reference.distance(result["gradients"].by_name, gradients) < 1e-4
 

@@ -1,11 +1,12 @@
 """One of the job's models, with its weights sharded over the ranks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch._inductor
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
@@ -27,13 +28,13 @@ from rocm_rl.trainer import value_head
 from rocm_rl.trainer.fsdp import attention, lora
 from rocm_rl.trainer.fsdp.head import ChunkedHead, OwnHead
 from rocm_rl.trainer.fsdp.images import ImageInputs, prepare_tower
-from rocm_rl.trainer.fsdp.inputs import model_inputs
 from rocm_rl.trainer.microbatch import MicroBatch, Predictions, TokenLayout
 from rocm_rl.trainer.model.config import DTYPES
 from rocm_rl.trainer.record import MicroBatches, TrainingRecord
 
 # A layer is compiled for each role and kind of pass. Past its limit, torch would run it uncompiled.
 COMPILED_VARIANTS = 32
+LENGTH_DEPENDENT_FUSION = "triton.mix_order_reduction"
 
 Result = TypeVar("Result")
 # It takes a micro-batch and its final hidden states, and returns the loss and a result.
@@ -67,6 +68,18 @@ def _give_layer_gradients(layer: nn.Module, inputs: Any, output: Any) -> Any:
     if isinstance(output, Tensor):
         return _with_zero_gradients(output, layer.parameters())
     return _with_zero_gradients(output[0], layer.parameters()), *output[1:]
+
+
+def _compile(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a layer's forward pass, so that one graph serves micro-batches of every length."""
+    torch._dynamo.config.cache_size_limit = COMPILED_VARIANTS
+    # Otherwise each norm's epsilon would reach its kernel as a tensor on the host.
+    torch._dynamo.config.specialize_float = True
+    # From torch 2.10 on, this fusion holds only above certain lengths, and recompiles below each.
+    options: dict[str, Any] = {}
+    if LENGTH_DEPENDENT_FUSION in torch._inductor.list_options():
+        options[LENGTH_DEPENDENT_FUSION] = False
+    return torch.compile(forward, dynamic=True, options=options)
 
 
 def _split_for_padding(records: list[TrainingRecord], budget: int) -> MicroBatches:
@@ -178,11 +191,9 @@ class ShardedModel(nn.Module):
     def wrap_layers(self, compiled: bool) -> None:
         """Make the layers recompute as the flags say. torch can also fuse their small kernels."""
         flags = self.settings.layers
-        if compiled:
-            torch._dynamo.config.cache_size_limit = COMPILED_VARIANTS
         for index, layer in enumerate(self.layers):
-            vars(layer).pop("forward", None)
-            forward = torch.compile(layer.forward, dynamic=True) if compiled else layer.forward
+            vars(layer).pop("forward", None)  # an earlier call's wrapper
+            forward = _compile(layer.forward) if compiled else layer.forward
             is_chosen = flags.recompute_method == "uniform" or index < flags.recompute_num_layers
             if flags.recompute_granularity == "full" and is_chosen:
                 forward = partial(checkpoint, forward, use_reentrant=False)
@@ -198,21 +209,27 @@ class ShardedModel(nn.Module):
     # Passes
 
     def forward(self, batch: MicroBatch, last_stage: LastStage[Result]) -> tuple[Tensor, Result]:
-        """Run the trunk and the last stage. The head's weights are gathered only in this call."""
+        """Run the trunk and the last stage. The head's weights are gathered only in this call.
+
+        A packed batch is one row, whose positions restart with each record. Otherwise each record
+        has a row that is padded at its end, where causal layers cannot see it, so there is no mask.
+        """
         rows, width = batch.input_ids.shape
         lengths = batch.packing.lengths if batch.packing else [width] * rows
         backend = self.settings.layers.attention_backend
         self.sequences = attention.set_sequences(lengths, self.device, backend)
-        inputs = model_inputs(self.hf, batch)
+        inputs = {"input_ids": batch.input_ids, "position_ids": batch.positions}
         if self.images:
             inputs |= self.images(self.hf, batch)
-        output = pretrained.trunk_of(self.hf)(**inputs)
+        output = pretrained.trunk_of(self.hf)(**inputs, use_cache=False)
         self.output_class = type(output)
 
         loss, result = last_stage(batch, output.last_hidden_state.transpose(0, 1))
+        return _with_zero_gradients(loss, self._parameters_outside_layers()), result
+
+    def _parameters_outside_layers(self) -> Iterator[Tensor]:
         in_layers = {weight for layer in self.layers for weight in layer.parameters()}
-        own_parameters = [weight for weight in self.parameters() if weight not in in_layers]
-        return _with_zero_gradients(loss, own_parameters), result
+        yield from (weight for weight in self.parameters() if weight not in in_layers)
 
     def run(self, batches: MicroBatches, last_stage: LastStage[Result]) -> list[Result]:
         """Run forward passes, and backward passes too unless gradients are disabled.

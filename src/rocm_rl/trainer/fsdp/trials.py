@@ -9,6 +9,7 @@
 Every rank runs the same tokens, and takes rank 0's results.
 """
 
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from torch import Tensor
 from rocm_rl.config.errors import RunError
 from rocm_rl.plan.trainer_memory import longest_sample
 from rocm_rl.trainer.fsdp import attention
-from rocm_rl.trainer.fsdp.head import OwnHead
+from rocm_rl.trainer.fsdp.head import ChunkedHead, OwnHead
 from rocm_rl.trainer.fsdp.model import ShardedModel
 from rocm_rl.trainer.microbatch import MicroBatch
 from rocm_rl.trainer.record import TrainingRecord
@@ -33,6 +34,8 @@ HEAD_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.01}
 LOGIT_SIZE = 20.0  # the head is tried on logits this large, since soft-capping leaves small ones
 COMPILED_TOKENS = 8192  # torch chooses its kernels for the first size that it sees
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
+
+Head = ChunkedHead | OwnHead
 
 
 def _records(model: ShardedModel, lengths: tuple[int, ...]) -> list[TrainingRecord]:
@@ -57,6 +60,12 @@ def _hidden_states(model: ShardedModel, batches: list[list[TrainingRecord]]) -> 
     return torch.cat(model.run(batches, keep_hidden))
 
 
+def _separate_hidden_states(model: ShardedModel) -> Tensor:
+    """Return the hidden states of the trials' records, each from a pass of its own."""
+    with torch.no_grad():
+        return _hidden_states(model, [[record] for record in _records(model, LENGTHS)])
+
+
 def _mismatch(hidden: Tensor, expected: Tensor) -> str | None:
     """Compare the median token, because rounding alone sends a few tokens to other experts."""
     errors = (hidden - expected).float().norm(dim=1) / expected.float().norm(dim=1)
@@ -73,8 +82,10 @@ def _failure(model: ShardedModel, trial: Callable[[], str | None]) -> str | None
     except torch.OutOfMemoryError:  # it says nothing about the model
         raise
     except Exception as error:  # the model's code may raise anything
-        first_line = str(error).partition("\n")[0]
-        reason = f"{type(error).__name__}: {first_line}"
+        cause = getattr(error, "inner_exception", error)  # torch.compile wraps its compiler's
+        first_line = str(cause).partition("\n")[0]
+        reason = f"{type(cause).__name__}: {first_line}"
+        traceback.print_tb(cause.__traceback__)  # for the rank's log
         model.recover()
     model.zero_grad()
     message = [reason]
@@ -82,10 +93,9 @@ def _failure(model: ShardedModel, trial: Callable[[], str | None]) -> str | None
     return message[0]
 
 
-@torch.no_grad()
 def _try_attention(model: ShardedModel, expected: Tensor) -> str | None:
     model.use_attention(attention.NAME)
-    hidden = _hidden_states(model, [[record] for record in _records(model, LENGTHS)])
+    hidden = _separate_hidden_states(model)
     windows_seen = model.sequences.windows_seen
     if not windows_seen:
         return "the model does not call transformers' attention interface"
@@ -120,28 +130,42 @@ def _try_packing(model: ShardedModel, expected: Tensor) -> str | None:
     return _mismatch(hidden, expected)
 
 
-def _choose_head(model: ShardedModel, batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, Any]:
-    """Return the head to use, as a last stage's result. It is None if neither is correct."""
-    chunked_head = model.head
+def _correct_head(model: ShardedModel, input_ids: Tensor, rows: Tensor) -> Head | None:
+    """Return the faster head that turns these hidden states into the model's logits, if any."""
+    chunked_head = ChunkedHead(model.hf, model.chunk_logits)
     own_head = OwnHead(model.hf, model.chunk_logits, model.output_class)
-    targets = batch.input_ids[0]
+    targets = input_ids[0]
 
-    def is_correct(head: Any, rows: Tensor, logits: Tensor) -> bool:
+    def is_correct(head: Head, rows: Tensor, logits: Tensor) -> bool:
         expected = logits.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
         log_probs, _ = head.log_probs(rows, targets, 1.0)
         return bool((log_probs - expected).norm() <= HEAD_TOLERANCES[model.dtype] * expected.norm())
 
-    rows = hidden[:, 0]
-    logits = model.hf(input_ids=batch.input_ids, use_cache=False).logits[0]
-    no_loss = rows.new_zeros(())
+    logits = model.hf(input_ids=input_ids, use_cache=False).logits[0]
     # A bias that is still zero does not show in the results, but it needs its gradient.
     if getattr(model.hf.get_output_embeddings(), "bias", None) is not None:
-        return no_loss, own_head if is_correct(own_head, rows, logits) else None
+        return own_head if is_correct(own_head, rows, logits) else None
     if not is_correct(own_head, rows, logits):
-        return no_loss, chunked_head if is_correct(chunked_head, rows, logits) else None
+        return chunked_head if is_correct(chunked_head, rows, logits) else None
     large_rows = rows * (LOGIT_SIZE / logits.float().std()).item()
     is_linear = is_correct(chunked_head, large_rows, own_head.logits(large_rows))
-    return no_loss, chunked_head if is_linear else own_head
+    return chunked_head if is_linear else own_head
+
+
+@torch.no_grad()
+def _choose_head(model: ShardedModel) -> Head:
+    """Try the heads inside a forward pass, because only there are their weights gathered."""
+
+    def try_heads(batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, Head | None]:
+        return hidden.new_zeros(()), _correct_head(model, batch.input_ids, hidden[:, 0])
+
+    [head] = model.run([_records(model, LENGTHS[:1])], try_heads)
+    if head is None:
+        raise RunError(
+            f"FSDP cannot train {type(model.hf).__name__}: "
+            "its logits do not follow from its trunk's hidden states."
+        )
+    return head
 
 
 def _try_compilation(model: ShardedModel) -> str | None:
@@ -166,8 +190,7 @@ def _choose_attention_and_packing(model: ShardedModel) -> list[str]:
     # transformers' SDPA leaves out soft-capping, so only its eager attention is the reference.
     own_attention = model.hf.get_decoder().config._attn_implementation
     model.use_attention("eager")
-    with torch.no_grad():
-        expected = _hidden_states(model, [[record] for record in _records(model, LENGTHS)])
+    expected = _separate_hidden_states(model)
 
     reason = _failure(model, partial(_try_attention, model, expected))
     if reason:
@@ -181,22 +204,16 @@ def _choose_attention_and_packing(model: ShardedModel) -> list[str]:
 
 def run_trials(model: ShardedModel, compiles: bool) -> list[str]:
     """Set the model up to run as fast as is correct. Return a note for each fallback."""
-    name = type(model.hf).__name__
-    with torch.no_grad():
-        [head] = model.run([_records(model, LENGTHS[:1])], partial(_choose_head, model))
-    if head is None:
-        raise RunError(
-            f"FSDP cannot train {name}: its logits do not follow from its trunk's hidden states."
-        )
-    model.head = head
-
+    model.head = _choose_head(model)
     fallbacks = _choose_attention_and_packing(model)
-    if isinstance(head, OwnHead):
+    if isinstance(model.head, OwnHead):
         fallbacks.append("runs its own head, which is more than a product with one matrix")
     # Python loops over experts, or over the chunks of a recurrence, would compile for every batch.
     if compiles and model.packs and not model.shape.experts:
         reason = _failure(model, partial(_try_compilation, model))
         if reason:
             model.wrap_layers(compiled=False)
-            fallbacks.append(f"runs uncompiled. With torch.compile, {reason}")
-    return [f"{name} {fallback}." for fallback in fallbacks]
+            fallbacks.append(
+                f"runs uncompiled, in more memory than was planned. With torch.compile, {reason}"
+            )
+    return [f"{type(model.hf).__name__} {fallback}." for fallback in fallbacks]
