@@ -350,16 +350,23 @@ def test_layout_flags_that_do_not_fit_are_answered_with_some_that_do():
 def check_statement(fix, kind, gpus, flags, model):
     """Plan each job that the fix of a job that does not fit says would."""
     assert f"no layout that fits on {gpus} GPU" in fix
-    needed = int(re.search(r"It fits on (\d+) GPUs", fix)[1])
-    assert needed > gpus
-    assert not plan(flags, f"{kind}:{needed}", model).blocking
-    for change in re.findall(r"with (--[\w-]+(?: \d+)?)", fix):
+    on_more_gpus = re.findall(r"(?:It|With (--[\w-]+ \d+) it) fits on (\d+) GPUs", fix)
+    on_these_gpus = re.findall(r"with (--[\w-]+(?: \d+)?)", fix)
+    too_few = re.findall(r"none on up to (\d+)", fix)
+    assert on_more_gpus or too_few, fix
+    for change, needed in on_more_gpus:
+        assert int(needed) > gpus
+        assert not plan(f"{flags} {change}", f"{kind}:{needed}", model).blocking
+    for change in on_these_gpus:
         assert not plan(f"{flags} {change}", f"{kind}:{gpus}", model).blocking
+    for most in too_few:
+        assert plan(flags, f"{kind}:{most}", model).blocking
 
 
 def test_a_job_that_cannot_fit_is_told_what_would():
     [fault] = plan("", "h100:2", jobs.QWEN3_MOE).blocking
     assert "--lora-rank" in fault.fix
+    assert "It fits on" in fault.fix
     check_statement(fault.fix, "h100", 2, "", jobs.QWEN3_MOE)
     [fault] = plan("--colocate", "h100:1", jobs.QWEN3_MOE).blocking  # two would not do either
     check_statement(fault.fix, "h100", 1, "--colocate", jobs.QWEN3_MOE)

@@ -32,20 +32,42 @@ def _larger_machines(available: Gpus) -> list[Gpus]:
     return [gpus for gpus in machines if gpus.count > available.count]
 
 
+def _could_use_lora(job: Draft) -> bool:
+    settings = job.layout.settings
+    return settings.has_trainer and not settings.lora.lora_rank
+
+
+def _smallest_that_fits(job: Draft, machines: list[Gpus]) -> str | None:
+    """Describe the first of the machines on which the job fits."""
+    for gpus in machines:
+        if has_fitting_layout(_on_gpus(job, gpus)):
+            nodes = f", as {gpus.nodes} nodes of {gpus.per_node}" if gpus.nodes > 1 else ""
+            return f"{gpus.count} GPUs{nodes}"
+    return None
+
+
 def _gpus_that_would_do(job: Draft, available: Gpus) -> str:
     machines = _larger_machines(available)
-    if machines and job.layout.settings.has_engines:
+    if not machines:
+        return ""
+    if job.layout.settings.has_engines:
         engines_alone = job.with_flags({"debug_rollout_only": True})
         one_node = Gpus(nodes=1, per_node=machines[-1].per_node)
         ratings = ranked_layouts(_on_gpus(engines_alone, one_node))
         if ratings and not ratings[0].fits:
             return "More GPUs would not help: one engine does not fit on a whole node."
 
-    for gpus in machines:
-        if has_fitting_layout(_on_gpus(job, gpus)):
-            nodes = f", as {gpus.nodes} nodes of {gpus.per_node}" if gpus.nodes > 1 else ""
-            return f"It fits on {gpus.count} GPUs{nodes}."
-    return f"It found none on up to {machines[-1].count} either." if machines else ""
+    smallest = _smallest_that_fits(job, machines)
+    if smallest:
+        return f"It fits on {smallest}."
+
+    sentence = f"It found none on up to {machines[-1].count} either."
+    lora_job = job.with_flags(LORA)
+    if _could_use_lora(job) and not has_fitting_layout(lora_job):
+        smallest = _smallest_that_fits(lora_job, machines)
+        if smallest:
+            sentence += f" With {shlex.join(render(LORA))} it fits on {smallest}."
+    return sentence
 
 
 def _changes_that_would_do(job: Draft) -> Iterator[Flags]:
@@ -55,7 +77,7 @@ def _changes_that_would_do(job: Draft) -> Iterator[Flags]:
     has_both_roles = settings.has_trainer and settings.has_engines
     if has_both_roles and not settings.resources.colocate and not settings.loop.asynchronous:
         changes.append({"colocate": True})
-    if settings.has_trainer and not settings.lora.lora_rank:
+    if _could_use_lora(job):
         changes.append(LORA)
     fitting = [change for change in changes if has_fitting_layout(job.with_flags(change))]
     yield from fitting
