@@ -4,7 +4,6 @@ Ray is imported inside the functions, because it must be configured before its f
 """
 
 import logging
-import os
 import shutil
 import signal
 import time
@@ -78,7 +77,7 @@ def _start_private_cluster(placement: Placement, scratch: Path) -> None:
 
 
 def _join_cluster(address: str) -> None:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    ray_private.turn_off_probes()
     import ray
 
     try:

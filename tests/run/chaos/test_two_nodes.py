@@ -110,7 +110,8 @@ def node_of(folder, actor):
 
 def test_trainer_on_one_node_and_engine_on_the_other(tmp_path):
     with cluster(2) as head:
-        with running(tmp_path, f"{CLUSTER} --num-rollout 2", head) as job:
+        flags = "--ray-address localhost:6379 --num-gpus-per-node 1 --num-rollout 2"
+        with running(tmp_path, flags, head) as job:
             run = job.finish()
         after = subprocess.check_output([*head, sys.executable, "-c", ALIVE], text=True)
     assert after.split()[-2:] == ["2", "4.0"]  # the cluster lives on, and has its CPUs back

@@ -21,27 +21,33 @@ class _PopenInOwnSession(subprocess.Popen[bytes]):
         super().__init__(*args, **kwargs)
 
 
+def turn_off_probes() -> None:
+    """Keep this process from reporting usage, and from probing the route to a public address.
+
+    Ray probes it to replace `localhost` by this host's address, to which it then listens or
+    connects. A driver that joins a cluster needs only this function.
+    """
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, on Linux too
+    import ray._private.ray_constants
+
+    # Ray reads that variable only as it is imported, and a user's file may have imported it.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+
+
 def install() -> None:
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(
-        RAY_USAGE_STATS_ENABLED="0",
         # At Ray's default of 15, any other process can starve a rank, and all the ranks then wait.
         RAY_worker_niceness="0",
-        # Despite its name, this applies to Linux too. Without it, Ray probes the route to a public
-        # address, and listens on the interface that it finds.
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         # A token keeps the host's other users from submitting work. Since we supply it, Ray writes
         # none into the home folder.
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
     )
+    turn_off_probes()
     import ray._private.node
-    import ray._private.ray_constants
     import ray._private.services
-
-    # Ray reads RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER only as it is imported, and a user's file may
-    # have imported it already.
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
 
     # The API server queries the metadata addresses of three clouds to learn where it runs. It does
     # so even without a dashboard and without usage statistics.
