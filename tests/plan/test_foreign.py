@@ -57,6 +57,15 @@ def test_a_job_on_an_unpatched_sglang_is_told_of_the_lost_log_prob():
     assert fault not in actions(f"{MILES} {jobs.QWEN3}", "h100", {"sglang": "1.0.1"})
 
 
+def test_a_hybrid_model_on_an_unpatched_sglang_is_told_of_the_stale_state():
+    fault = "stale-recurrent-state-cached"
+    hybrid = f"{MILES} {jobs.QWEN35}"
+    assert actions(hybrid, "h100")[fault] == "advised"
+    assert fault not in actions(hybrid, "h100", {"sglang": "1.0.1"})
+    assert fault not in actions(f"{hybrid} --sglang-disable-radix-cache", "h100")
+    assert fault not in actions(f"{MILES} {jobs.QWEN3}", "h100")
+
+
 @pytest.mark.parametrize(
     ("command", "fault", "action", "harmless"),
     [

@@ -86,6 +86,7 @@ FIXED_IN_1_0_1 = {
     "sglang_expert_lora",
     "sglang_router",
     "sglang_first_log_prob",
+    "sglang_state_cache",
 }
 
 
@@ -113,7 +114,7 @@ def test_a_package_that_has_some_patches_gets_the_rest(tmp_path):
             path = partly_patched / file
             path.write_text(sglang_patches.patched(name, file, path.read_text()))
     assert patch(fresh).returncode == 0
-    assert patch(partly_patched).stdout.count("Patched") == 3
+    assert patch(partly_patched).stdout.count("Patched") == 4
     assert texts(partly_patched) == texts(fresh)
 
 

@@ -60,6 +60,7 @@ PATCH_NAMES = {
     "sglang_expert_scale": "SGLang experts",
     "sglang_router": "SGLang router",
     "sglang_first_log_prob": "SGLang log-probs",
+    "sglang_state_cache": "SGLang states",
 }
 
 
@@ -152,7 +153,7 @@ def _patch_finding(host: Host, patch: str) -> HostFinding:
     detail = host.facts[patch] or "no SGLang"
     if detail == sglang_patches.FIXED_UPSTREAM:
         return HostFinding(name=name, status="ok", detail="fixed upstream")
-    affects_nvidia = patch in ("sglang_router", "sglang_first_log_prob")
+    affects_nvidia = patch in ("sglang_router", "sglang_first_log_prob", "sglang_state_cache")
     is_needed = host.is_amd or (affects_nvidia and host.gpu)
     if detail == "patched" or not is_needed:
         return HostFinding(name=name, status="ok", detail=detail)

@@ -23,6 +23,7 @@ GLM_LITE = "srt/models/glm4_moe_lite.py"
 EAGLE = "srt/speculative/eagle_utils.py"
 EXPERT_LORA = "srt/lora/lora_moe_runners.py"
 STREAMER = "srt/managers/scheduler_components/output_streamer.py"
+RESULT_PROCESSOR = "srt/managers/scheduler_components/batch_result_processor.py"
 
 FIXED_UPSTREAM = "sound"  # as plan.json and the catalogue's conditions spell it
 STATES = ("unknown", "unpatched", "patched", FIXED_UPSTREAM)  # the worst first
@@ -226,6 +227,19 @@ LOG_PROBS_SENT_PATCHED = """
                 logprob_end = max(len(output_ids_), 0 if req.is_retracted else 1)
 """
 
+# The scheduler tests a length that the next step may have advanced already. With a prefill between
+# two steps it sees the same boundary twice, and swaps back to the slot of the older snapshot.
+STATE_BOUNDARY = """
+            if req.kv_committed_len % interval == 0:
+                return True, req.kv_committed_len
+"""
+STATE_BOUNDARY_PATCHED = """
+            # rocm-rl: under overlap, two steps' results can see the same length.
+            is_new = req.kv_committed_len != req.mamba_last_track_seqlen
+            if is_new and req.kv_committed_len % interval == 0:
+                return True, req.kv_committed_len
+"""
+
 PATCHES = {
     "sglang_rope": [Edit(DEEPSEEK, {ROPE: ROPE_PATCHED})],
     "sglang_eagle": [
@@ -263,6 +277,13 @@ PATCHES = {
             STREAMER,
             {LOG_PROBS_SENT: LOG_PROBS_SENT_PATCHED},
             upstream_fix="len(output_ids_) if req.is_retracted else",
+        )
+    ],
+    "sglang_state_cache": [
+        Edit(
+            RESULT_PROCESSOR,
+            {STATE_BOUNDARY: STATE_BOUNDARY_PATCHED},
+            upstream_fix="batch.mamba_decode_batch_idx_cpu",
         )
     ],
 }

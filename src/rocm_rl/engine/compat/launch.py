@@ -28,7 +28,8 @@ from rocm_rl.engine.compat import (
 from rocm_rl.rocm import sglang_patches, shared_gpu
 from rocm_rl.rocm.sglang_versions import FP8_VARIABLE, IMPORT_VARIABLE, PATCHES_VARIABLE
 
-ALWAYS_PATCHED = ["sglang_first_log_prob"]  # any job can meet these faults, so no plan lists them
+# Jobs meet these faults on any platform and with default flags, so no plan lists them.
+ALWAYS_PATCHED = ["sglang_first_log_prob", "sglang_state_cache"]
 
 
 def module_of(file: str) -> str:

@@ -133,6 +133,26 @@
   patch: sglang_first_log_prob
   signature: SGLang generated \d+ tokens, and sent the log-probs of only
 
+- id: stale-recurrent-state-cached
+  kind: numerics
+  source: https://github.com/sgl-project/sglang/pull/29792
+  confirmed: true
+  cause: >-
+    SGLang 0.5.17 saves a hybrid model's recurrent state every 256 tokens. If a prefill follows that
+    step, its prefix cache can get an older state. A later turn then continues from the wrong state,
+    with no error. NVIDIA is affected too.
+  fix: Run `rocm-rl patch`, or give the server --disable-radix-cache.
+  when:
+    - framework: other # our own engines always have the patch
+      layers: true
+      model.delta_net: true
+      sglang.disable_radix_cache: false
+      sglang.disable_overlap_schedule: false
+      sglang.speculative_algorithm: false
+      stack.sglang: "<1"
+      host.sglang_state_cache: {not: sound}
+  patch: sglang_state_cache
+
 - id: quick-reduce-quantises-rollouts
   kind: numerics
   source: https://github.com/sgl-project/sglang/blob/v0.5.17/docker/rocm.Dockerfile
