@@ -9,7 +9,8 @@ doubles the scales, and AITER shuffles them. An update must be converted too, an
 
 So an update begins by giving each layer its type from before the conversion, and ends with SGLang's
 own conversion, whose result is kept at the same address. An update is then a load like the first.
-It must send every FP8 layer, since one that it left out would be converted twice.
+It must send every FP8 layer, since one that it left out would be converted twice. A separate
+draft model gets no update, and so stays as it is.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -36,6 +37,8 @@ def _converted_layers(model: nn.Module) -> Iterator[Any]:
 
 def reopen(layer: nn.Module) -> None:
     """Prepare a layer for new weights, which it will hold as a checkpoint does."""
+    if hasattr(layer, fp8_loading.IS_NEVER_UPDATED):
+        return
     for parameter in layer.parameters(recurse=False):
         if parameter.dtype == FP8_FNUZ:
             parameter.data = parameter.data.view(FP8)
