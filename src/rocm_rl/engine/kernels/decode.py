@@ -15,6 +15,8 @@ kernels are in `decode_kernels.py`.
     pieces     |0      |1  |2          |3      |4  |
 """
 
+from dataclasses import dataclass
+
 import torch
 import triton
 from torch import Tensor
@@ -23,15 +25,29 @@ from rocm_rl.engine.kernels import launching
 from rocm_rl.engine.kernels.decode_kernels import attend_to_chunk_kernel, merge_pieces_kernel
 
 HEAD_DIMS = (64, 128, 256)
-TILE = 4096  # BLOCK_N * HEAD_DIM: the values of the keys that a program reads at once
-# These are the fastest on an H200.
-NUM_WARPS = 1
-NUM_STAGES = 5
-PROGRAMS_PER_UNIT = 4
-# A program reads half the bytes of an FP8 pool, and must widen them. So more run at once.
-FP8_PROGRAMS_PER_UNIT = 8
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 MERGE_TILE = 8192  # the most values of the pieces' outputs that a program merges at once
+
+
+@dataclass(frozen=True)
+class AttentionTiling:
+    """A program reads `key_values` values of the keys at once: BLOCK_N * HEAD_DIM."""
+
+    key_values: int
+    num_warps: int
+    num_stages: int
+    programs_per_unit: int
+
+
+# This is the fastest on an H200.
+BF16_TILING = AttentionTiling(key_values=4096, num_warps=1, num_stages=5, programs_per_unit=4)
+# A program reads half the bytes of an FP8 pool, and must widen them. So more run at once.
+FP8_TILING = AttentionTiling(key_values=4096, num_warps=1, num_stages=5, programs_per_unit=8)
+
+
+def _read_slots(pool: Tensor, slots: Tensor) -> Tensor:
+    """Return the slots' values in fp32. Not every release of torch can index FP8."""
+    return pool.view(torch.uint8)[slots].view(pool.dtype).float()
 
 
 def plain_attend(
@@ -48,9 +64,9 @@ def plain_attend(
     grouped_q = q.float().unflatten(1, (num_kv_heads, -1))
     for sequence, queries in enumerate(grouped_q):
         slots = kv_indices[kv_indptr[sequence] : kv_indptr[sequence + 1]]
-        scores = scale * torch.einsum("ghd,tgd->ght", queries, k_pool[slots].float())
+        scores = scale * torch.einsum("ghd,tgd->ght", queries, _read_slots(k_pool, slots))
         probs = scores.softmax(-1)
-        grouped_out = torch.einsum("ght,tgd->ghd", probs, v_pool[slots].float())
+        grouped_out = torch.einsum("ght,tgd->ghd", probs, _read_slots(v_pool, slots))
         out[sequence] = grouped_out.flatten(0, 1)
 
 
@@ -58,9 +74,13 @@ def compute_units(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def _tiling_for(k_pool: Tensor) -> AttentionTiling:
+    return FP8_TILING if k_pool.dtype in FP8_DTYPES else BF16_TILING
+
+
 def _num_chunks(k_pool: Tensor) -> int:
     num_kv_heads = k_pool.shape[1]
-    programs_per_unit = FP8_PROGRAMS_PER_UNIT if k_pool.dtype in FP8_DTYPES else PROGRAMS_PER_UNIT
+    programs_per_unit = _tiling_for(k_pool).programs_per_unit
     return max(1, programs_per_unit * compute_units(k_pool.device) // num_kv_heads)
 
 
@@ -82,13 +102,14 @@ def attend(
     batch_size, num_heads, head_dim = q.shape
     num_kv_heads = k_pool.shape[1]
     group_size = num_heads // num_kv_heads
+    tiling = _tiling_for(k_pool)
     num_chunks = _num_chunks(k_pool)
     num_pieces = batch_size + num_chunks - 1
     piece_out = q.new_empty(num_pieces, num_heads, head_dim, dtype=torch.float32)
     piece_lse = piece_out.new_empty(num_pieces, num_heads)
     common = {
         "HEAD_DIM": head_dim,
-        "BLOCK_N": max(16, TILE // head_dim),
+        "BLOCK_N": max(16, tiling.key_values // head_dim),
         "NUM_CHUNKS": num_chunks,
     }
 
@@ -106,8 +127,8 @@ def attend(
         stride_kv=k_pool.stride(0),
         GROUP_SIZE=group_size,
         BLOCK_H=max(16, triton.next_power_of_2(group_size)),
-        num_warps=NUM_WARPS,
-        num_stages=launching.pipeline_stages(NUM_STAGES),
+        num_warps=tiling.num_warps,
+        num_stages=launching.pipeline_stages(tiling.num_stages),
         **common,
     )
     has_many_pieces = is_small_batch(q, k_pool)
