@@ -62,10 +62,14 @@ def fused_layers_pass(
     """Say whether our decode step should replace SGLang's. `results_of` runs one to compare it."""
 
     def trial() -> str | None:
-        pairs = zip(results_of(our_step), results_of(sglang_step), strict=True)
-        results_agree = all(_is_close(*pair, MAX_MODEL_ERROR) for pair in pairs)
+        our_results = results_of(our_step)
+        pairs = zip(our_results, results_of(sglang_step), strict=True)
+        errors = [_relative_error(*pair) for pair in pairs]
+        results_agree = all(error < MAX_MODEL_ERROR for error in errors)
         sglang_seconds = measure_seconds(sglang_step, in_graph=True)
         our_seconds = measure_seconds(our_step, in_graph=True)
+        batch_size = len(our_results[0])
+        _log_figures("fused decode step", batch_size, errors, our_seconds, sglang_seconds)
         return _failure(results_agree, our_seconds, sglang_seconds)
 
     return _run_trial("fused decode step", trial, device)
@@ -109,9 +113,24 @@ def measure_seconds(work: Callable[[], Any], in_graph: bool = False) -> float:
     return float(min(start.elapsed_time(end) for start, end in pairwise(events))) / 1000
 
 
-def _is_close(result: Tensor, expected: Tensor, max_error: float) -> bool:
+def _relative_error(result: Tensor, expected: Tensor) -> float:
     error = (result.float() - expected.float()).norm()
-    return bool(error < max_error * expected.float().norm())
+    return float(error / expected.float().norm())
+
+
+def _log_figures(
+    kernel_name: str,
+    batch_size: int,
+    errors: list[float],
+    our_seconds: float,
+    sglang_seconds: float,
+) -> None:
+    shown_errors = ", ".join(f"{error:.2g}" for error in errors)
+    print(
+        f"Trial of the {kernel_name} on a batch of {batch_size}: {1000 * our_seconds:.3f} ms "
+        f"against SGLang's {1000 * sglang_seconds:.3f}. Relative error: {shown_errors}.",
+        flush=True,
+    )
 
 
 def _failure(results_agree: bool, our_seconds: float, sglang_seconds: float) -> str | None:
@@ -192,8 +211,9 @@ def _try_decode_attention(
     else:
         sglang_runs[-1]()
     our_run()
-    results_agree = _is_close(output, expected, MAX_KERNEL_ERROR)
+    error = _relative_error(output, expected)
 
     sglang_seconds = min(measure_seconds(run, in_graphs) for run in sglang_runs)
     our_seconds = measure_seconds(our_run, in_graphs)
-    return _failure(results_agree, our_seconds, sglang_seconds)
+    _log_figures("decode attention", batch_size, [error], our_seconds, sglang_seconds)
+    return _failure(error < MAX_KERNEL_ERROR, our_seconds, sglang_seconds)

@@ -26,6 +26,8 @@ from rocm_rl.engine.kernels import decode
 # These options of SGLang's kernel change its result. The first have a value that turns them off.
 OFF_VALUES = {"logit_cap": 0, "xai_temperature_len": -1, "has_mla": False}
 OFF_WHEN_NONE = ("sinks", "score_mod", "lse_out", "gate_sink")
+# So few requests get a trial of their own. Our kernel gains most on them, and may only tie on more.
+TAIL_BATCH_SIZE = 16
 
 
 def _is_plain_attention(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
@@ -49,7 +51,7 @@ def install(trial: Callable[..., bool]) -> None:
     from sglang.kernels.ops.attention import decode_attention
 
     original_forward = decode_attention.decode_attention_fwd
-    trial_results: dict[tuple[torch.Size, torch.Size, bool], bool] = {}
+    trial_results: dict[tuple[torch.Size, torch.Size, bool, bool], bool] = {}
 
     def passes_trial(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
         q, key_pool = args[:2]
@@ -58,7 +60,8 @@ def install(trial: Callable[..., bool]) -> None:
         def sglang_attend(splits: Tensor, *tensors: Tensor) -> None:
             original_forward(*tensors, scratch_logits, scratch_lse, splits, *args[9:], **options)
 
-        shapes = (q.shape[1:], key_pool.shape[1:], decode.is_small_batch(q, key_pool))
+        is_tail = len(q) <= TAIL_BATCH_SIZE
+        shapes = (q.shape[1:], key_pool.shape[1:], decode.is_small_batch(q, key_pool), is_tail)
         if shapes not in trial_results and not graphs.is_capturing_graph(q):
             sglang_kernels = [
                 partial(sglang_attend, torch.full_like(num_splits, splits))
