@@ -26,11 +26,22 @@ EAGLE = (
 MIMO = f"--hf-checkpoint {jobs.MIMO} --sglang-trust-remote-code"
 # On ROCm, SGLang never fuses GLM's shared expert with the routed ones.
 GLM47 = f"--hf-checkpoint {jobs.GLM47} --sglang-disable-shared-experts-fusion"
+TRACEBACK_LINES = 100
+
+
+def print_tracebacks(folder):
+    """Print each log's first traceback. The job's own message has only its last line."""
+    for log in sorted(folder.rglob("*.log")):
+        _, marker, rest = log.read_text(errors="replace").partition("Traceback (most recent")
+        if marker:
+            print(log, *(marker + rest).splitlines()[:TRACEBACK_LINES], sep="\n")
 
 
 def run(command, name, flags, status=0):
     done = jobs.cli(command, *shlex.split(f"{JOB} {flags}"), "--run-dir", FOLDER / name)
     print(done.stdout, done.stderr)
+    if done.returncode != status:
+        print_tracebacks(FOLDER / name)
     assert done.returncode == status
     return jobs.Finished(FOLDER / name)
 

@@ -1,5 +1,7 @@
 """Our decode kernels serve FP8 weights and an FP8 KV cache, in SGLang's graphs."""
 
+import re
+
 import pytest
 
 from tests import jobs
@@ -21,6 +23,11 @@ def test_the_kernels_pass_their_trials_and_the_self_test(name):
     job = run("train", f"fp8-decode-{name}", f"{JOB} {FORMATS[name]}")
     assert job.checks["self_test/decode_after_push"]["status"] == "passed"
     log = (job.folder / "logs/engine-0.log").read_text()
-    assert "The fused decode step" not in log
-    assert "stays off: it raised" not in log
-    assert "stays off: its results differ" not in log
+    trials = "\n".join(re.findall(r".*(?:Trial of the|stays off).*", log))
+    print(trials)
+    assert "Trial of the decode attention on a batch of 1:" in trials
+    assert "Trial of the fused decode step on a batch of 1:" in trials
+    assert "Trial of the fused decode step on a batch of 64:" in trials
+    # A kernel may be no faster on a miniature, or on a GPU that other jobs use.
+    assert "stays off: it raised" not in trials
+    assert "stays off: its results differ" not in trials

@@ -7,7 +7,7 @@ from rocm_rl.qualify.suites.planning import plan_suite
 from rocm_rl.qualify.suites.registry import all_suites
 from rocm_rl.rocm.host import target_host
 from tests import jobs
-from tests.gpu.running import FOLDER, PORTABLE, planned
+from tests.gpu.running import FOLDER, PORTABLE, planned, print_tracebacks
 
 SUITES = {name: suite for name, suite in all_suites().items() if suite.kind == "training"}
 
@@ -17,6 +17,8 @@ SUITES = {name: suite for name, suite in all_suites().items() if suite.kind == "
 def test_suite(name):
     done = jobs.cli("suite", "run", name, "--run-dir", FOLDER, "--rehearse", *PORTABLE.split())
     print(done.stdout, done.stderr)
+    if done.returncode:
+        print_tracebacks(FOLDER / name)
     assert done.returncode == 0
     run = jobs.Finished(FOLDER / name)
     settings = planned(run)["settings"]
