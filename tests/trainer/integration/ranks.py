@@ -287,26 +287,31 @@ def _resident_bytes(trainer):
     return total
 
 
-def main(folder, rank):
+def run_cases(folder, rank, case_type, planned, run_case):
+    """Run the folder's cases as one rank, each in its own layout, and store the results."""
     from rocm_rl.trainer import distributed
 
     ranks, cases = pickle.loads((folder / "cases").read_bytes())
     results = {}
     for name, fields in cases.items():
-        case = Case(**fields)
-        flags = f"--actor-num-gpus-per-node {ranks} --rollout-batch-size 2 --lr 1e-4"
-        flags += f" --update-weight-buffer-size {1 << 20} {case.flags}"
-        run = jobs.plan(flags, model=jobs.miniature(case.family)).runs[0]
+        case = case_type(**fields)
+        run = planned(case, ranks)
         if rank == 0:
             print(f"case {name}", flush=True)
         if dist.is_initialized():
             distributed.init_model_parallel(run.settings.parallel)
         else:
             distributed.join(run, rank, dist.FileStore(str(folder / "store"), ranks))
-        results[name] = _run(case, run)
+        results[name] = run_case(case, run)
     if rank == 0:
         (folder / "results").write_bytes(pickle.dumps(results))
     dist.barrier()
+
+
+def _planned(case, ranks):
+    flags = f"--actor-num-gpus-per-node {ranks} --rollout-batch-size 2 --lr 1e-4"
+    flags += f" --update-weight-buffer-size {1 << 20} {case.flags}"
+    return jobs.plan(flags, model=jobs.miniature(case.family)).runs[0]
 
 
 def series(result, name):
@@ -314,4 +319,4 @@ def series(result, name):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    run_cases(Path(sys.argv[1]), int(sys.argv[2]), Case, _planned, _run)

@@ -3,7 +3,6 @@
 `python -m tests.trainer.layouts.ppo_ranks FOLDER RANK` runs FOLDER's cases.
 """
 
-import pickle
 import random
 import sys
 from contextlib import nullcontext
@@ -24,7 +23,7 @@ from rocm_rl.run.state import LoopState
 from rocm_rl.trainer.batching import schedule_samples
 from rocm_rl.trainer.record import records_of
 from tests import jobs
-from tests.trainer.integration.ranks import run_ranks
+from tests.trainer.integration.ranks import run_cases, run_ranks
 
 EPISODES = 8  # in a rollout
 EPISODES_PER_STEP = 4
@@ -216,28 +215,12 @@ def _run(case, run):
     return result
 
 
-def main(folder, rank):
-    from rocm_rl.trainer import distributed
+def _run_with_injected_bug(case, run):
+    from rocm_rl.qualify.injected_bugs.in_trainer import trainer_bug  # it imports Megatron
 
-    ranks, cases = pickle.loads((folder / "cases").read_bytes())
-    results = {}
-    for name, fields in cases.items():
-        case = Case(**fields)
-        run = planned(case, ranks)
-        if rank == 0:
-            print(f"case {name}", flush=True)
-        if dist.is_initialized():
-            distributed.init_model_parallel(run.settings.parallel)
-        else:
-            distributed.join(run, rank, dist.FileStore(str(folder / "store"), ranks))
-        from rocm_rl.qualify.injected_bugs.in_trainer import trainer_bug  # it imports Megatron
-
-        with trainer_bug(run.settings):
-            results[name] = _run(case, run)
-    if rank == 0:
-        (folder / "results").write_bytes(pickle.dumps(results))
-    dist.barrier()
+    with trainer_bug(run.settings):
+        return _run(case, run)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    run_cases(Path(sys.argv[1]), int(sys.argv[2]), Case, planned, _run_with_injected_bug)
