@@ -287,7 +287,7 @@ def _resident_bytes(trainer):
     return total
 
 
-def run_cases(folder, rank, case_type, planned, run_case):
+def run_as_rank(folder, rank, case_type, planned, run_case):
     """Run the folder's cases as one rank, each in its own layout, and store the results."""
     from rocm_rl.trainer import distributed
 
@@ -319,4 +319,4 @@ def series(result, name):
 
 
 if __name__ == "__main__":
-    run_cases(Path(sys.argv[1]), int(sys.argv[2]), Case, _planned, _run)
+    run_as_rank(Path(sys.argv[1]), int(sys.argv[2]), Case, _planned, _run)

@@ -23,7 +23,7 @@ from rocm_rl.run.state import LoopState
 from rocm_rl.trainer.batching import schedule_samples
 from rocm_rl.trainer.record import records_of
 from tests import jobs
-from tests.trainer.integration.ranks import run_cases, run_ranks
+from tests.trainer.integration.ranks import run_as_rank, run_ranks
 
 EPISODES = 8  # in a rollout
 EPISODES_PER_STEP = 4
@@ -223,4 +223,4 @@ def _run_with_injected_bug(case, run):
 
 
 if __name__ == "__main__":
-    run_cases(Path(sys.argv[1]), int(sys.argv[2]), Case, planned, _run_with_injected_bug)
+    run_as_rank(Path(sys.argv[1]), int(sys.argv[2]), Case, planned, _run_with_injected_bug)
