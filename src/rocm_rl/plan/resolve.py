@@ -174,13 +174,15 @@ def resolve_job(
         workarounds=workarounds,
         faults=workarounds.faults + tp_faults,
         converted_copies=copies,
-        notes=image_notes
-        + backend_notes
-        + dispatcher_notes
-        + fp8_notes
-        + correction_notes
-        + converted.notes_on_copies(copies)
-        + role_notes,
+        notes=[
+            *image_notes,
+            *backend_notes,
+            *dispatcher_notes,
+            *fp8_notes,
+            *correction_notes,
+            *converted.notes_on_copies(copies),
+            *role_notes,
+        ],
         draft=draft,
         layout_choice=layout_choice,
     )

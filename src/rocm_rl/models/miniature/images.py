@@ -31,9 +31,8 @@ CONTENT_WITH_IMAGES = (
 
 
 def has_qwen_tower(config: Config) -> bool:
-    return "spatial_merge_size" in config["vision_config"] and config["model_type"].startswith(
-        "qwen3"
-    )
+    is_qwen3 = config["model_type"].startswith("qwen3")
+    return is_qwen3 and "spatial_merge_size" in config["vision_config"]
 
 
 def for_images(miniature: Config, real: Config) -> Config:

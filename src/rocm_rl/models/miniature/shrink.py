@@ -85,8 +85,8 @@ def _vision_sizes(heads: int, text_hidden: int) -> Config:
 
 def has_known_blocks(config: Config) -> bool:
     """Say whether this is a model of one of our families, or has a vision tower like Qwen3.5's."""
-    has_qwen_tower = "deepstack_visual_indexes" in (config.get("vision_config") or {})
-    return shape_of(config).family in FAMILIES or has_qwen_tower
+    has_deepstack = "deepstack_visual_indexes" in (config.get("vision_config") or {})
+    return shape_of(config).family in FAMILIES or has_deepstack
 
 
 def needs_its_tower(config: Config) -> bool:

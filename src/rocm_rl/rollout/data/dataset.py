@@ -17,7 +17,13 @@ from rocm_rl.rollout.data import fields
 from rocm_rl.rollout.data.chat import ChatTemplate
 from rocm_rl.rollout.data.image_parts import replace_images
 from rocm_rl.rollout.data.lengths import LengthCheck
-from rocm_rl.rollout.data.prompts import Prompt, PromptMaker, ReadOptions, RowContent, errors_name
+from rocm_rl.rollout.data.prompts import (
+    Prompt,
+    PromptMaker,
+    ReadOptions,
+    RowContent,
+    naming_row_in_errors,
+)
 from rocm_rl.rollout.data.rows import Row, read_rows, reread_row
 
 CHECK_BATCH_SIZE = 1024  # rows whose lengths are checked together
@@ -216,7 +222,7 @@ class PromptDataset:
             tools = self._maker.tools(row)
             if not content.needs_tokens or content.has_images:
                 continue
-            with errors_name(row):
+            with naming_row_in_errors(row):
                 text = self._lengths.text_to_count(content.prompt, tools)
             if text:
                 indices.append(index)
@@ -229,7 +235,7 @@ class PromptDataset:
         conversations = []
         for row, content in zip(batch, contents, strict=True):
             assert not isinstance(content.prompt, str)
-            with errors_name(row):
+            with naming_row_in_errors(row):
                 conversations.append(
                     self._maker.encoder.render(content.prompt, self._maker.tools(row))
                 )

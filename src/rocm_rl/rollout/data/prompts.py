@@ -82,7 +82,7 @@ class EncodedRow(NamedTuple):
 
 
 @contextlib.contextmanager
-def errors_name(row: Row) -> Iterator[None]:
+def naming_row_in_errors(row: Row) -> Iterator[None]:
     """Add the row's file and line to what the chat template refuses."""
     try:
         yield
@@ -126,7 +126,7 @@ class PromptMaker:
         if isinstance(prompt, str):
             return EncodedRow(prompt, encode_prompt(self.template.tokenizer, prompt))
         tools = self.tools(row)
-        with errors_name(row):
+        with naming_row_in_errors(row):
             if self.reading.conversations:
                 return EncodedRow(prompt, *self.encoder.encode(prompt, tools))
             text = self.template.render_prompt(prompt, tools)
@@ -136,8 +136,10 @@ class PromptMaker:
         reader = self.reading.images
         assert reader
         assert not isinstance(prompt, str)
-        _, tokens, loss_mask, _ = self._encode(row, prompt)
-        with errors_name(row):
+        with_placeholders = self._encode(row, prompt)
+        tokens = with_placeholders.tokens
+        loss_mask = with_placeholders.loss_mask
+        with naming_row_in_errors(row):
             images = load_images(prompt, reader.settings, self.folder, decodes)
             expanded, placed = reader.place(tokens, images)
         if loss_mask:

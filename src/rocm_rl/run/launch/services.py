@@ -136,7 +136,7 @@ def services(
             stack.callback(gc.unfreeze)
 
         stops = stop_tokens(sources.model, data.tokenizer)
-        if data.template.images:  # see `without_stray_media_tokens`
+        if data.template.images:  # a sampled image token has no image, so it ends the turn
             stops += data.template.images.processor.media_tokens
         kv_pools = roles.engines.kv_pools()
         sampler = Sampler(settings, run.shape, data.tokenizer, stops, roles.engines, kv_pools)
