@@ -198,6 +198,11 @@ def image_stack(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", parser_tests, "-k", "0.5.17")  # 1.0.1 has no 3.10 wheel
     abort_tests = ("tests/engine/loops/test_retraction.py", "tests/run/loops/test_moves.py")
     session.run("python", "-m", "pytest", *abort_tests)
+    fault_tests = (
+        "tests/engine/loops/test_state_cache.py",
+        "tests/engine/loops/test_stop_tokens.py",
+    )
+    session.run("python", "-m", "pytest", *fault_tests, "tests/images/test_engines.py")
     session.run("rocm-rl", "suite", "run", *(session.posargs or ["qwen3-4b-smoke"]), "--rehearse")
 
 

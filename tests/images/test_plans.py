@@ -10,6 +10,9 @@ from rocm_rl.config.errors import UsageError
 from rocm_rl.models.miniature.images import IMAGES_KEY
 from rocm_rl.models.parameters import _vision_parameters
 from rocm_rl.models.shape import read_config, shape_of
+from rocm_rl.plan.serve import plan_serve
+from rocm_rl.rocm.host import target_host
+from rocm_rl.rocm.sglang_versions import IMAGES_VARIABLE, PATCHED_SERVER_MODULE
 from tests import jobs
 from tests.images.test_rows import LAYOUTS, write_rows
 
@@ -108,3 +111,18 @@ def test_the_forecast_counts_the_towers_multiply_adds_as_torch_does():
     expected = vision["depth"] * counter.get_total_flops() / 2
     multiply_adds = shape.tower.multiply_adds(patches // 4, shape.hidden)
     assert multiply_adds == pytest.approx(expected, rel=0.1)
+
+
+def test_images_cannot_do_without_the_chat_template():
+    with pytest.raises(UsageError, match="Drop --no-apply-chat-template"):
+        run_of(f"{KEYS} --no-apply-chat-template")
+
+
+@pytest.mark.parametrize(("model", "sees_images"), [(jobs.QWEN35, True), (jobs.QWEN3, False)])
+def test_a_served_model_gets_the_engines_fixes(model, sees_images):
+    plan = plan_serve(model, "mine", [], target_host("h100"), [], env={})
+    [server] = plan.runs
+    assert server.argv[2] == PATCHED_SERVER_MODULE
+    assert (IMAGES_VARIABLE in server.env) == sees_images
+    applied = [fault.id for fault in plan.faults if fault.action == "applied"]
+    assert ("stale-recurrent-state-cached" in applied) == sees_images

@@ -76,7 +76,11 @@ def with_image_flags(flags: Flags, config: Config) -> tuple[Flags, list[str]]:
     if not flags.get("use_images"):
         return flags, notes
 
-    flags["apply_chat_template"] = True  # only the template knows how an image is written
+    if not flags.setdefault("apply_chat_template", True):
+        raise UsageError(
+            "The job has images, and only the chat template knows how to write one. "
+            "Drop --no-apply-chat-template, or give --no-use-images."
+        )
     if "train_backend" not in flags:
         flags["train_backend"] = "fsdp"
         notes.append("The job has images, so FSDP trains transformers' own model.")

@@ -9,6 +9,7 @@ from rocm_rl.config.server_flags import FP32_NAMES, ServerFlags
 from rocm_rl.config.settings import LoraSettings
 from rocm_rl.models.blocks import ModelBlocks
 from rocm_rl.models.shape import shape_of
+from rocm_rl.models.vision.config import has_vision_tower
 from rocm_rl.plan import processes
 from rocm_rl.plan.foreign import ForeignCommand, model_config, plan_server
 from rocm_rl.plan.model import CommandPlan
@@ -16,6 +17,7 @@ from rocm_rl.plan.workarounds import PATCHED_AT_START
 from rocm_rl.rocm.catalogue import catalogue, describe_fault
 from rocm_rl.rocm.host import Host
 from rocm_rl.rocm.sglang_versions import (
+    IMAGES_VARIABLE,
     IMPORT_VARIABLE,
     PATCHED_SERVER_MODULE,
     PATCHES_VARIABLE,
@@ -53,11 +55,14 @@ def plan_serve(
 
     module, default_flags, variables = processes.small_server(host)
     if host.gpu:  # this may be a real model, on any of the GPUs
+        module = PATCHED_SERVER_MODULE
         default_flags = {}
         variables = processes.LOOPBACK | host.mask(list(host.free_gpus))
     elif ModelBlocks(shape).has_recurrent_state:  # our GatedDeltaNet operators for a CPU need these
         default_flags["disable_radix_cache"] = []
         variables["SGLANG_MAMBA_CONV_DTYPE"] = user_flags.text("dtype") or "float32"
+    if has_vision_tower(config):
+        variables[IMAGES_VARIABLE] = "1"
     if lora:
         _check_adapter_flags(user_flags, version)
         lora_flags = processes.lora_flags(lora.lora_rank, shape, on_gpu=bool(host.gpu))
@@ -75,8 +80,6 @@ def plan_serve(
     patches = _patches_to_apply(plan, host, skipped)
     if patches:
         variables[PATCHES_VARIABLE] = ",".join(patches.values())
-    if host.gpu and (patches or lora or shape.fp8):
-        module = PATCHED_SERVER_MODULE
     applied = {*patches, LLAMA_FP8_FAULT}
     faults = [
         describe_fault(fault.id, "applied", fix=PATCHED_AT_START) if fault.id in applied else fault

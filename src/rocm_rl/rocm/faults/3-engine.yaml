@@ -144,7 +144,6 @@
   fix: Run `rocm-rl patch`, or give the server --disable-radix-cache.
   when:
     - framework: other # our own engines always have the patch
-      layers: true
       model.delta_net: true
       sglang.disable_radix_cache: false
       sglang.disable_overlap_schedule: false
