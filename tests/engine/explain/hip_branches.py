@@ -4,6 +4,7 @@ Triton's kernels run in its interpreter. Plain torch replaces only the three com
 """
 
 import json
+import os
 from types import SimpleNamespace
 
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 
 from rocm_rl.engine.compat import cpu as sglang_cpu
 from rocm_rl.engine.compat import launch as sglang_launch
+from tests.engine.explain import gpu_hazards
 from tests.engine.explain.hip_drafts import (
     DRAFTS,
     VOCAB,
@@ -150,6 +152,8 @@ def router():
 
 
 def main():
+    if os.environ.get("AS_PUBLISHED"):
+        sglang_launch.gpu_hazards.install = lambda: None
     sglang_launch.install()
     sglang_cpu.allow_imports()
     from transformers import AutoConfig
@@ -168,6 +172,7 @@ def main():
         "experts": experts(),
         "router": router(),
         "expert_lora": expert_lora(),
+        "hazards": gpu_hazards.measure(),
     }
     print(json.dumps(measured))
 

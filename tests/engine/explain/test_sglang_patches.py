@@ -11,6 +11,7 @@ import pytest
 from rocm_rl.rocm.sglang_patches import PATCHES
 from rocm_rl.rocm.sglang_versions import PATCHES_VARIABLE
 from tests import jobs
+from tests.engine.explain.gpu_hazards import GARBAGE
 
 CHI_SQUARED = 110  # with 48 degrees of freedom, passed once in a million
 FIXED = ["patched", "patched on import"]
@@ -27,7 +28,8 @@ def measured(tmp_path_factory):
     assert str(patched) in done.stdout, done.stderr
 
     def start(source, **env):
-        env |= {"PYTHONPATH": str(source), "TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
+        env["PYTHONPATH"] = os.pathsep.join([str(source), str(jobs.ROOT / "src")])
+        env |= {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
         env["GLOO_SOCKET_IFNAME"] = "lo"
         command = [sys.executable, "-W", "ignore", "-m", "tests.engine.explain.hip_branches"]
         return subprocess.Popen(
@@ -35,7 +37,7 @@ def measured(tmp_path_factory):
         )
 
     processes = {
-        "published": start(published),
+        "published": start(published, AS_PUBLISHED="1"),
         "patched": start(patched),
         "patched on import": start(published, **{PATCHES_VARIABLE: ",".join(PATCHES)}),
     }
@@ -87,3 +89,17 @@ def test_virtual_experts_are_no_way_round_since_they_misread_the_up_adapter(meas
     errors = measured["published"]["expert_lora"]["virtual experts"]
     assert max(errors["gate"], errors["down"]) < 1e-2
     assert errors["up"] > 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "published", "fixed"),
+    [
+        ("running_steps", 1, 0),
+        ("padding_row", [GARBAGE, GARBAGE], [0, 0]),
+        ("padding_row_of_other_tag", [GARBAGE, GARBAGE], [GARBAGE, GARBAGE]),
+        ("experts", [0, 7], [5, 0]),
+    ],
+)
+def test_an_engine_reads_no_stale_or_uninitialised_memory(measured, name, published, fixed):
+    assert measured["published"]["hazards"][name] == published
+    assert measured["patched on import"]["hazards"][name] == fixed

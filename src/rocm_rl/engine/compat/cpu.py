@@ -71,16 +71,6 @@ def _skip_pinning_routed_experts() -> None:
         common._cuda_host_register = lambda *args, **kwargs: None
 
 
-def _copy_routed_experts(capturer: Any) -> None:
-    """Copy a step's experts before the next step overwrites them, as leaving a GPU would."""
-    original = capturer.RoutedExpertsCapturer._get_local_slice
-
-    def get_local_slice(*args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs).clone()
-
-    capturer.RoutedExpertsCapturer._get_local_slice = get_local_slice
-
-
 def _skip_cuda_sync_in_checksums(weight_checker: Any) -> None:
     """Stop SGLang 0.5.17 from waiting for the GPU before it takes checksums."""
     weight_checker.torch.cuda.synchronize = lambda *args: None
@@ -140,7 +130,6 @@ def install_hooks() -> None:
     after_import("sglang.srt.utils.weight_checker", _skip_cuda_sync_in_checksums)
     after_import("sglang.srt.layers.rotary_embedding.factory", _allow_unscaled_rope_in_mla)
     after_import("sglang.srt.models.qwen2_moe", _use_torch_shared_expert_gate)
-    after_import("sglang.srt.state_capturer.routed_experts", _copy_routed_experts)
     if "--kv-cache-dtype" in sys.argv:
         from rocm_rl.engine.compat import cpu_fp8_cache
 

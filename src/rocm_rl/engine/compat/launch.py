@@ -18,6 +18,7 @@ from rocm_rl.cluster.compat import import_hooks
 from rocm_rl.engine.compat import (
     api_key,
     constant_buffers,
+    gpu_hazards,
     images,
     llama_fp8_scales,
     mxfp4_loading,
@@ -77,6 +78,7 @@ def install() -> None:
     images.install()
     queued_aborts.install()
     unsent_requests.install()
+    gpu_hazards.install()
     mxfp4_loading.install()
     constant_buffers.install()
 
