@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import math
+import os
 import pickle
 import threading
 from collections.abc import Iterator
@@ -28,8 +29,12 @@ from rocm_rl.rollout.completion import Completion, Request
 if TYPE_CHECKING:
     from rocm_rl.engine.followers import Followers  # it imports Ray
 
-# By default /health generates a token too, and sleeps for a second.
-SERVER_ENV = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+SERVER_ENV = {
+    # By default /health generates a token too, and sleeps for a second.
+    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+    # For gpt-oss, SGLang would download a vocabulary for /v1/responses, which we never call.
+    "TIKTOKEN_ENCODINGS_BASE": os.devnull,
+}
 FLUSH_ATTEMPTS = 50
 FLUSH_RETRY_SECONDS = 0.1
 
@@ -194,7 +199,7 @@ class SglangEngine:
 
     def resume(self, tag: MemoryTag) -> None:
         self.client.request("/resume_memory_occupation", {"tags": [tag]})
-        if tag == "kv_cache":  # its tables come back uninitialised, and a flush resets them
+        if tag == "kv_cache":  # its contents are gone, so no cached prefix may point into it
             self._has_cached_prefixes = True
             self._flush_prefix_cache()
 
