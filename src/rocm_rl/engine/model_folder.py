@@ -11,6 +11,7 @@ from rocm_rl.models.shape import Config, config_for_sglang, is_mxfp4, read_confi
 from rocm_rl.models.weight_files import INDEX, SINGLE_FILE, weight_files
 
 DEQUANTIZE_KEY = "dequantize_mxfp4"
+OLMO3_ROPE_THETA = 500_000.0  # transformers' default
 
 
 def link_files(source: Path, target: Path, left_out: set[str]) -> None:
@@ -52,6 +53,23 @@ def folder_without_mxfp4(model: Path, scratch: Path) -> Path:
     return _folder_with_config(model, config | {DEQUANTIZE_KEY: True}, scratch)
 
 
+def _with_olmo3_rope(config: Config) -> Config:
+    """Return the config with OLMo 3's RoPE in the only form that SGLang reads correctly.
+
+    SGLang's class for that config discards `rope_parameters`, and with them any scaling. 0.5.17
+    also cannot start unless `rope_scaling` holds the base.
+    """
+    if config.get("model_type") != "olmo3":
+        return config
+    parameters = config.get("rope_parameters") or {}
+    rope = {"rope_theta": config.get("rope_theta", OLMO3_ROPE_THETA)}
+    rope |= parameters.get("full_attention") or parameters  # sliding layers are never scaled
+    rope |= config.get("rope_scaling") or {}
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    other_keys = {key: value for key, value in config.items() if key != "rope_parameters"}
+    return other_keys | {"rope_theta": rope["rope_theta"], "rope_scaling": rope}
+
+
 def folder_for_sglang(model: Path, scratch: Path) -> Path:
     """Return `model`, or a folder of links to it if its config or its files would mislead SGLang.
 
@@ -61,7 +79,7 @@ def folder_for_sglang(model: Path, scratch: Path) -> Path:
     if not config_file.is_file():
         return model
 
-    config = config_for_sglang(read_config(str(model)))
+    config = _with_olmo3_rope(config_for_sglang(read_config(str(model))))
     used_files = weight_files(model)
     unused_names = {path.name for path in model.glob("*.safetensors") if path not in used_files}
     if config == read_json_object(config_file) and not unused_names:
