@@ -2,21 +2,24 @@
 
 import json
 import shlex
+from itertools import pairwise
 
 import pytest
 
 from rocm_rl.cli.plan import plan_command
 from rocm_rl.config.settings import LoraSettings
+from rocm_rl.models.shape import read_config
 from rocm_rl.plan.build import make_plan
 from rocm_rl.plan.serve import plan_serve
 from rocm_rl.rocm.health import host_facts
 from rocm_rl.rocm.host import target_host
 from rocm_rl.rocm.sglang_versions import PATCHES_VARIABLE
-from tests import jobs
+from tests import any_models, jobs
 
 MILES = "python train.py --colocate --hf-checkpoint"
 SERVER = "python -m sglang.launch_server --model-path"
 EAGLE = "--sglang-speculative-algorithm EAGLE"
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
 GLM5 = "zai-org/GLM-5.1-FP8"
 
 
@@ -205,6 +208,65 @@ def test_engines_keep_dynamo():
     [run] = jobs.plan("", "mi300x", jobs.GLM47).runs
     assert "TORCHDYNAMO_DISABLE" not in engine_env(run)
     assert run.trainer_env["TORCHDYNAMO_DISABLE"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("vocab", "target", "is_avoided"),
+    [
+        (384, "mi300x", True),
+        (50257, "mi300x", True),
+        (16384, "mi300x", False),
+        (384, "h100", False),
+    ],
+)
+def test_only_a_small_or_unaligned_vocabulary_loses_aiters_greedy_sampler(
+    tmp_path, vocab, target, is_avoided
+):
+    config = read_config(jobs.QWEN3) | {"vocab_size": vocab}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    [run] = jobs.plan("", target, tmp_path).runs
+    assert ("SGLANG_DISABLE_AITER_GREEDY_SAMPLE" in engine_env(run)) == is_avoided
+
+
+def test_the_self_tests_miniature_loses_aiters_greedy_sampler():
+    plan = jobs.plan("--self-test", "mi300x")
+    assert engine_env(plan.self_test)["SGLANG_DISABLE_AITER_GREEDY_SAMPLE"] == "1"
+    assert "SGLANG_DISABLE_AITER_GREEDY_SAMPLE" not in engine_env(plan.runs[0])
+
+
+@pytest.mark.parametrize(
+    ("scaling", "transformers", "is_blocked"),
+    [(YARN, "5.12.1", True), (YARN, "5.19.0", False), (None, "5.12.1", False)],
+)
+def test_olmo3_is_not_trained_with_scaled_sliding_layers(
+    tmp_path, scaling, transformers, is_blocked
+):
+    config = any_models.config_of("olmo3").to_dict()
+    del config["rope_parameters"]
+    config |= {"rope_theta": 500_000, "rope_scaling": scaling}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    plan = jobs.plan("", "mi300x", tmp_path, stack={"transformers": transformers})
+    blocking = [fault.id for fault in plan.faults if fault.action == "blocking"]
+    assert ("olmo3-sliding-layers-scaled" in blocking) == is_blocked
+
+
+@pytest.mark.parametrize(
+    ("model_type", "target", "flags", "attention", "has_one_pool"),
+    [
+        ("gemma2", "mi300x", "", "triton", False),
+        ("gpt_oss", "mi300x", "", "triton", True),
+        ("gpt_oss", "mi300x", "--sglang-attention-backend aiter", "aiter", False),
+        ("gpt_oss", "h100", "", None, True),
+        ("phi3", "mi300x", "", None, False),
+    ],
+)
+def test_sliding_windows_avoid_aiters_attention_and_their_own_pool(
+    tmp_path, model_type, target, flags, attention, has_one_pool
+):
+    any_models.config_of(model_type).save_pretrained(tmp_path)
+    args = jobs.plan(flags, target, tmp_path, stack={"sglang": "0.5.17"}).runs[0].engine.args
+    assert dict(pairwise(args)).get("--attention-backend") == attention
+    assert ("--disable-hybrid-swa-memory" in args) == has_one_pool
 
 
 def test_only_an_engine_of_several_ranks_loses_aiters_all_gather():

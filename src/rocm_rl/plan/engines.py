@@ -216,6 +216,10 @@ def _engine_env(layout: Layout, placement: Placement, slots: list[int]) -> dict[
     }
     if placement.shares_gpu:
         env |= shared_gpu.ENGINE_ENV
+    if layout.is_rehearsal and layout.host.platform == "rocm":
+        # The catalogue has seen only the real model. A miniature's vocabulary is too small for
+        # AITER's greedy sampler, which even SGLang's warm-up calls.
+        env["SGLANG_DISABLE_AITER_GREEDY_SAMPLE"] = "1"
     # The engine's own GPUs come first. The others must be visible too, because an IPC handle names
     # its device by the exporter's number.
     own = [slot % placement.per_node for slot in placement.by_node(slots)[0]]

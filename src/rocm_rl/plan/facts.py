@@ -54,6 +54,7 @@ def server_facts(shape: ModelShape, server: ServerFlags, env: Mapping[str, str])
         **_prefixed("sglang", server),
         **_prefixed("engine", _engine_facts(shape, server, env)),
         **_prefixed("model", dict(shape) | shape.rope | {"top_k": top_k, "fp8": is_fp8}),
+        "model.vocab_is_multiple_of_16": shape.vocab % 16 == 0,
     }
 
 

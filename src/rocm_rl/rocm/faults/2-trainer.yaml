@@ -167,6 +167,22 @@
       flag.optimizer_cpu_offload: true
       flag.optimizer_pinning: {not: allocate}
 
+- id: olmo3-sliding-layers-scaled
+  kind: numerics
+  source: https://github.com/huggingface/transformers/pull/45945
+  confirmed: true
+  cause: >-
+    transformers 5.12.1 applies OLMo 3's RoPE scaling to its sliding layers too. It then trains
+    another model than SGLang runs.
+  fix: Install transformers 5.19.
+  when:
+    - framework: rocm-rl
+      layers: true
+      model.family: olmo3
+      model.rope_type: {not: default}
+      stack.transformers: ">=5,<=5.12.1"
+  action: blocking
+
 - id: fla-not-installed
   kind: missing-dependency
   source: https://github.com/redai-infra/Relax/blob/main/amd/qwen35-9b-dapo-math.md

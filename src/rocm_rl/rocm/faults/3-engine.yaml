@@ -188,6 +188,57 @@
   action: applied
   env: {SGLANG_USE_AITER_AG: "0"}
 
+- id: aiter-greedy-token-outside-vocabulary
+  kind: numerics
+  source: https://github.com/ROCm/aiter/blob/d9e5ef7ce08ee7045d583aed768cff41aa9210fe/csrc/kernels/sample_kernels.cu
+  confirmed: true
+  cause: >-
+    AITER's greedy sampler compares values from beyond the logits if the vocabulary is under 16,384
+    or not a multiple of 16. It can then return an invalid token.
+  fix: Set SGLANG_DISABLE_AITER_GREEDY_SAMPLE=1.
+  when:
+    - platform: rocm
+      engine: sglang
+      env.SGLANG_USE_AITER: {not: "0"}
+      model.vocab: "<16384" # each of its 1,024 threads takes 16 values, even if it has loaded none
+    - platform: rocm
+      engine: sglang
+      env.SGLANG_USE_AITER: {not: "0"}
+      model.vocab_is_multiple_of_16: false # the padding's zeros win if every logit is negative
+  action: applied
+  env: {SGLANG_DISABLE_AITER_GREEDY_SAMPLE: "1"}
+
+- id: aiter-decodes-with-wrong-window
+  kind: numerics
+  source: https://github.com/sgl-project/sglang/blob/v0.5.17/python/sglang/srt/layers/attention/aiter_backend.py
+  confirmed: true
+  cause: >-
+    SGLang's AITER backend decodes Gemma without its sliding window, and gpt-oss with one that is a
+    token short.
+  fix: Pass --attention-backend triton to SGLang.
+  when:
+    - platform: rocm
+      engine: sglang
+      model.family: [gemma2, gemma3, gemma3_text, gpt_oss]
+      sglang.attention_backend: [false, aiter]
+  action: applied
+  flags: [--sglang-attention-backend, triton]
+
+- id: sliding-window-slots-freed-in-use
+  kind: numerics
+  source: https://github.com/sgl-project/sglang/blob/v0.5.17/python/sglang/srt/mem_cache/unified_cache/components/swa_component.py
+  confirmed: true
+  cause: >-
+    When its pool for sliding layers is nearly full, SGLang 0.5.17 can free keys that a response
+    still reads.
+  fix: Pass --disable-hybrid-swa-memory to SGLang, and do not use AITER's attention.
+  when:
+    # Without that pool, AITER's decode kernel would ignore the window and the sinks.
+    - {platform: rocm, model.family: gpt_oss, stack.sglang: "<=0.5.17", sglang.attention_backend: triton}
+    - {platform: cuda, model.family: gpt_oss, stack.sglang: "<=0.5.17", engine: sglang}
+  action: applied
+  flags: [--sglang-disable-hybrid-swa-memory]
+
 - id: plain-rope-tagged-yarn
   kind: model-config
   source: https://github.com/radixark/miles/pull/1620
