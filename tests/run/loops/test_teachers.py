@@ -54,6 +54,6 @@ def test_both_kinds_of_teacher_give_the_same_step(tmp_path, teacher, student, se
 
 
 def test_top_k_distillation_moves_the_student_to_the_teacher(tmp_path, student, served):
-    run = distil(tmp_path, student, f"{served} --opd-log-prob-top-k 4 --num-rollout 12 --lr 1e-3")
+    run = distil(tmp_path, student, f"{served} --opd-log-prob-top-k 4 --num-rollout 16 --lr 3e-4")
     losses = run.series("train/opd_loss")
     assert sum(losses[-3:]) < sum(losses[:3]) / 2
