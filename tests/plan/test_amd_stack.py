@@ -342,3 +342,11 @@ def test_the_self_tests_miniature_keeps_what_picks_a_kernel(model):
     if real.experts:
         assert small.experts.num_experts_per_tok == real.experts.num_experts_per_tok
         assert small.experts.moe_intermediate_size % (4 * 128) == 0
+
+
+def test_another_model_with_a_pool_for_windows_is_only_advised_against_it(tmp_path):
+    config = read_config(jobs.QWEN3) | {"model_type": "mimo_v2_flash"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    plan = plan_command([*SERVER.split(), str(tmp_path)], target_host("mi300x"), [])
+    assert actions(plan)["sliding-window-slots-freed-in-use"] == "advised"
+    assert "--disable-hybrid-swa-memory" not in plan.runs[0].argv

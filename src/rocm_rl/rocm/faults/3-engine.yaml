@@ -236,7 +236,13 @@
     # Without that pool, AITER's decode kernel would ignore the window and the sinks.
     - {platform: rocm, model.family: gpt_oss, stack.sglang: "<=0.5.17", sglang.attention_backend: triton}
     - {platform: cuda, model.family: gpt_oss, stack.sglang: "<=0.5.17", engine: sglang}
+    # These have the same pool. We have not run them without it, so it is only advised.
+    - engine: sglang
+      model.family: [gemma4, gemma4_text, llama4, mimo_v2_flash, step3p5]
+      sglang.disable_hybrid_swa_memory: false
+      stack.sglang: "<=0.5.17"
   action: applied
+  advised_when: [{model.family: {not: gpt_oss}}]
   flags: [--sglang-disable-hybrid-swa-memory]
 
 - id: plain-rope-tagged-yarn
