@@ -184,7 +184,10 @@ def test_each_api_says_why_a_turn_ended():
 
 
 def test_what_cannot_be_served_is_refused_by_name():
-    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+    def with_image(data):
+        source = {"type": "base64", "media_type": "image/png", "data": data}
+        return {"messages": [{"role": "user", "content": [{"type": "image", "source": source}]}]}
+
     refused_responses = {
         "resp_other": {"previous_response_id": "resp_other"},
         "tools.0.type": {"tools": [{"type": "web_search"}]},
@@ -192,7 +195,8 @@ def test_what_cannot_be_served_is_refused_by_name():
         "content.0.type": {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
     }
     refused_messages = {
-        "--use-images": {"messages": [{"role": "user", "content": [image]}]},
+        "--use-images": with_image("iVBORw0KGgo="),
+        "must be a data URL": with_image(""),
         "cannot continue": {"messages": [*QUESTION, {"role": "assistant", "content": "It is"}]},
         "tools.0.type": {"tools": [{"type": "bash_20250124", "name": "bash"}]},
     }
