@@ -38,7 +38,9 @@ def train_tiny(model, tmp_path, flags=""):
     prompts = write_prompts(tmp_path, [f"What is {number}+1, do you think?" for number in range(8)])
     run = train(model, tmp_path / "run", f"--prompt-data {prompts} {TINY_JOB} {flags}")
     assert max(run.series("train/train_rollout_logprob_abs_diff")) < 1e-3
-    assert min(run.series("train/grad_norm")) > 0
+    # A step whose random rewards all tie has no gradient.
+    steps = zip(run.series("train/grad_norm"), run.series("rollout/mixed_groups"), strict=True)
+    assert min(grad_norm for grad_norm, mixed_groups in steps if mixed_groups) > 0
     assert run.checks["weight_update_equal"]["status"] == "passed"
     assert run.checks["push_verified"]["status"] == "passed"
     return run
