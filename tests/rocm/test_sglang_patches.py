@@ -11,13 +11,17 @@ from rocm_rl.rocm.sglang_patches import FIXED_UPSTREAM, PATCHES
 from tests import jobs
 
 FILES = {edit.file for edits in PATCHES.values() for edit in edits}
+SCRIPT = jobs.ROOT / "docker/patches/sglang_patches.py"
 
 
 def patch(file):
-    script = jobs.ROOT / "docker/patches/sglang_patches.py"
     return subprocess.run(
-        [sys.executable, "-I", "-S", script, file], capture_output=True, text=True
+        [sys.executable, "-I", "-S", SCRIPT, file], capture_output=True, text=True
     )
+
+
+def test_the_script_for_containers_is_a_copy_of_the_module():
+    assert SCRIPT.read_text() == (jobs.ROOT / "src/rocm_rl/rocm/sglang_patches.py").read_text()
 
 
 def relabelled(file, rope_scaling):
