@@ -16,7 +16,7 @@ from typing import Any
 from rocm_rl.config.errors import UsageError
 from rocm_rl.rollout.data.json_documents import document_records, json_error_cause, wrapped_rows
 from rocm_rl.rollout.data.parquet import parquet_records
-from rocm_rl.rollout.data.records import MAX_ROW_LENGTH, ROW_TOO_LONG, Line, Record, error_at
+from rocm_rl.rollout.data.records import MAX_ROW_LENGTH, Line, Record, error_at, row_too_long_at
 from rocm_rl.rollout.data.tables import table_records
 
 PARQUET_MAGIC = b"PAR1"
@@ -88,7 +88,7 @@ def _read_lines(text: io.TextIOWrapper, path: Path) -> Iterator[Line]:
 def _refuse_long_lines(lines: Iterator[Line], path: Path) -> Iterator[Line]:
     for line in lines:
         if line.is_too_long:
-            raise error_at(path, line.number, ROW_TOO_LONG)
+            raise row_too_long_at(path, line.number)
         yield line
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rocm_rl.config.errors import UsageError
-from rocm_rl.rollout.data.records import MAX_ROW_LENGTH, ROW_TOO_LONG, Place, Record, error_at
+from rocm_rl.rollout.data.records import MAX_ROW_LENGTH, Place, Record, error_at, row_too_long_at
 
 WRAPPER_KEYS = ("data", "rows", "items", "examples", "records")
 NON_SPACE = re.compile(r"\S")
@@ -101,7 +101,7 @@ class _JsonReader:
         except (ValueError, RecursionError) as error:
             raise self.error(json_error_cause(error)) from None
         if end - self._position > MAX_ROW_LENGTH:
-            raise error_at(self._path, place, ROW_TOO_LONG)
+            raise row_too_long_at(self._path, place)
         self._move_to(end)
         return value
 
@@ -119,7 +119,7 @@ class _JsonReader:
         is_open_string = error.msg.startswith("Unterminated string")
         read_up_to = len(self._buffer) if is_open_string else error.pos
         if read_up_to - self._position > MAX_ROW_LENGTH:
-            return error_at(self._path, place, ROW_TOO_LONG)
+            return row_too_long_at(self._path, place)
         cause = json_error_cause(error)
         error_line = self._line_of(error.pos)
         if error_line != self._line:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rocm_rl.config.errors import UsageError
 from rocm_rl.rollout.data.arrow_nulls import without_nulls
-from rocm_rl.rollout.data.records import MAX_ROW_LENGTH, FileLayout, Record, error_at
+from rocm_rl.rollout.data.records import MAX_ROW_LENGTH, FileLayout, Record, row_too_long_at
 
 MAX_BATCH_ROWS = 256
 MAX_BATCH_BYTES = 512 << 20
@@ -31,13 +31,9 @@ def parquet_records(path: Path) -> Iterator[Record]:
                 yield Record(fields, f"row {row_number}", layout=layout)
                 row_number += 1
     except MemoryError:
-        raise error_at(path, f"row {row_number} or a later one", _too_long(limit)) from None
+        raise row_too_long_at(path, f"row {row_number} or a later one", limit) from None
     except pyarrow.ArrowException as error:
         raise UsageError(f"{path} is a damaged Parquet file: {error}") from None
-
-
-def _too_long(limit: int) -> str:
-    return f"the row is longer than {limit >> 20} MiB"
 
 
 def _has_binary_column(file: Any) -> bool:
@@ -60,8 +56,8 @@ def _read_batches(file: Any, path: Path, limit: int) -> Iterator[Any]:
         # Twice the limit, since a character may take several bytes, and pages have headers.
         if group_bytes > 2 * limit * group.num_rows:
             if first_row == last_row:
-                raise error_at(path, f"row {first_row}", _too_long(limit))
-            raise error_at(path, f"one of rows {first_row} to {last_row}", _too_long(limit))
+                raise row_too_long_at(path, f"row {first_row}", limit)
+            raise row_too_long_at(path, f"one of rows {first_row} to {last_row}", limit)
 
         # A value that is stored once may be in every row, so a row may be as large as its group.
         rows_that_fit = MAX_BATCH_BYTES // max(1, group_bytes)
@@ -75,7 +71,7 @@ def _refuse_long_rows(batch: Any, path: Path, limit: int, first_row: int) -> Non
         return
     for index in range(len(batch)):
         if batch.slice(index, 1).nbytes > limit:
-            raise error_at(path, f"row {first_row + index}", _too_long(limit))
+            raise row_too_long_at(path, f"row {first_row + index}", limit)
 
 
 def _nested_names(schema: Any) -> frozenset[str]:

@@ -8,7 +8,6 @@ from rocm_rl.config.errors import UsageError
 from rocm_rl.rollout.data.cells import TableColumn
 
 MAX_ROW_LENGTH = 4 << 20  # characters
-ROW_TOO_LONG = f"the row is longer than {MAX_ROW_LENGTH >> 20} MiB"
 
 # A line number, or words such as "row 3" in a format where lines mean nothing.
 Place = int | str
@@ -49,3 +48,7 @@ def describe_place(place: Place) -> str:
 
 def error_at(path: Path, place: Place, cause: str) -> UsageError:
     return UsageError(f"{path}, {describe_place(place)}: {cause}.")
+
+
+def row_too_long_at(path: Path, place: Place, limit: int = MAX_ROW_LENGTH) -> UsageError:
+    return error_at(path, place, f"the row is longer than {limit >> 20} MiB")

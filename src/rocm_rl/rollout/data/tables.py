@@ -10,11 +10,11 @@ from typing import NamedTuple
 from rocm_rl.rollout.data.cells import TableColumn
 from rocm_rl.rollout.data.records import (
     MAX_ROW_LENGTH,
-    ROW_TOO_LONG,
     FileLayout,
     Line,
     Record,
     error_at,
+    row_too_long_at,
 )
 
 DELIMITERS = ",\t;|"
@@ -131,7 +131,7 @@ def _parse_rows(
             row_lines.append(line)
             row_length += len(line.text)
             if row_length > MAX_ROW_LENGTH:
-                raise error_at(path, row_lines[0].number, ROW_TOO_LONG)
+                raise row_too_long_at(path, row_lines[0].number)
             yield re.sub("\r\n?", "\n", line.text)
 
     reader = csv.reader(
