@@ -184,8 +184,8 @@ def test_the_fast_engine_is_planned_only_where_it_holds():
         "--sglang-enable-deterministic-inference",
         "--sglang-rl-on-policy-target fsdp",
     ):
-        assert module(flags, "0.5.17") == "sglang.launch_server"
-    assert module("", "0.5.170") == "sglang.launch_server"
+        assert module(flags, "0.5.17") == "rocm_rl.engine.compat.launch"
+    assert module("", "0.5.170") == "rocm_rl.engine.compat.launch"
     for flags in ("--lora-rank 8", "--lora-rank 8 --fast-engine"):
         assert module(flags, "0.5.17") == "rocm_rl.engine.fast_server"
     assert module("", "0.5.17.dev20261201+g1a2b") == "rocm_rl.engine.fast_server"

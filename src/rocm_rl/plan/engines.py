@@ -74,7 +74,7 @@ def plan_engines(
     return EnginePlan(
         kind="sglang",
         version=version,
-        module=_server_module(layout, version, placement, is_patched=bool(patches)),
+        module=_server_module(layout, version, placement),
         args=ServerFlags(rename_flags_for_version(flags, version)).argv(),
         env=env,
         fp8=fp8,
@@ -227,21 +227,12 @@ def _engine_env(layout: Layout, placement: Placement, slots: list[int]) -> dict[
     return env | layout.host.mask([placement.devices[index] for index in own + others])
 
 
-def _model_needs_hooks(layout: Layout, version: str) -> bool:
-    """Say whether SGLang needs `engine/compat/` to load or run the job's model."""
-    settings = layout.settings
-    if layout.shape.fp8 and is_release(version, *HOOKED_RELEASES):
-        return True  # even with no trainer, since SGLang's Llama would skip the scales
-    return has_fp8_rollouts(settings) or settings.images.use_images or settings.uses_fsdp
-
-
-def _server_module(layout: Layout, version: str, placement: Placement, is_patched: bool) -> str:
+def _server_module(layout: Layout, version: str, placement: Placement) -> str:
     settings = layout.settings
     if not placement.devices:
         return processes.CPU_ENGINE
     if not settings.engine.fast_engine:
-        needs_patches = is_patched or placement.shares_gpu or _model_needs_hooks(layout, version)
-        return PATCHED_SERVER_MODULE if needs_patches else processes.SGLANG_SERVER
+        return PATCHED_SERVER_MODULE
     if not is_release(version, *HOOKED_RELEASES):
         raise UsageError(
             f"--fast-engine needs SGLang {' or '.join(HOOKED_RELEASES)}, and this is {version}."

@@ -11,10 +11,10 @@ from rocm_rl.plan.model import Placement
 from rocm_rl.rocm import shared_gpu
 from rocm_rl.rocm.health import ALLOCATOR_VARIABLES, EXPANDABLE_SEGMENTS
 from rocm_rl.rocm.host import Host
+from rocm_rl.rocm.sglang_versions import PATCHED_SERVER_MODULE
 
 CPU_TRAINER = "rocm_rl.trainer.compat.megatron_cpu"
 CPU_ENGINE = "rocm_rl.engine.compat.cpu"
-SGLANG_SERVER = "sglang.launch_server"
 SMALL_POOL = 16384  # tokens in the KV pool of a miniature
 MAX_THREADS = 16
 CORES_PER_ENGINE_RANK = 3  # on a GPU, where an engine's ranks spin while they are idle
@@ -137,7 +137,7 @@ def small_server(host: Host) -> tuple[str, dict[str, list[str]], dict[str, str]]
     """Return the module, flags and environment that serve a miniature on one GPU, or on the CPU."""
     env = LOOPBACK | NO_DNS | host.mask(list(host.free_gpus[:1]))
     if host.gpu:
-        return SGLANG_SERVER, as_words({"max_total_tokens": SMALL_POOL}), env
+        return PATCHED_SERVER_MODULE, as_words({"max_total_tokens": SMALL_POOL}), env
     flags = CPU_FLAGS | {"dtype": "float32", "max_running_requests": 64}
     return CPU_ENGINE, as_words(flags), env | CPU_ENV
 

@@ -19,7 +19,6 @@ from rocm_rl.rocm.host import Host
 from rocm_rl.rocm.sglang_versions import (
     IMAGES_VARIABLE,
     IMPORT_VARIABLE,
-    PATCHED_SERVER_MODULE,
     PATCHES_VARIABLE,
     lora_supports_speculation,
     rename_flags_for_version,
@@ -55,7 +54,6 @@ def plan_serve(
 
     module, default_flags, variables = processes.small_server(host)
     if host.gpu:  # this may be a real model, on any of the GPUs
-        module = PATCHED_SERVER_MODULE
         default_flags = {}
         variables = processes.LOOPBACK | host.mask(list(host.free_gpus))
     elif ModelBlocks(shape).has_recurrent_state:  # our GatedDeltaNet operators for a CPU need these

@@ -8,7 +8,7 @@ from typing import Any
 
 from rocm_rl.plan.model import Run
 from rocm_rl.qualify.injected_bugs.patching import Patch, patched
-from rocm_rl.rocm.sglang_versions import IMPORT_VARIABLE, PATCHED_SERVER_MODULE
+from rocm_rl.rocm.sglang_versions import IMPORT_VARIABLE
 from rocm_rl.rollout.agents.context import Context
 from rocm_rl.rollout.sample import Sample
 from rocm_rl.rollout.sampler import Sampler
@@ -112,8 +112,4 @@ def _with_engine_bug(run: Run, fault: str) -> Run:
             FAULT_VARIABLE: fault,
         }
         changes["env"] = [env | variables for env in engine.env]
-        if engine.module == "sglang.launch_server":
-            changes["module"] = (
-                PATCHED_SERVER_MODULE  # SGLang's own launcher ignores IMPORT_VARIABLE
-            )
     return run.model_copy(update={"engine": engine.model_copy(update=changes)})
