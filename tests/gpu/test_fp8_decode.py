@@ -7,7 +7,7 @@ import pytest
 from tests import jobs
 from tests.gpu.running import run
 
-# Graphs of 1 and 64 requests take each kernel of `fp8_projections.py`.
+# Graphs of 1 and 64 requests take a small and a large tiling of `fp8_projections.py`.
 JOB = (
     f"--hf-checkpoint {jobs.QWEN3} --colocate --self-test --num-rollout 1 "
     "--sglang-cuda-graph-bs 1 64 --sglang-max-running-requests 64"

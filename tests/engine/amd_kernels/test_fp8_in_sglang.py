@@ -75,8 +75,8 @@ def test_the_fused_step_reads_fp8_weights_beside_an_fp8_cache(version, fp8_model
     with serving(version, log, **options, **{FP8_VARIABLE: "1"}) as (client, _):
         assert_follows_the_rounded_cache(client, reference, torch.float8_e4m3fn)
     assert "stays off" not in log.read_text()
-    calls_in_a_step = 2 * reference.config.num_hidden_layers
-    assert log.read_text().count("called add_projection") > 5 * calls_in_a_step
+    calls_in_a_step = reference.config.num_hidden_layers
+    assert log.read_text().count("called project_gated") > 5 * calls_in_a_step
 
 
 def test_weights_in_another_layout_are_left_to_sglang(fp8_model, tmp_path):

@@ -202,7 +202,7 @@ def decode_case(device, dtype, sizes):
         return out
 
     outputs = []
-    for units in (1, 20):  # with few chunks one holds several sequences, and with many the reverse
+    for units in (1, 40):  # with few chunks one holds several sequences, and with many the reverse
         with patch.object(decode, "compute_units", return_value=units):
             outputs.append(output(decode.attend))
     return outputs, [output(decode.plain_attend)] * 2
@@ -222,7 +222,7 @@ def _in_fp32(value):
 
 def _products(module, calls):
     expected = [
-        getattr(projections, f"plain_{name}")(*map(_in_fp32, args)) for name, args in calls.items()
+        getattr(module, f"plain_{name}")(*map(_in_fp32, args)) for name, args in calls.items()
     ]
     return [getattr(module, name)(*args) for name, args in calls.items()], expected
 
@@ -246,27 +246,32 @@ def fp8_projections_case(device, dtype, sizes):
     """Neighbouring blocks have very different scales."""
     tokens, inputs, outputs, block, fp8_type = sizes
     x = 3 * torch.randn(tokens, inputs, device=device).to(dtype)
+    normed = x.to(fp8_projections.normed_dtype(dtype))
     values = (50 * torch.randn(2 * outputs, inputs, device=device)).clamp(-240, 240).to(fp8_type)
     scales = torch.rand(2 * outputs // block, inputs // block, device=device) / 30 / inputs**0.5
     weight = fp8_projections.BlockFp8(values, scales, block)
     assert fp8_projections.is_supported(weight)
     bias = torch.randn(2 * outputs, device=device).to(dtype) if block == 64 else None
     residual = torch.randn(tokens, 2 * outputs, device=device).to(dtype)
-    norm = _random_norm(inputs, device, dtype)
+    norm = _random_norm(2 * outputs, device, dtype)
+    expected_residual = projections.plain_add_projection(*map(_in_fp32, (residual, x, weight)))
     calls = {
-        "norm_project": (x, norm, weight, bias),
-        "norm_project_gated": (x, norm, weight),
-        "add_projection": (residual, x, weight),
+        "project_in_parts": (normed, weight, bias),
+        "project_gated": (normed, weight),
+        "add_projection_and_norm": (residual, x, weight, norm),
     }
-    return _products(fp8_projections, calls)
+    fused, expected = _products(fp8_projections, calls)
+    fused[0] = fused[0].sum(0, keepdim=True)
+    return [*fused, residual], [*expected, expected_residual]
 
 
 def rotary_case(device, dtype, sizes):
     """The last row pads the batch. One value exceeds the range of FP8 in e4m3."""
     num_heads, num_kv_heads, size, has_norms, *cache_types = sizes
-    qkv = torch.randn(3, num_heads + 2 * num_kv_heads, size, device=device).to(dtype)
+    num_parts = 3 if cache_types else 1
+    qkv = torch.randn(num_parts, 3, num_heads + 2 * num_kv_heads, size, device=device).to(dtype)
     if cache_types:
-        qkv[0, -1, 0] = 600
+        qkv[0, 0, -1, 0] = 600
     norms = tuple(_random_norm(size, device, dtype) for _ in "qk") if has_norms else None
     cos_sin = torch.randn(9, size, device=device)
     positions, slots = torch.tensor([[8, 2, 0], [4, 1, 0]], device=device)
@@ -313,11 +318,18 @@ CASES = [
 
 def fp8_cases(e4m3):
     """Return the cases of the engine's FP8 weights and cache. gfx942 has an e4m3 of its own."""
-    products = [(1, 1024, 128, 128), (12, 192, 64, 64), (20, 640, 128, 128), (70, 640, 128, 128)]
+    products = [
+        (1, 1024, 128, 128),
+        (12, 192, 64, 64),
+        (20, 640, 128, 128),
+        (40, 1088, 192, 64),
+        (130, 640, 128, 128),
+    ]
     return [
         *((fp8_projections_case, (*sizes, e4m3)) for sizes in products),
         (decode_case, (2, 2, 128, (0, 1, 65, 140), e4m3)),
         (decode_case, (3, 3, 64, (0, 140), torch.float8_e5m2)),
+        (decode_case, (4, 4, 256, (0, 1, 140), e4m3)),
         (rotary_case, (16, 8, 128, True, e4m3)),
         (rotary_case, (9, 3, 64, False, torch.float8_e5m2)),
     ]

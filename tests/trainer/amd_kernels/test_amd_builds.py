@@ -25,6 +25,7 @@ IMAGE_TRITON = re.search(
 LDS = {"gfx942": 64 << 10, "gfx950": 160 << 10}
 TYPES = {
     torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
     torch.float32: "*fp32",
     torch.int64: "*i64",
     torch.int32: "*i32",
@@ -119,15 +120,25 @@ else:
         subprocess.run(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)}, check=True)
 
 
+def with_its_helpers(kernel):
+    """Return the kernel and every Triton function that it calls, directly or not."""
+    helpers = [
+        value
+        for name, value in kernel.__globals__.items()
+        if isinstance(value, triton.JITFunction) and value is not kernel
+        if re.search(rf"\b{name}\(", kernel.src)
+    ]
+    return {kernel}.union(*map(with_its_helpers, helpers))
+
+
 @pytest.mark.parametrize("kernels", [trainer_kernels, engine_kernels])
 def test_no_kernel_is_left_out(launches, kernels):
     launched = {kernel for kernel, *_ in launches + launches_of(fp8_cases(E4M3["gfx950"]))}
+    built = set().union(*map(with_its_helpers, launched))
     for module in pkgutil.iter_modules(kernels.__path__):
         for name, value in vars(import_module(f"{kernels.__name__}.{module.name}")).items():
             if isinstance(value, triton.JITFunction):
-                assert value in launched or any(f"{name}(" in kernel.src for kernel in launched), (
-                    name
-                )
+                assert value in built, name
 
 
 @triton.jit

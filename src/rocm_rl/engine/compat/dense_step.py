@@ -2,11 +2,10 @@
 
 SGLang launches some thirteen kernels for a layer, most of which are too small to fill a GPU. On few
 tokens this launches seven, with SGLang's own weights and whichever attention backend it has. It
-serves Llama, Qwen2, Qwen3 and MiMo on one GPU, without adapters. Its weights may be in block FP8,
-and its KV cache in FP8.
+serves Llama, Qwen2, Qwen3 and MiMo on one GPU, without adapters. Weights in block FP8 have a step
+of their own, with nine. The KV cache may be in FP8 too.
 """
 
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -32,23 +31,21 @@ def _norm_of(module: Any) -> RmsNorm:
     return RmsNorm(module.weight, module.variance_epsilon)
 
 
-def _weight_of(linear: Any) -> Any:
-    return fp8_linears.weight_of(linear) if fp8_linears.is_fp8(linear) else linear.weight
-
-
-def products_for(layer: Any) -> ModuleType:
-    """Return the module whose matrix products can read this layer's weights."""
-    has_fp8 = any(map(fp8_linears.is_fp8, layer.modules()))
-    return fp8_projections if has_fp8 else projections
+def has_fp8_weights(model: Any) -> bool:
+    return any(map(fp8_linears.is_fp8, model.layers[0].modules()))
 
 
 def _attend(attention: Any, qkv: Tensor, positions: Tensor, batch: Any) -> Tensor:
-    """Return the attention's output before its projection, from the QKV projection's."""
+    """Return the attention's output before its projection, from the QKV projection's.
+
+    `qkv` is [tokens, outputs], or [parts, tokens, outputs] if the parts are yet to be added up.
+    """
+    num_tokens, num_outputs = qkv.shape[-2:]
     qk_norms = None
     if hasattr(attention, "q_norm"):
         qk_norms = (_norm_of(attention.q_norm), _norm_of(attention.k_norm))
     q = rotary.rotate_and_store(
-        qkv.view(len(qkv), -1, attention.head_dim),
+        qkv.view(-1, num_tokens, num_outputs // attention.head_dim, attention.head_dim),
         qk_norms,
         attention.rotary_emb.cos_sin_cache,
         positions,
@@ -56,22 +53,21 @@ def _attend(attention: Any, qkv: Tensor, positions: Tensor, batch: Any) -> Tenso
         slots=batch.out_cache_loc,
     )
     output: Tensor = attention.attn(q.flatten(1), None, None, batch, save_kv_cache=False)
-    return output.reshape(len(qkv), -1).contiguous()
+    return output.reshape(num_tokens, -1).contiguous()
 
 
 def _layer_on_few_tokens(layer: Any, hidden: Tensor, positions: Tensor, batch: Any) -> None:
     """Add a layer's outputs to `hidden`, with our matrix products."""
-    products = products_for(layer)
     attention = layer.self_attn
     input_norm = _norm_of(layer.input_layernorm)
     qkv_proj = attention.qkv_proj
-    qkv = products.norm_project(hidden, input_norm, _weight_of(qkv_proj), qkv_proj.bias)
+    qkv = projections.norm_project(hidden, input_norm, qkv_proj.weight, qkv_proj.bias)
     attended = _attend(attention, qkv, positions, batch)
-    products.add_projection(hidden, attended, _weight_of(attention.o_proj))
+    projections.add_projection(hidden, attended, attention.o_proj.weight)
 
     mlp_norm = _norm_of(layer.post_attention_layernorm)
-    activated = products.norm_project_gated(hidden, mlp_norm, _weight_of(layer.mlp.gate_up_proj))
-    products.add_projection(hidden, activated, _weight_of(layer.mlp.down_proj))
+    activated = projections.norm_project_gated(hidden, mlp_norm, layer.mlp.gate_up_proj.weight)
+    projections.add_projection(hidden, activated, layer.mlp.down_proj.weight)
 
 
 def step_on_few_tokens(model: Any, input_ids: Tensor, positions: Tensor, batch: Any) -> Tensor:
@@ -82,12 +78,42 @@ def step_on_few_tokens(model: Any, input_ids: Tensor, positions: Tensor, batch: 
     return normed
 
 
+def _next_norms(model: Any) -> list[Any]:
+    """Return the norm that follows each layer."""
+    return [*(layer.input_layernorm for layer in model.layers[1:]), model.norm]
+
+
+def step_in_fp8(model: Any, input_ids: Tensor, positions: Tensor, batch: Any) -> Tensor:
+    """Run our matrix products for FP8 weights. Each norm is fused with the sum before it."""
+    residual = model.embed_tokens(input_ids)
+    normed: Tensor = model.layers[0].input_layernorm(residual)
+    normed = normed.to(fp8_projections.normed_dtype(residual.dtype))
+    for layer, next_norm in zip(model.layers, _next_norms(model), strict=True):
+        attention = layer.self_attn
+        linears = (
+            attention.qkv_proj,
+            attention.o_proj,
+            layer.mlp.gate_up_proj,
+            layer.mlp.down_proj,
+        )
+        qkv_weight, o_weight, gate_up_weight, down_weight = map(fp8_linears.weight_of, linears)
+
+        qkv = fp8_projections.project_in_parts(normed, qkv_weight, attention.qkv_proj.bias)
+        attended = _attend(attention, qkv, positions, batch)
+        norm = _norm_of(layer.post_attention_layernorm)
+        normed = fp8_projections.add_projection_and_norm(residual, attended, o_weight, norm)
+
+        activated = fp8_projections.project_gated(normed, gate_up_weight)
+        norm = _norm_of(next_norm)
+        normed = fp8_projections.add_projection_and_norm(residual, activated, down_weight, norm)
+    return normed.to(residual.dtype)
+
+
 def step_on_many_tokens(model: Any, input_ids: Tensor, positions: Tensor, batch: Any) -> Tensor:
     """Run SGLang's norms and matrix products, and fuse only what lies before the attention."""
     residual = model.embed_tokens(input_ids)
-    next_norms = [*(layer.input_layernorm for layer in model.layers[1:]), model.norm]
     normed: Tensor = model.layers[0].input_layernorm(residual)
-    for layer, next_norm in zip(model.layers, next_norms, strict=True):
+    for layer, next_norm in zip(model.layers, _next_norms(model), strict=True):
         attention = layer.self_attn
         qkv, _ = attention.qkv_proj(normed)
         attention_output, _ = attention.o_proj(_attend(attention, qkv, positions, batch))
@@ -131,7 +157,7 @@ def _is_plain_layer(layer: Any, in_fp8: bool) -> bool:
 def is_supported(model: Any) -> bool:
     if torch.distributed.get_world_size() > 1 or model.layers_to_capture:
         return False
-    in_fp8 = products_for(model.layers[0]) is fp8_projections
+    in_fp8 = has_fp8_weights(model)
     if not all(_is_plain_layer(layer, in_fp8) for layer in model.layers):
         return False
     pool = kv_pool()
@@ -140,6 +166,7 @@ def is_supported(model: Any) -> bool:
     k_pool, v_pool = pool.get_kv_buffer(0)
     dtype = model.embed_tokens.weight.dtype
     # In fp16, a value times its norm's weight could overflow before the norm divides it.
+    # And `fp8_projections.py` takes an input in fp16 for a bf16 model's.
     if dtype == torch.float16:
         return False
     has_known_dtype = pool.dtype == k_pool.dtype and pool.dtype in (dtype, *decode.FP8_DTYPES)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rocm_rl.cluster.compat import import_hooks
 from rocm_rl.engine.compat import dense_step, fp8_linears, graphs
+from rocm_rl.engine.kernels import fp8_projections, projections
 
 # The modules of these models, and their classes.
 MODELS = {"llama": "LlamaModel", "qwen2": "Qwen2Model", "qwen3": "Qwen3Model"}
@@ -71,9 +72,11 @@ def _passes_trial(
 
 def _step_for(model: Any, num_tokens: int) -> tuple[Callable[..., Tensor], int | None]:
     """Return our step for this batch, and the tile of its kernels. Each pair has its own trial."""
-    products = dense_step.products_for(model.layers[0])
-    if num_tokens <= products.MAX_TOKENS:
-        return dense_step.step_on_few_tokens, products.padded_tokens(num_tokens)
+    if dense_step.has_fp8_weights(model):
+        if num_tokens <= fp8_projections.MAX_TOKENS:
+            return dense_step.step_in_fp8, fp8_projections.padded_tokens(num_tokens)
+    elif num_tokens <= projections.MAX_TOKENS:
+        return dense_step.step_on_few_tokens, projections.padded_tokens(num_tokens)
     return dense_step.step_on_many_tokens, None
 
 

@@ -15,7 +15,7 @@ kernels are in `decode_kernels.py`.
     pieces     |0      |1  |2          |3      |4  |
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -26,7 +26,7 @@ from rocm_rl.engine.kernels.decode_kernels import attend_to_chunk_kernel, merge_
 
 HEAD_DIMS = (64, 128, 256)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
-MERGE_TILE = 8192  # the most values of the pieces' outputs that a program merges at once
+MANY_PIECES = 12  # for a batch's average sequence. Fewer are merged by one warp
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,16 @@ class AttentionTiling:
     num_warps: int
     num_stages: int
     programs_per_unit: int
+    merge_values: int  # the most values of the pieces' outputs that a program merges at once
 
 
 # This is the fastest on an H200.
-BF16_TILING = AttentionTiling(key_values=4096, num_warps=1, num_stages=5, programs_per_unit=4)
-# A program reads half the bytes of an FP8 pool, and must widen them. So more run at once.
-FP8_TILING = AttentionTiling(key_values=4096, num_warps=1, num_stages=5, programs_per_unit=8)
+BF16_TILING = AttentionTiling(
+    key_values=4096, num_warps=1, num_stages=5, programs_per_unit=4, merge_values=8192
+)
+# A program reads half the bytes of an FP8 pool. So twice as many run at once, and leave twice the
+# pieces.
+FP8_TILING = replace(BF16_TILING, programs_per_unit=8, merge_values=16384)
 
 
 def _read_slots(pool: Tensor, slots: Tensor) -> Tensor:
@@ -85,8 +89,8 @@ def _num_chunks(k_pool: Tensor) -> int:
 
 
 def is_small_batch(q: Tensor, k_pool: Tensor) -> bool:
-    """Say whether a sequence has many pieces. Another build of the kernel then merges them."""
-    return _num_chunks(k_pool) > 2 * len(q)
+    """Say whether the sequences have many pieces. Another build of the kernel then merges them."""
+    return _num_chunks(k_pool) > MANY_PIECES * len(q)
 
 
 def attend(
@@ -139,7 +143,7 @@ def attend(
         kv_indptr,
         batch_size,
         stride_out=out.stride(0),
-        BLOCK_PIECES=MERGE_TILE // head_dim if has_many_pieces else 4,
+        BLOCK_PIECES=tiling.merge_values // head_dim if has_many_pieces else 4,
         num_warps=4 if has_many_pieces else 1,
         **common,
     )

@@ -15,6 +15,24 @@ BLOCK_BATCH = tl.constexpr(256)
 
 
 @triton.jit
+def _load_even_and_odd(
+    v_ptr, slots, kv_head, stride_kv, dtype: tl.constexpr, HEAD_DIM: tl.constexpr
+):
+    """Return the even columns of a KV head's FP8 values, and the odd ones.
+
+    The product needs the values transposed. Hopper does that to a tile of 16-bit numbers in one
+    instruction, and to 8-bit ones byte by byte. So two neighbours are loaded as one number.
+    """
+    fp8_type: tl.constexpr = v_ptr.dtype.element_ty
+    columns = kv_head * (HEAD_DIM // 2) + tl.arange(0, HEAD_DIM // 2)
+    pair_ptr = v_ptr.to(tl.pointer_type(tl.uint16))
+    pairs = tl.load(pair_ptr + slots[:, None] * (stride_kv // 2) + columns[None, :])
+    even = pairs.to(tl.uint8).to(fp8_type, bitcast=True)
+    odd = (pairs >> 8).to(tl.uint8).to(fp8_type, bitcast=True)
+    return even.to(dtype), odd.to(dtype)
+
+
+@triton.jit
 def _attend(
     q_ptr,
     k_ptr,
@@ -36,29 +54,40 @@ def _attend(
     offs_d = tl.arange(0, HEAD_DIM)[None, :]
     heads = kv_head * GROUP_SIZE + offs_h
     q = tl.load(q_ptr + heads * HEAD_DIM + offs_d, mask=offs_h < GROUP_SIZE, other=0)
-    if k_ptr.dtype.element_ty.is_fp8() and q.dtype == tl.bfloat16:
+    IS_FP8: tl.constexpr = k_ptr.dtype.element_ty.is_fp8()
+    if IS_FP8 and q.dtype == tl.bfloat16:
         # FP8 widens to fp16 in one instruction, and to bf16 in several.
         q = q.to(tl.float16)
 
     # The online softmax: the running maximum, the running sum, and the weighted values.
     m_i = tl.full((BLOCK_H,), -1e30, tl.float32)
     l_i = tl.zeros((BLOCK_H,), tl.float32)
-    acc = tl.zeros((BLOCK_H, HEAD_DIM), tl.float32)
+    # FP8 values come as their even and their odd columns, and each half has its own sum.
+    acc = tl.zeros((BLOCK_H, HEAD_DIM // 2 if IS_FP8 else HEAD_DIM), tl.float32)
+    odd_acc = tl.zeros_like(acc)
     for start_n in range(kv_start, kv_end, BLOCK_N):
         offs_n = start_n + tl.arange(0, BLOCK_N)
         # Past the end the last token is read again, so that no load needs a mask.
         slots = tl.load(kv_indices + tl.minimum(offs_n, kv_end - 1)).to(tl.int64)
         kv_offsets = slots[:, None] * stride_kv + kv_head * HEAD_DIM + offs_d
         k = tl.load(k_ptr + kv_offsets).to(q.dtype)
-        v = tl.load(v_ptr + kv_offsets).to(q.dtype)
+        if IS_FP8:
+            v, odd_v = _load_even_and_odd(v_ptr, slots, kv_head, stride_kv, q.dtype, HEAD_DIM)
+        else:
+            v = tl.load(v_ptr + kv_offsets).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
         scores = tl.where(offs_n[None, :] < kv_end, scores, -1e30)
         m_new = tl.maximum(m_i, tl.max(scores, 1))
         probs = tl.exp2(scores - m_new[:, None])
         rescale = tl.exp2(m_i - m_new)
         acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        if IS_FP8:
+            odd_acc *= rescale[:, None]
+            odd_acc = tl.dot(probs.to(v.dtype), odd_v, odd_acc, input_precision="ieee")
         l_i = l_i * rescale + tl.sum(probs, 1)
         m_i = m_new
+    if IS_FP8:
+        acc = tl.interleave(acc, odd_acc)
     return acc / l_i[:, None], m_i + tl.log2(l_i)
 
 
