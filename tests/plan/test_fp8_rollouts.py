@@ -150,15 +150,16 @@ def test_a_checkpoint_whose_scales_do_not_fit_its_config_is_refused(tmp_path):
         jobs.plan(model=fp8)
 
 
-def test_the_limit_on_the_gap_allows_for_fp8():
-    """SmolLM2's gap is 0.15 with FP8 weights and activations, and its bf16 rounding is 0.035."""
+@pytest.mark.parametrize(("bf16_rounding", "healthy_gap"), [(0.035, 0.15), (0.021, 0.19)])
+def test_the_limit_on_the_gap_allows_for_fp8(bf16_rounding, healthy_gap):
+    """The gaps are of SmolLM2 with FP8 activations too, and of a Qwen3-1.7B with random weights."""
 
     def warnings(flags, gap):
         watch = GapWatch(jobs.plan(flags, "mi300x").runs[0])
-        return watch.warnings(gap, stale=False, measure_rounding=lambda: 0.035)
+        return watch.warnings(gap, stale=False, measure_rounding=lambda: bf16_rounding)
 
-    assert warnings("", 0.15)
-    assert not warnings(FP8, 0.15)
+    assert warnings("", healthy_gap)
+    assert not warnings(FP8, healthy_gap)
     assert warnings(FP8, 0.5)
 
 

@@ -539,9 +539,9 @@ flags:
       `--sglang-enable-metrics`. It also returns log-probs and tokens as two plain lists, keeps the
       IPC buffer of weight updates mapped, and loads experts by repeating the first load's copies.
     - >-
-      As an engine starts, each of the two kernels has a short trial against SGLang's own code. One
-      that gives other results or fails stays off, with a warning. One that is no faster stays off
-      too, as the engine's log shows.
+      As an engine starts, its sampler, decode attention and fused decode step each have a short
+      trial against SGLang's own code. One that gives other results or fails stays off, with a
+      warning. One that is no faster stays off too, as the engine's log shows.
   save:
     - >-
       A checkpoint holds the weights, optimizer state, data position, unfinished groups and random
@@ -714,6 +714,9 @@ commands:
       embeddings. The limit is 0.03 higher if all tokens are stale. The gap is growing if its mean
       over the last five rollouts exceeds both twice that of the first five, and a third of the
       limit. These limits are our judgement.
+    - >-
+      With FP8 weights or an FP8 KV cache, a gap is high only if it exceeds both 0.12 (0.32 for an
+      MoE model) and 12 times the model's own rounding error. A cache in e5m2 doubles both limits.
     - >-
       A run refuses a `--run-dir` if it would overwrite a file that no earlier run wrote. The same
       rule protects debug dumps, `junit.xml`, `report -o`, and `latest_checkpointed_iteration.txt`.

@@ -10,10 +10,12 @@ from rocm_rl.plan.model import Run
 FP32_LIMIT = 1e-3
 DENSE_LIMIT = 0.03
 MOE_LIMIT = 0.08  # rounding also changes some tokens' experts
-# FP8 in e4m3, for weights or the KV cache, moves log-probs about four times as far as bf16 does.
+# FP8 in e4m3, for weights or the KV cache, moves a trained model's log-probs about four times as
+# far as bf16 does.
 FP8_FACTOR = 4
 
 ROUNDING_MARGIN = 2  # a healthy gap stays within so many times the model's own rounding error
+FP8_ROUNDING_MARGIN = 12  # that error is in bf16. With random weights, FP8's is nine times as large
 STALE_ALLOWANCE = 0.03  # for what training has changed since an older sample was generated
 WINDOW = 5  # rollouts
 GROWTH_FACTOR = 2
@@ -46,7 +48,7 @@ class GapWatch:
         self._can_measure_rounding = run.settings.model.dtype != "fp32"
         self._rounding_margin = ROUNDING_MARGIN
         if run.engine.fp8_error:
-            self._rounding_margin *= FP8_FACTOR * run.engine.fp8_error
+            self._rounding_margin = FP8_ROUNDING_MARGIN * run.engine.fp8_error
         self._gaps: dict[bool, list[float]] = defaultdict(list)  # by whether they are stale
         self._reported: set[tuple[str, bool]] = set()
 
