@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--folder",
         type=Path,
-        default=Path(tempfile.gettempdir(), "rocm-rl-random"),
+        default=Path(tempfile.gettempdir(), "rocm-rl-shapes"),
         help="keeps the models with random weights",
     )
     return parser

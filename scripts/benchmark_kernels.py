@@ -117,7 +117,7 @@ def main() -> None:
         "--lengths", type=int, nargs="+", default=[384, 8192], help="tokens of a sample"
     )
     parser.add_argument(
-        "--folder", type=Path, default=Path(tempfile.gettempdir(), "rocm-rl-random")
+        "--folder", type=Path, default=Path(tempfile.gettempdir(), "rocm-rl-shapes")
     )
     options, flags = parser.parse_known_args()
     model = options.folder / Path(options.model).name

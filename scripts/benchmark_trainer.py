@@ -59,7 +59,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--samples", type=int, default=128)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument(
-        "--folder", type=Path, default=Path(tempfile.gettempdir(), "rocm-rl-random")
+        "--folder", type=Path, default=Path(tempfile.gettempdir(), "rocm-rl-shapes")
     )
     parser.add_argument(
         "--profile", action="store_true", help="print one more step's slowest kernels"

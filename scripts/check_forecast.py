@@ -60,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--out", type=Path, default=Path("runs/forecast"), help="gets the runs")
-    default_models = Path(tempfile.gettempdir(), "rocm-rl-random")
+    default_models = Path(tempfile.gettempdir(), "rocm-rl-shapes")
     parser.add_argument("--models", type=Path, default=default_models, help="gets the models")
     options, flags = parser.parse_known_args()
 

@@ -68,6 +68,15 @@ def _mean_of(name: str, shape: ModelShape) -> float:
     return 1.0 if is_norm_weight and not is_zero_centred else 0.0
 
 
+def _deviation_of(name: str, shape: ModelShape) -> float:
+    """Return a tensor's standard deviation.
+
+    With small embeddings, the router sees little but an average of the context. Nearly all tokens
+    then go to the same few experts, whereas a trained model spreads them.
+    """
+    return 1.0 if shape.experts and "embed_tokens" in name else 0.02
+
+
 def _write_weights(config: Config, folder: Path) -> None:
     shape = shape_of(config)
     with torch.device("meta"):
@@ -79,7 +88,8 @@ def _write_weights(config: Config, folder: Path) -> None:
     pending = {}
     file_count = 0
     for name, placeholder in placeholders.items():
-        values = 0.02 * torch.randn(placeholder.shape, device=device) + _mean_of(name, shape)
+        noise = torch.randn(placeholder.shape, device=device)
+        values = _mean_of(name, shape) + _deviation_of(name, shape) * noise
         pending[name] = values.bfloat16().cpu()
         is_full = sum(tensor.numel() for tensor in pending.values()) > VALUES_PER_FILE
         if is_full or name == last_name:
