@@ -32,7 +32,7 @@ DECODE_STEPS = [
 ]
 
 
-def benchmark_job(hidden, responses):
+def benchmark_job(hidden, responses, more_flags=""):
     """Return a benchmark's job. Qwen3-0.6B has a hidden size of 1,024, and Qwen3-1.7B of 2,048."""
     sizes = {
         "hidden_size": hidden,
@@ -43,7 +43,7 @@ def benchmark_job(hidden, responses):
     words = f"""
         --hf-checkpoint Qwen3 {jobs.JOB} --colocate --engine sglang
         --rollout-batch-size 16 --n-samples-per-prompt 8
-        --rollout-max-prompt-len {PROMPT} --rollout-max-response-len {max(responses)}
+        --rollout-max-prompt-len {PROMPT} --rollout-max-response-len {max(responses)} {more_flags}
     """.split()
     layout = Layout(flags.parse(words), read_config(jobs.QWEN3) | sizes, HOST)
     job = evaluate(layout.with_flags(tuned_flags(layout))).forecast_job
@@ -66,6 +66,19 @@ def test_a_benchmarks_phases_take_as_long_as_measured(hidden, responses, rollout
     parts = forecast_step(benchmark_job(hidden, responses), H200).parts
     assert parts["rollout"] == pytest.approx(rollout, rel=0.1)
     assert parts["training"] == pytest.approx(training, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("more_flags", "seconds"),
+    [
+        ("--sglang-quantization fp8 --sglang-kv-cache-dtype fp8_e4m3", 22.5),
+        ("--train-backend fsdp", 28.6),
+    ],
+    ids=["fp8", "fsdp"],
+)
+def test_the_long_benchmarks_other_sides_take_as_long_as_measured(more_flags, seconds):
+    step = forecast_step(benchmark_job(2048, LONG_LENGTHS, more_flags), H200)
+    assert step.seconds == pytest.approx(seconds, rel=0.1)
 
 
 @pytest.mark.parametrize(("prompt", "prefills"), [(128, 8), (2048, 4), (16384, 1)])
