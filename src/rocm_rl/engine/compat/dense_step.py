@@ -90,13 +90,10 @@ def step_in_fp8(model: Any, input_ids: Tensor, positions: Tensor, batch: Any) ->
     normed = normed.to(fp8_projections.normed_dtype(residual.dtype))
     for layer, next_norm in zip(model.layers, _next_norms(model), strict=True):
         attention = layer.self_attn
-        linears = (
-            attention.qkv_proj,
-            attention.o_proj,
-            layer.mlp.gate_up_proj,
-            layer.mlp.down_proj,
-        )
-        qkv_weight, o_weight, gate_up_weight, down_weight = map(fp8_linears.weight_of, linears)
+        qkv_weight = fp8_linears.weight_of(attention.qkv_proj)
+        o_weight = fp8_linears.weight_of(attention.o_proj)
+        gate_up_weight = fp8_linears.weight_of(layer.mlp.gate_up_proj)
+        down_weight = fp8_linears.weight_of(layer.mlp.down_proj)
 
         qkv = fp8_projections.project_in_parts(normed, qkv_weight, attention.qkv_proj.bias)
         attended = _attend(attention, qkv, positions, batch)

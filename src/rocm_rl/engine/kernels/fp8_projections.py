@@ -21,7 +21,7 @@ import triton
 from torch import Tensor
 
 from rocm_rl.config.settings.engine import FP8_BLOCK_SIZES
-from rocm_rl.engine.kernels import launching
+from rocm_rl.engine.kernels import launching, projections
 from rocm_rl.engine.kernels.fp8_projection_kernels import add_parts_and_norm_kernel, product_kernel
 from rocm_rl.engine.kernels.projections import RmsNorm
 from rocm_rl.models.fp8_tensors import dequantize
@@ -69,17 +69,14 @@ def plain_project_in_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Te
     return F.linear(x, weight, bias)[None]
 
 
-def plain_project_gated(x: Tensor, weight: Tensor) -> Tensor:
-    """Return SwiGLU's output. The gate's rows are the first half of `weight`."""
-    gate, up = F.linear(x, weight).chunk(2, dim=-1)
-    return F.silu(gate) * up
+plain_project_gated = projections.plain_project_gated
 
 
 def plain_add_projection_and_norm(
     residual: Tensor, x: Tensor, weight: Tensor, norm: RmsNorm
 ) -> Tensor:
     """Add the product to `residual` in place, and return the norm of that."""
-    return norm(residual.addmm_(x, weight.T))
+    return norm(projections.plain_add_projection(residual, x, weight))
 
 
 def is_supported(weight: BlockFp8) -> bool:

@@ -47,10 +47,14 @@ def plain_norm_project(x: Tensor, norm: RmsNorm, weight: Tensor, bias: Tensor | 
     return F.linear(norm(x), weight, bias)
 
 
-def plain_norm_project_gated(x: Tensor, norm: RmsNorm, weight: Tensor) -> Tensor:
+def plain_project_gated(x: Tensor, weight: Tensor) -> Tensor:
     """Return SwiGLU's output. The gate's rows are the first half of `weight`."""
-    gate, up = F.linear(norm(x), weight).chunk(2, dim=-1)
+    gate, up = F.linear(x, weight).chunk(2, dim=-1)
     return F.silu(gate) * up
+
+
+def plain_norm_project_gated(x: Tensor, norm: RmsNorm, weight: Tensor) -> Tensor:
+    return plain_project_gated(norm(x), weight)
 
 
 def plain_add_projection(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:

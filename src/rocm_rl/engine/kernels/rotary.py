@@ -29,7 +29,8 @@ def plain_rotate_and_store(
     k_pool, v_pool = pools
     num_kv_heads = k_pool.shape[1]
     num_heads = qkv.shape[2] - 2 * num_kv_heads
-    q, k, v = qkv.sum(0).split([num_heads, num_kv_heads, num_kv_heads], dim=1)
+    projection = qkv.sum(0)
+    q, k, v = projection.split([num_heads, num_kv_heads, num_kv_heads], dim=1)
     if qk_norms:
         q_norm, k_norm = qk_norms
         q, k = q_norm(q), k_norm(k)
